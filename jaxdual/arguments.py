@@ -1,0 +1,57 @@
+"""Arrays as callers write them, checked and brought to one form."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .errors import is_traced
+
+
+def real_dtype() -> np.dtype:
+    """float64 if JAX has it turned on, else float32."""
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def as_real(value: Any, name: str, *, finite: bool = True) -> Any:
+    """`value` as an array of the working precision: NumPy if it is known, JAX if it is traced."""
+    if is_traced(value):
+        return jnp.asarray(value, real_dtype())
+    try:
+        if value is None or np.iscomplexobj(value):
+            raise TypeError
+        array = np.asarray(value, real_dtype())
+    except (TypeError, ValueError):
+        raise TypeError(f"`{name}` must be a real number or a rectangular array of them, got {value!r:.80}.") from None
+    if finite and not np.isfinite(array).all():
+        raise ValueError(f"`{name}` must be finite, but holds NaN or infinity.")
+    return array
+
+
+def as_points(x: Any, dim: int, name: str = "x") -> Any:
+    """Points of shape `(..., dim)`. With `dim` 1 the last axis may be left out."""
+    points = as_real(x, name)
+    if dim == 1 and points.shape[-1:] != (1,):
+        return points[..., None]
+    if points.shape[-1:] != (dim,):
+        raise ValueError(f"`{name}` must have shape (..., {dim}) for this model, got {points.shape}.")
+    return points
+
+
+def per_axis(value: Any, dim: int, name: str, *, finite: bool = True) -> Any:
+    """A number, or one for each axis, as shape `(dim,)`."""
+    array = as_real(value, name, finite=finite)
+    if array.shape not in ((), (dim,)):
+        raise ValueError(f"`{name}` must be a number or have shape ({dim},), got shape {array.shape}.")
+    return array + np.zeros(dim, array.dtype)
+
+
+def as_count(value: Any, name: str, least: int = 1) -> int:
+    """A whole number that fixes a shape."""
+    whole = isinstance(value, int | np.integer) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not whole:
+        raise TypeError(f"`{name}` must be a whole number, got {value!r:.80}.")
+    if value < least:
+        raise ValueError(f"`{name}` must be at least {least}, got {value}.")
+    return int(value)

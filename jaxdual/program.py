@@ -1,0 +1,85 @@
+"""A user's function as a pytree: its structure is static and its numbers are leaves.
+
+`jit` keys a Python function on its identity, so a fresh `lambda` recompiles and a changed closed-over constant goes
+unseen. A `Program` is traced anew on every call of a verb and keyed on its operations alone, which avoids both.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.extend.core as core
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """The operations of a traced function. Two are equal if they compute the same from the same inputs."""
+
+    jaxpr: core.Jaxpr = dataclasses.field(compare=False, repr=False)
+    key: Hashable = dataclasses.field(repr=False)
+    outputs: Any
+
+
+class Program(eqx.Module):
+    """A traced function, called like the original on arguments of the same shapes."""
+
+    constants: tuple[Any, ...]
+    code: Code = eqx.field(static=True)
+
+    def __call__(self, *args: Any) -> Any:
+        jaxpr = self.code.jaxpr
+        leaves = [jnp.asarray(a, v.aval.dtype) for a, v in zip(numbers(args), jaxpr.invars, strict=True)]  # type: ignore[attr-defined]
+        constants = [jnp.asarray(c) for c in self.constants]
+        return jax.tree.unflatten(self.code.outputs, jax.core.eval_jaxpr(jaxpr, constants, *leaves))
+
+
+def numbers(tree: Any) -> list[Any]:
+    """The leaves that a program takes as inputs. Others, such as strings and flags, are part of its structure."""
+    return [leaf for leaf in jax.tree.leaves(tree) if _is_number(leaf)]
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Program:
+    """Trace `function` on arguments shaped like `args`, lifting out what it closes over and its float literals."""
+    inputs, rest = eqx.partition(args, _is_number)
+    closed, shapes = jax.make_jaxpr(lambda a: function(*eqx.combine(a, rest)), return_shape=True)(inputs)
+    variables, constants = list(closed.jaxpr.constvars), list(closed.consts)
+
+    def lift(atom: Any) -> Any:
+        if not (isinstance(atom, core.Literal) and jnp.issubdtype(atom.aval.dtype, jnp.floating)):  # type: ignore[attr-defined]
+            return atom
+        variables.append(core.Var(atom.aval))
+        constants.append(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
+        return variables[-1]
+
+    equations = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in closed.jaxpr.eqns]
+    outvars = [lift(atom) for atom in closed.jaxpr.outvars]
+    jaxpr = closed.jaxpr.replace(constvars=variables, eqns=equations, outvars=outvars)
+    return Program(tuple(constants), Code(jaxpr, _key(jaxpr), jax.tree.structure(shapes)))
+
+
+def _is_number(leaf: Any) -> bool:
+    return eqx.is_array(leaf) or isinstance(leaf, float | jax.ShapeDtypeStruct)
+
+
+def _key(item: Any) -> Hashable:
+    """A hashable description of a jaxpr, or of one of its equations' parameters."""
+    if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+        jaxpr = getattr(item, "jaxpr", item)
+        names = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+        name = lambda atom: _key(np.asarray(atom.val)) if isinstance(atom, core.Literal) else names[atom]
+        parts: list[Hashable] = [tuple(v.aval for v in names), _key(getattr(item, "consts", ()))]
+        for eqn in jaxpr.eqns:
+            parts.append((eqn.primitive, tuple(map(name, eqn.invars)), _key(sorted(eqn.params.items()))))
+            names |= {v: len(names) + i for i, v in enumerate(eqn.outvars)}
+        return (*parts, tuple(map(name, jaxpr.outvars)))
+    if isinstance(item, tuple | list):
+        return tuple(map(_key, item))
+    if eqx.is_array(item) and not isinstance(item, jax.core.Tracer):
+        return item.shape, str(item.dtype), np.asarray(item).tobytes()
+    if type(item).__name__ == "WrappedFun":  # A custom derivative rule: a new object each time, so go by its source.
+        return item.debug_info.func_src_info
+    return item if isinstance(item, Hashable) else id(item)

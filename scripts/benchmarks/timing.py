@@ -1,0 +1,36 @@
+"""Clocks and memory readings for the benchmarks."""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+
+def once(function):
+    """`(seconds, result)` of one call, waiting for JAX if it is loaded."""
+    start = time.perf_counter()
+    result = function()
+    if "jax" in sys.modules:
+        sys.modules["jax"].block_until_ready(result)
+    return time.perf_counter() - start, result
+
+
+def compiled(function, repeats=5):
+    """`(median seconds, result)` of `repeats` calls after one that is not timed."""
+    _, result = once(function)
+    return float(np.median([once(function)[0] for _ in range(repeats)])), result
+
+
+def peak_gib():
+    """The most memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def fresh(script, *arguments):
+    """`(seconds, report)` of a new process, imports included. Its last line of output is the report, in JSON."""
+    command = [sys.executable, str(script), *map(str, arguments)]
+    seconds, done = once(lambda: subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True))
+    return seconds, json.loads(done.stdout.splitlines()[-1])
