@@ -1,0 +1,202 @@
+"""The gradient training loop: any equinox model, any optax optimiser, one compiled program."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from tqdm.auto import tqdm
+
+from .arguments import as_count, real_dtype
+from .errors import is_traced
+
+
+class History(eqx.Module):
+    """Losses by epoch, shape `(epochs,)`. Entries from `epochs_run` on are NaN.
+
+    Attributes:
+        training: the mean loss of the epoch's batches.
+        validation: the validation loss after the epoch, or NaN if there is no validation.
+        epochs_run: fewer than were allowed if training stopped early.
+        best_epoch: how many epochs lie behind the model that was kept; 0 is the starting model.
+    """
+
+    training: Array
+    validation: Array
+    epochs_run: Array
+    best_epoch: Array
+
+
+class Training(eqx.Module):
+    """The model that was kept, its `loss`, the `history`, and `ok`, which is false if training ran into NaN."""
+
+    model: Any
+    loss: Array
+    history: History
+    ok: Array
+
+
+def train(
+    model: Any,
+    loss: Callable[[Any, Any], Array],
+    optimiser: optax.GradientTransformation,
+    data: Any = None,
+    *,
+    epochs: int,
+    steps: int | None = None,
+    batch_size: int | None = None,
+    key: Array | None = None,
+    validation: Any = None,
+    patience: int | None = None,
+    progress: bool | str = False,
+) -> Training:
+    """Minimise `loss(model, batch)` over the model's floating-point arrays.
+
+    The model that is kept has the lowest validation loss of any epoch, the start included. Without validation it has
+    the lowest loss if every step sees the same batch, and is otherwise the last finite one. Functions and the
+    optimiser key the compilation by identity: reuse them, and bind arrays with `jax.tree_util.Partial`. It works
+    under `jit` and `vmap`.
+
+    Args:
+        optimiser: any optax optimiser. Those with a line search are handed the value, the gradient and the function.
+        data: a pytree of arrays, a function from a key to a fresh batch, or `None`, which is passed on as the batch.
+        epochs: the most epochs to run. Each gives one entry of the history.
+        steps: updates in an epoch. With `batch_size` the default is one pass over the data, and otherwise 1.
+        batch_size: cut `data` along its first axis into shuffled batches. Without it each step sees all of `data`.
+        key: needed for `batch_size` and for fresh batches.
+        validation: a batch for `loss`, or a function from the model to a number.
+        patience: stop after this many epochs without a better model.
+        progress: show a bar, with this label if it is a string. A traced call shows none.
+
+    Example:
+        >>> import optax
+        >>> from jaxdual.training import train
+        >>> result = train(jnp.zeros(()), lambda w, _: (w - 3) ** 2, optax.sgd(0.25), epochs=30)
+        >>> round(float(result.model), 6)
+        3.0
+    """
+    epochs = as_count(epochs, "epochs")
+    if batch_size is not None:
+        sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(data)}
+        if callable(data) or len(sizes) != 1 or sizes & {(), (0,)}:
+            raise ValueError("`batch_size` needs `data` to be arrays with one common, non-empty first axis.")
+        (size,) = sizes.pop()
+        batch_size = min(as_count(batch_size, "batch_size"), size)
+        steps = size // batch_size if steps is None else steps
+        batch_size = None if batch_size == size else batch_size
+    if key is None and (batch_size is not None or callable(data)):
+        raise ValueError("Shuffled or fresh batches need a `key`.")
+    steps = 1 if steps is None else as_count(steps, "steps")
+    wait = np.int32(epochs if patience is None else as_count(patience, "patience"))
+    problem = _Problem(loss, optimiser, data, validation, key, wait, epochs, steps, batch_size)
+    if not progress or is_traced(model, problem):
+        return _train(problem, model)
+    problem = jax.tree.map(lambda leaf: jax.device_put(leaf) if eqx.is_array(leaf) else leaf, problem)
+    state = _start(problem, model)
+    with tqdm(total=epochs, desc=progress if isinstance(progress, str) else "training", leave=False) as bar:
+        while bar.n < epochs and not state.done:
+            state = _advance(problem, model, state, np.asarray(bar.n + -(-epochs // 100), np.int32))
+            bar.set_postfix(loss=float(state.best_loss), refresh=False)
+            bar.update(int(state.history.epochs_run) - bar.n)
+    return _result(model, state)
+
+
+class _Problem(NamedTuple):
+    loss: Callable[[Any, Any], Array]
+    optimiser: optax.GradientTransformation
+    data: Any
+    validation: Any
+    key: Any
+    patience: Any
+    epochs: int
+    steps: int
+    batch_size: int | None
+
+    def score(self, model: Any) -> Array | None:
+        """What models are ranked by, or `None` if there is only the noisy loss of the batches."""
+        if self.validation is not None:
+            value = self.validation(model) if callable(self.validation) else self.loss(model, self.validation)
+        elif self.batch_size is None and not callable(self.data):
+            value = self.loss(model, self.data)
+        else:
+            return None
+        return jnp.asarray(value, real_dtype())
+
+    def batches(self, epoch: Array) -> tuple[Any, Callable[[Any], Any]]:
+        """One ticket for each step of the epoch, and the function from a ticket to its batch."""
+        if callable(self.data):
+            return jax.random.split(jax.random.fold_in(self.key, epoch), self.steps), self.data
+        if self.batch_size is None:
+            return None, lambda _: self.data
+        order = jax.random.permutation(jax.random.fold_in(self.key, epoch), len(jax.tree.leaves(self.data)[0]))
+        tickets = jnp.resize(order, (self.steps, self.batch_size))
+        return tickets, lambda rows: jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], self.data)
+
+
+class _State(NamedTuple):
+    weights: Any
+    optimiser: Any
+    best: Any
+    best_loss: Array
+    history: History
+    ok: Array
+    done: Array
+
+
+@eqx.filter_jit
+def _start(problem: _Problem, model: Any) -> _State:
+    weights = eqx.filter(model, eqx.is_inexact_array)
+    score = problem.score(model)
+    score = jnp.asarray(jnp.inf, real_dtype()) if score is None else jnp.where(jnp.isnan(score), jnp.inf, score)
+    blank, zero = jnp.full(problem.epochs, jnp.nan, real_dtype()), jnp.int32(0)
+    history = History(blank, blank, zero, zero)
+    return _State(weights, problem.optimiser.init(weights), weights, score, history, jnp.bool(True), jnp.bool(False))
+
+
+@eqx.filter_jit
+def _advance(problem: _Problem, model: Any, state: _State, until: Any) -> _State:
+    rest = eqx.filter(model, eqx.is_inexact_array, inverse=True)
+    update = optax.with_extra_args_support(problem.optimiser).update
+
+    def epoch(state: _State) -> _State:
+        number = state.history.epochs_run
+        tickets, fetch = problem.batches(number)
+
+        def step(carry: Any, ticket: Any) -> tuple[Any, Array]:
+            (weights, memory), batch = carry, fetch(ticket)
+            objective = lambda weights: problem.loss(eqx.combine(weights, rest), batch)
+            value, grad = jax.value_and_grad(objective)(weights)
+            change, memory = update(grad, memory, weights, value=value, grad=grad, value_fn=objective)
+            return (optax.apply_updates(weights, change), memory), value
+
+        (weights, memory), values = jax.lax.scan(step, (state.weights, state.optimiser), tickets, problem.steps)
+        mean, score = jnp.mean(values).astype(real_dtype()), problem.score(eqx.combine(weights, rest))
+        ranked, score = score is not None, mean if score is None else score
+        ok = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((weights, mean, score))]))
+        better = ok & (score < state.best_loss) if ranked else ok
+        best, best_loss, best_epoch = jax.tree.map(
+            lambda new, old: jnp.where(better, new, old),
+            (weights, score, number + 1),
+            (state.best, state.best_loss, state.history.best_epoch),
+        )
+        checked = state.history.validation.at[number].set(jnp.nan if problem.validation is None else score)
+        history = History(state.history.training.at[number].set(mean), checked, number + 1, best_epoch)
+        return _State(
+            weights, memory, best, best_loss, history, ok, ~ok | (number + 1 - best_epoch >= problem.patience)
+        )
+
+    last = jnp.minimum(until, problem.epochs)
+    return jax.lax.while_loop(lambda state: ~state.done & (state.history.epochs_run < last), epoch, state)
+
+
+@eqx.filter_jit
+def _train(problem: _Problem, model: Any) -> Training:
+    return _result(model, _advance(problem, model, _start(problem, model), problem.epochs))
+
+
+def _result(model: Any, state: _State) -> Training:
+    return Training(eqx.combine(state.best, model), state.best_loss, state.history, state.ok)
