@@ -45,6 +45,7 @@ def levenberg_marquardt(
     upper: Any = jnp.inf,
     damping: Any = 1e-3,
     scale: Any = None,
+    race: str | None = None,
 ) -> Minimum:
     """Minimise a cost over the box `lower <= x <= upper`. Works under `jit` and `vmap`; every option may be traced.
 
@@ -60,6 +61,7 @@ def levenberg_marquardt(
         target: a cost at or below this also counts as converged.
         damping: the first λ.
         scale: d. By default it is the largest diagonal of H so far, which makes the steps independent of units.
+        race: the name of a `vmap` axis whose members all stop once one of them has reached `target`.
     """
     start = jnp.clip(start, lower, upper).astype(start.dtype)
     number = lambda value: jnp.asarray(value, start.dtype)
@@ -94,7 +96,8 @@ def levenberg_marquardt(
         converged = jnp.isfinite(cost) & ((decrement <= atol + rtol * jnp.abs(cost)) | negligible | (cost <= target))
         stalled = ~jnp.isfinite(cost) | (~accept & (jnp.all(move == 0) | (damping > 1 / eps)))
         best = Minimum(x, cost, gradient, curvature, decrement, best.steps + 1, converged)
-        return best, trial, promised, damping, growth, diagonal, converged | stalled | (best.steps >= steps)
+        beaten = race is not None and jax.lax.pmin(cost, race) <= target
+        return best, trial, promised, damping, growth, diagonal, converged | stalled | beaten | (best.steps >= steps)
 
     zeros, no = jnp.zeros_like(start), jnp.array(False)
     best = Minimum(start, number(jnp.inf), zeros, jnp.diag(zeros), number(jnp.inf), jnp.zeros((), jnp.int32), no)

@@ -1,0 +1,237 @@
+"""`embed`: a network from an expectation, by matching coefficients."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arguments import as_count, as_real, real_dtype
+from ..errors import is_traced, nan_unless
+from ..least_squares import levenberg_marquardt
+from .matching import Orthogonal, Taylor
+from .network import Activation, Fit, Network, as_activation, error_measures
+from .projection import Projected, layer_shapes
+from .targets import Samples, Target
+
+MAX_JACOBIAN = 5 * 10**7  # entries, over all starts; the fit holds about four arrays of this size
+MAX_TAYLOR_ORDER = 30  # the sigmoid's derivatives overflow float32 soon after
+
+
+def embed(
+    u: Any,
+    hidden: int | tuple[int, ...] | None = None,
+    *,
+    key: Array,
+    activation: Activation = "sigmoid",
+    error: float | None = None,
+    relative_error: float | None = None,
+    max_hidden: int | None = None,
+    ranges: dict[str, tuple[float, float]] | None = None,
+    solves: int | None = None,
+    method: str = "orthogonal",
+    order: int = 17,
+    focus: float | None = None,
+    optimiser: Any = "lm",
+    starts: int | None = None,
+    steps: int | None = None,
+    cost: float | None = None,
+    ridge: float | None = None,
+    nodes: int | None = None,
+) -> Fit:
+    """Fit a network to an expectation by matching their coefficients, with no paths and no data set.
+
+    The cost is Σₗ (Pₗ − P_NN,ₗ)². By default the coefficients are those of polynomials orthonormal on the region, so
+    it equals a weighted mean square error, which a fixed quadrature rule evaluates. `method="taylor"` uses monomials:
+    equations (18) and (19) of Sugishita and Ohkubo. Works under `jit` and `vmap`, where the width does not grow.
+
+    Args:
+        u: a result of `expectation`; a list of them, about different centres; or, with `ranges`, a function from
+            those parameters, as keywords, to one.
+        hidden: the width of the hidden layer (default 8), or a width for each of several.
+        key: for the starting weights.
+        activation: "sigmoid", "tanh", "softplus", "silu", "gelu", "sin", or any smooth elementwise function.
+        error, relative_error: a wanted `Fit.error` or `Fit.relative_error`. The fit stops once it is safely met.
+        max_hidden: widths double, up to this, until the wanted error is met. The default is 128 if `hidden` is left
+            out, and otherwise no growth.
+        ranges: `{name: (lower, upper)}` for a parametric network, which is called as `network(x, name=value)`.
+        solves: how many parameter values are fitted (8, 36, or 24 for each parameter). As many again check the fit.
+        method: "orthogonal", or "taylor" for one sigmoid layer without output bias, started from U[−1, 1).
+        order: the N of equation (18), for "taylor".
+        focus: the weight is 1/(1 + focus·ρ²)², with ρ = 1 on the rim. The default is 25, or 0 if an error is wanted.
+        optimiser: "lm" (Levenberg–Marquardt), "adam", or any optax optimiser.
+        starts: how many run side by side; the lowest cost is kept. The default is 4, or 1 above 64 hidden weights.
+        steps: the most for each start. The default is 150 for "lm", 300 above 64 hidden weights, and 3,000 for optax.
+        cost: stop once `Fit.cost` is this low.
+        ridge: the penalty is ridge²·|output weights|². The default keeps them small enough for float32.
+        nodes: about how many quadrature nodes. The default is 5 for each weight.
+
+    Raises:
+        ValueError, TypeError: for a bad argument, a failed `u`, or a Jacobian of over 5e7 entries.
+
+    Example:
+        >>> u = jd.expectation(jd.models.ornstein_uhlenbeck(), lambda x: x[0] ** 2, 1.0)
+        >>> fit = jd.embed(u, hidden=4, key=jax.random.key(0))
+        >>> bool(fit.error < 1e-4), round(float(fit.network(0.5)), 3)
+        (True, 0.466)
+    """
+    key, activation, layers = as_key(key), as_activation(activation), _as_layers(hidden)
+    goal = _Goal(_limit(error, "error"), _limit(relative_error, "relative_error"), _limit(cost, "cost"))
+    wants_error = error is not None or relative_error is not None
+    widest = as_count(max_hidden, "max_hidden", max(layers)) if max_hidden is not None else 128 * (hidden is None)
+    if method not in ("orthogonal", "taylor"):
+        raise ValueError(f'`method` must be "orthogonal" or "taylor", got {method!r}.')
+    if method == "taylor" and (len(layers) > 1 or activation != "sigmoid" or ranges is not None):
+        raise ValueError('`method="taylor"` is for one hidden layer of sigmoids, without `ranges`.')
+    if as_count(order, "order") > MAX_TAYLOR_ORDER:
+        raise ValueError(f"`order` must be at most {MAX_TAYLOR_ORDER}, got {order}.")
+    if optimiser not in ("lm", "adam") and not hasattr(optimiser, "init"):
+        raise ValueError(f'`optimiser` must be "lm", "adam" or an optax optimiser, got {optimiser!r:.80}.')
+    starts, steps, nodes = (
+        None if value is None else as_count(value, name)
+        for name, value in dict(starts=starts, steps=steps, nodes=nodes).items()
+    )
+    focus = float(non_negative(25 * (not wants_error) if focus is None else focus, "focus"))
+    eps = np.finfo(real_dtype()).eps
+    ridge = non_negative((eps if method == "taylor" else max(3e-7, 30 * eps)) if ridge is None else ridge, "ridge")
+
+    target = Target(u, ranges, solves)
+    taylor = Taylor.of(target.expansions, int(order)) if method == "taylor" else None
+    center, radius = target.box()
+    if taylor is not None:
+        center, radius = target.expansions[0].region.center, np.ones(target.dim, real_dtype())
+    best: Fit | None = None
+    while True:
+        widths = (target.inputs, *layers)
+        size = sum(map(math.prod, layer_shapes(widths)))
+        count = nodes or max(5 * (size + layers[-1]), 64)
+        run = _Run(widths, activation, starts or (4 if size <= 64 else 1), optimiser, None, target.names, target.shape)
+        entries = run.starts * max(count, size) * size * (target.outputs if len(layers) > 1 else 1)
+        if optimiser != "lm":
+            run, entries = run._replace(optax_steps=steps or 3000), run.starts * count * sum(layers)
+        if entries > MAX_JACOBIAN:
+            if best is not None:
+                return best
+            raise ValueError(
+                f"Hidden layers {layers} need arrays of {entries:.1e} entries, over the limit of {MAX_JACOBIAN:.0e}. "
+                'Use fewer units, `nodes` or `starts`, or optimiser="adam".'
+            )
+        budget = np.int32(steps or (150 if size <= 64 else 300))
+        fit = _fit(run, taylor, *target.samples(count, focus), center, radius, ridge, budget, goal, key)
+        if not wants_error or is_traced(fit) or fit.ok:
+            return fit
+        if best is None or not float(best.error) <= float(fit.error):
+            best = fit
+        if max(layers) >= widest:
+            return best
+        layers = tuple(min(2 * width, widest) for width in layers)
+
+
+class _Goal(NamedTuple):
+    """Upper limits on the fields of a `Fit`, infinite where none is wanted."""
+
+    error: Any
+    relative_error: Any
+    cost: Any
+
+
+class _Run(NamedTuple):
+    """What the compiled fit depends on, besides the shapes of the rules. The plan of `u` is no part of it."""
+
+    widths: tuple[int, ...]
+    activation: Activation
+    starts: int
+    optimiser: Any
+    optax_steps: int | None
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _fit(
+    run: _Run,
+    taylor: Taylor | None,
+    samples: Samples,
+    check: Samples,
+    center: Array,
+    radius: Array,
+    ridge: Array,
+    steps: Array,
+    goal: _Goal,
+    key: Array,
+) -> Fit:
+    match: Any = taylor
+    enough = goal.cost
+    if taylor is None:
+        match = Orthogonal.of(samples, center, radius, run.activation)
+        relative = goal.relative_error * jnp.min(jnp.maximum(jnp.ptp(samples.values, axis=0) / match.spread, 1))
+        enough = jnp.minimum(enough, (0.8 * jnp.minimum(goal.error / jnp.max(match.spread), relative)) ** 2)
+    problem = Projected(match, ridge, run.widths)
+
+    def descend(draws: Array) -> tuple[Array, Array, Array]:
+        start = jnp.concatenate([layer.ravel() for layer in match.first_layers(problem.layers(draws))])
+        if run.optax_steps is not None:
+            return _descend_by_gradient(problem, start, run.optimiser, run.optax_steps)
+        # Inputs are scaled to [−1, 1], so equal damping for all weights is right; it also keeps units from saturating.
+        target = jnp.where(jnp.isfinite(enough), enough / 2, 0)
+        options: dict[str, Any] = dict(steps=steps, rtol=1e-4, target=target, scale=1.0, race="starts")
+        found = levenberg_marquardt(problem.quadratic, start, **options)
+        return found.x, found.cost, found.steps
+
+    size = sum(map(math.prod, layer_shapes(run.widths)))
+    draws = jax.random.uniform(key, (run.starts, size), center.dtype, -1, 1)
+    ends, costs, counts = jax.vmap(descend, axis_name="starts")(draws)
+    best = jnp.argmin(costs)
+    mix, residual, _ = problem.solve(ends[best])
+    weights, biases = match.network_weights(problem.layers(ends[best]), mix)
+    dim = len(center) - len(run.names)
+    network = Network(weights, biases, center, radius, center[dim:], run.names, run.shape, run.activation)
+
+    error, relative_error = error_measures(network.apply(check.inputs) - check.values, check.values, check.weights)
+    cost = jnp.sum(residual[: -len(mix)] ** 2)
+    sound = jnp.isfinite(costs[best] + error)
+    ok = sound & (error <= goal.error) & (relative_error <= goal.relative_error) & (cost <= goal.cost)
+    network = eqx.tree_at(lambda n: n.biases[-1], network, nan_unless(sound, biases[-1]))
+    return Fit(network, nan_unless(sound, error), nan_unless(sound, relative_error), cost, counts[best], ok)
+
+
+def _descend_by_gradient(problem: Projected, start: Array, optimiser: Any, steps: int) -> tuple[Array, Array, Array]:
+    import optax  # here, so that the default optimiser does not pay for the import
+
+    from ..training import train
+
+    if optimiser == "adam":
+        optimiser = optax.adam(optax.cosine_decay_schedule(0.03, steps), b2=0.95, eps=1e-14)
+    each = min(steps, 10)
+    result = train(start, lambda flat, data: data.cost(flat), optimiser, problem, epochs=steps // each, steps=each)
+    return result.model, jnp.where(result.ok, result.loss, jnp.inf), result.history.epochs_run * each
+
+
+def as_key(key: Any) -> Array:
+    """`key`, if it is one JAX random key of either style."""
+    typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ()
+    if not typed and not (eqx.is_array(key) and key.dtype == np.uint32 and key.shape == (2,)):
+        raise TypeError(f"`key` must be one random key, such as jax.random.key(0), got {key!r:.80}.")
+    return key
+
+
+def non_negative(value: Any, name: str) -> Any:
+    number = as_real(value, name)
+    if number.shape != () or (not is_traced(number) and number < 0):
+        raise ValueError(f"`{name}` must be one number that is not negative, got {value!r:.80}.")
+    return number
+
+
+def _limit(value: Any, name: str) -> Any:
+    return np.asarray(np.inf, real_dtype()) if value is None else non_negative(value, name)
+
+
+def _as_layers(hidden: Any) -> tuple[int, ...]:
+    widths = [8] if hidden is None else list(hidden) if np.ndim(hidden) else [hidden]
+    if not widths:
+        raise ValueError("`hidden` needs at least one layer.")
+    return tuple(as_count(width, "hidden") for width in widths)

@@ -1,0 +1,90 @@
+"""Quadrature rules on a region and on a box of parameters."""
+
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from ..arguments import real_dtype
+from ..errors import is_traced
+
+
+def kronecker(count: int, dim: int, skip: int = 0) -> np.ndarray:
+    """Evenly spread points of the open unit cube: multiples of the square roots of primes, modulo 1."""
+    sieve = np.arange(2, 30 + 12 * dim)
+    primes = [n for n in sieve if np.all(n % sieve[: math.isqrt(n) - 1])][:dim]
+    return (np.arange(skip + 1, skip + count + 1)[:, None] * np.sqrt(primes) + 0.5) % 1
+
+
+@functools.lru_cache(maxsize=256)
+def ball_rule(dim: int, count: int, variant: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """About `count` nodes in the unit ball, and weights by volume that sum to 1. Variants turn the directions.
+
+    The radii are those of Gauss and Jacobi. With n of them, the rule is exact to degree 4n − 1 in one dimension
+    (Gauss–Legendre) and in two (4n equal angles). From three on, directions are quasi-random, in opposite pairs.
+    """
+    shells = max(2, round({1: count / 2, 2: math.sqrt(count) / 2, 3: count ** (1 / 3) / 1.5}.get(dim, 4)))
+    squares, weights = special.roots_jacobi(shells, 0, dim / 2 - 1)
+    if dim == 1:
+        half = np.ones((shells, 1, 1))
+    elif dim == 2:
+        angles = np.pi * (np.arange(2 * shells) + kronecker(shells, 1, variant * shells)) / (2 * shells)
+        half = np.stack([np.cos(angles), np.sin(angles)], -1)
+    else:
+        pairs = shells * -(-count // (2 * shells))
+        half = special.ndtri(kronecker(pairs, dim, variant * 10**5)).reshape(shells, -1, dim)
+        half /= np.linalg.norm(half, axis=-1, keepdims=True)
+    nodes = np.sqrt((squares + 1) / 2)[:, None, None] * np.concatenate([half, -half], 1)
+    weights = np.repeat(weights, nodes.shape[1])
+    return nodes.reshape(-1, dim), weights / weights.sum()
+
+
+def box_rule(dim: int, count: int, variant: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """About `count` nodes in [−1, 1]^dim and their weights: Gauss–Legendre up to two dimensions, then quasi-random."""
+    if dim > 2:
+        return 2 * kronecker(count, dim, variant * 10**5) - 1, np.full(count, 1 / count)
+    nodes, weights = special.roots_legendre(math.ceil(count ** (1 / dim) - 1e-9) + variant)
+    grid = np.indices((len(nodes),) * dim).reshape(dim, -1).T
+    return nodes[grid], np.prod(weights[grid] / 2, 1)
+
+
+def bounding_box(region: Any) -> tuple[Any, Any]:
+    """The middle and the half-widths of a box around the region."""
+    xp, (center, radius, lower, upper) = _parts(region)
+    low, high = xp.maximum(center - radius, lower), xp.minimum(center + radius, upper)
+    return (low + high) / 2, (high - low) / 2
+
+
+def region_rule(region: Any, count: int, variant: int, focus: float) -> tuple[Any, Any]:
+    """Nodes in an ellipsoid cut to a box, and weights ∝ volume / (1 + focus·ρ²)² that sum to 1.
+
+    ρ runs from 0 at the centre to 1 on the ellipsoid. Each ray of the ball's rule is stretched from a point well
+    inside the region to its rim, so a cut wastes no nodes.
+    """
+    xp, (center, radius, lower, upper) = _parts(region)
+    middle, half = bounding_box(region)
+    lower, upper, middle = ((corner - center) / radius for corner in (lower, upper, middle))
+
+    def reach(origin: Any, ray: Any) -> Any:
+        """The multiple of `ray` that leads from `origin` to the unit sphere."""
+        a, b = xp.maximum(xp.sum(ray**2, -1), 1e-30), xp.sum(origin * ray, -1)
+        return (xp.sqrt(xp.maximum(b**2 + a * (1 - xp.sum(origin**2)), 0)) - b) / a
+
+    nearest = xp.clip(xp.zeros_like(center), lower, upper)
+    origin = nearest + xp.minimum(1, reach(nearest, middle - nearest) / 2) * (middle - nearest)
+    ball, weights = ball_rule(center.shape[-1], count, variant)
+    lengths = np.linalg.norm(ball, axis=1, keepdims=True)
+    rays = ball / lengths * (half / radius)
+    to_faces = xp.abs(xp.where(rays > 0, upper, lower) - origin) / xp.maximum(xp.abs(rays), 1e-30)
+    stretch = xp.minimum(reach(origin, rays), xp.min(to_faces, -1))
+    nodes = origin + lengths * stretch[:, None] * rays
+    weights = weights * (stretch / xp.max(stretch)) ** ball.shape[1] / (1 + focus * xp.sum(nodes**2, 1)) ** 2
+    return (center + radius * nodes).astype(real_dtype()), (weights / xp.sum(weights)).astype(real_dtype())
+
+
+def _parts(region: Any) -> tuple[Any, list[Any]]:
+    parts = [region.center, region.radius, region.lower, region.upper]
+    return (jnp, list(map(jnp.asarray, parts))) if is_traced(parts) else (np, [np.asarray(p, float) for p in parts])

@@ -1,0 +1,138 @@
+"""Expectations and networks as functions of the starting point."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from ..arguments import as_count, per_axis
+from ..embedding.network import Fit, Network
+from ..embedding.quadrature import ball_rule
+
+
+def curve(function: Any, ax: Any = None, *, axis: int = 0, at: Any = None, output: Any = None, **style: Any) -> Any:
+    """Draw an expectation or a network along one axis of its region, with a line for each time and output.
+
+    Args:
+        function: a result of `expectation`, a `Network` or a `Fit`.
+        axis: the coordinate that varies.
+        at: the point that the line passes through, by default the centre.
+        output: an index into the output's shape, to draw only that part.
+        style: goes to `Axes.plot`.
+
+    Example:
+        >>> u = jd.expectation(jd.models.ornstein_uhlenbeck(), lambda x: x[0] ** 2, [0.5, 1.0])
+        >>> len(jd.plot.curve(u).lines)
+        2
+    """
+    function = _as_function(function)
+    points = _grid(function, (axis,), at, 301)
+    values = _values(function, points, output)
+    ax = ax or plt.subplots(layout="constrained")[1]
+    ax.plot(points[:, axis], values, **style)
+    ax.set_xlabel(_label(axis))
+    return ax
+
+
+def heatmap(
+    function: Any,
+    ax: Any = None,
+    *,
+    minus: Any = None,
+    axes: tuple[int, int] = (0, 1),
+    at: Any = None,
+    output: Any = None,
+    colorbar: bool = True,
+    **style: Any,
+) -> Any:
+    """Draw one output of an expectation or a network over a plane through its region.
+
+    Args:
+        minus: another such function. The difference is drawn over its region, in colours centred on 0.
+        axes: the two coordinates that vary. The others are those of `at`, by default the centre.
+        output: an index into the output's shape, needed if there are several times or outputs.
+        style: goes to `Axes.pcolormesh`.
+
+    Example:
+        >>> u = jd.expectation(jd.models.van_der_pol(), lambda x: x[1] ** 2, 0.1)
+        >>> jd.plot.heatmap(u).get_xlabel()
+        '$x_{1}$'
+    """
+    function = _as_function(function)
+    minus = minus if minus is None else _as_function(minus)
+    points = _grid(function if minus is None else minus, axes, at, 121)
+    values = _values(function, points, output)
+    if values.shape[-1] != 1:
+        raise ValueError(f"A map shows one output, but there are {function.shape}: choose one with `output`.")
+    if minus is not None:
+        values = values - _values(minus, points, output)
+        largest = np.nanmax(np.abs(values))
+        style = dict(cmap="RdBu_r", vmin=-largest, vmax=largest) | style
+    ax = ax or plt.subplots(layout="constrained")[1]
+    mesh = ax.pcolormesh(points[..., axes[0]], points[..., axes[1]], values[..., 0], rasterized=True, **style)
+    ax.set(xlabel=_label(axes[0]), ylabel=_label(axes[1]))
+    if colorbar:
+        ax.figure.colorbar(mesh, ax=ax)
+    return ax
+
+
+def radial_error(network: Any, u: Any, ax: Any = None, *, output: Any = None, **style: Any) -> Any:
+    """Draw the mean square error of a network against the distance from the centre of `u`'s region.
+
+    This is Figure 4 of Sugishita and Ohkubo. The mean is over directions and over the chosen outputs. With a radius
+    for each axis, the distance is a fraction of the way to the rim.
+
+    Example:
+        >>> u = jd.expectation(jd.models.ornstein_uhlenbeck(), lambda x: x[0] ** 2, 1.0)
+        >>> jd.plot.radial_error(jd.embed(u, hidden=4, key=jax.random.key(0)), u).get_yscale()
+        'log'
+    """
+    network, u = _as_function(network), _as_function(u)
+    center, radius = _extent(u)
+    directions, _ = ball_rule(u.dim, 4 if u.dim == 1 else 200)
+    directions = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+    fractions = np.linspace(0, 1, 60)
+    points = center + radius * fractions[:, None, None] * directions
+    squares = np.ma.masked_invalid((_values(network, points, output) - _values(u, points, output)) ** 2)
+    ax, is_ball = ax or plt.subplots(layout="constrained")[1], np.ptp(radius) == 0
+    ax.semilogy(fractions * (radius[0] if is_ball else 1), squares.mean((1, 2)), **style)
+    ax.set(xlabel="distance from the centre" if is_ball else "fraction of the radius", ylabel="mean square error")
+    return ax
+
+
+def _as_function(function: Any) -> Any:
+    function = function.network if isinstance(function, Fit) else function
+    if not isinstance(function, Network) and not hasattr(function, "coefficients"):
+        raise TypeError(f"Expected a result of `expectation`, a `Network` or a `Fit`, got {type(function).__name__}.")
+    return function
+
+
+def _extent(function: Any) -> tuple[np.ndarray, np.ndarray]:
+    region = function if isinstance(function, Network) else function.region
+    return np.asarray(region.center)[: function.dim], np.asarray(region.radius)[: function.dim]
+
+
+def _grid(function: Any, axes: tuple[int, ...], at: Any, count: int) -> np.ndarray:
+    if len({as_count(axis, "axis", 0) for axis in axes} & set(range(function.dim))) != len(axes):
+        raise ValueError(f"Axes {axes} must be different, and below the dimension, which is {function.dim}.")
+    center, radius = _extent(function)
+    points = np.tile(center if at is None else per_axis(at, function.dim, "at"), (*[count] * len(axes), 1))
+    for axis, steps in zip(axes, np.meshgrid(*[np.linspace(-1, 1, count)] * len(axes)), strict=True):
+        points[..., axis] = center[axis] + radius[axis] * steps
+    return points
+
+
+def _values(function: Any, points: np.ndarray, output: Any) -> np.ndarray:
+    """Shape `(..., outputs)`. An expectation is NaN outside its region, where nothing vouches for it."""
+    if points.shape[-1] != function.dim:
+        raise ValueError(f"The two functions differ in dimension: {points.shape[-1]} and {function.dim}.")
+    is_network = isinstance(function, Network)
+    values = np.asarray(function(points) if is_network else function.evaluate(points))
+    if output is not None:
+        values = values[(*[slice(None)] * (points.ndim - 1), *np.index_exp[output])]
+    values = values.reshape(*points.shape[:-1], -1)
+    return values if is_network else np.where(np.asarray(function.region.contains(points))[..., None], values, np.nan)
+
+
+def _label(axis: int) -> str:
+    return f"$x_{{{axis + 1}}}$"
