@@ -1,0 +1,107 @@
+"""The exact conditional moments of all transitions, from the dual process."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..dual import Moments, Plan, moments
+from ..errors import is_traced
+from ..program import Program
+from ..sde import SDE
+from .gaps import Gaps
+from .laws import Innovation, Law
+from .transitions import Transitions
+
+Pins = tuple[tuple[Any, ...], ...]
+
+
+def pin(sde: SDE) -> Pins:
+    """The known constants of a staged model, in hashable form.
+
+    Whether a model is polynomial depends on their values, as in `x ** 0.5`, so they can't be traced with the rest.
+    """
+    frozen = lambda array: (array.tobytes(), array.dtype, array.shape)
+    return tuple(
+        tuple(None if is_traced(constant) else frozen(np.asarray(constant)) for constant in program.constants)  # type: ignore[attr-defined]
+        for program in (sde.drift, sde.diffusion)
+    )
+
+
+def _pinned(program: Any, pins: tuple[Any, ...]) -> Program:
+    thawed = lambda content, dtype, shape: np.frombuffer(content, dtype).reshape(shape)
+    pairs = zip(program.constants, pins, strict=True)
+    return Program(tuple(constant if frozen is None else thawed(*frozen) for constant, frozen in pairs), program.code)
+
+
+class Dual(Law):
+    """One solve for all gaps. Without `gaps`, each transition has a solve of its own, from its own starting time."""
+
+    gaps: Gaps | None
+    center: Any
+    radius: Any
+    pins: Pins = eqx.field(static=True)
+    plan: Plan | None = eqx.field(static=True, default=None)  # its placement is kept apart, so as not to recompile
+    placement: Any = None
+
+    def moments(self, sde: SDE, t: Any, t0: Any = 0.0, rtol: float | None = None) -> Moments:
+        """The moments on the data's region, by the plan if there is one and by a search if not."""
+        sde = sde._with(drift=_pinned(sde.drift, self.pins[0]), diffusion=_pinned(sde.diffusion, self.pins[1]))
+        plan = self.plan and dataclasses.replace(self.plan, placement=self.placement)
+        return moments(sde, t, t0=t0, center=self.center, radius=self.radius, rtol=rtol, plan=plan, local=True)
+
+    def following(self, plan: Plan, placement: Any = None) -> "Dual":
+        """The same law with this plan."""
+        if placement is None and plan.placement is not None:
+            placement = np.asarray(plan.placement, self.center.dtype)
+        return dataclasses.replace(self, plan=dataclasses.replace(plan, placement=None), placement=placement)
+
+    def solve(self, sde: SDE) -> tuple[Any, Any]:
+        if self.gaps is None:
+            return None, None
+        found = self.moments(sde, self.gaps.nodes)
+        return found.series.coefficients, found
+
+    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+        mean, covariance = self._read(sde, solved, data, Moments.evaluate)
+        weights = jnp.ones((1, 1), mean.dtype) if self.gaps is None else self.gaps.weights(data.gap)[0]
+        return data.end - data.start - _mix(weights, mean - data.start[None]), _mix(weights, covariance)
+
+    def error(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+        errors = self._read(sde, solved, data, _error)
+        if self.gaps is None:
+            return errors[0][0], errors[1][0]
+        mean, covariance = self._read(sde, solved, data, Moments.evaluate)
+        weights, tail = self.gaps.weights(data.gap)
+
+        def total(error: Array, value: Array) -> Array:
+            return _mix(jnp.abs(weights), error) + sum(jnp.abs(_mix(term, value)) for term in tail)
+
+        return total(errors[0], mean - data.start[None]), total(errors[1], covariance)
+
+    def block(self, dim: int, free: int) -> int:
+        block = super().block(dim, free)
+        if self.gaps is not None or self.plan is None:
+            return block
+        return min(block, 64, 1 << max(0, 20 - 2 * self.plan.lattice.size.bit_length()))
+
+    def _read(self, sde: SDE, solved: Any, data: Transitions, read: Any) -> Innovation:
+        """`read(moments, x)` for each node and transition: shapes `(nodes, dim, n)` and `(nodes, dim, dim, n)`."""
+        if self.gaps is None:
+            own = lambda t0, gap, x: read(self.moments(sde, (t0 + gap)[None], t0), x)
+            return jax.vmap(own, -1, -1)(data.time, data.gap, data.start)
+        found = eqx.tree_at(lambda m: m.series.coefficients, solved[1], solved[0])
+        return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), read(found, data.start.T))
+
+
+def _error(found: Moments, x: Array) -> Any:
+    return jax.tree.map(lambda error: jnp.where(found.ok, error, jnp.inf), found.error(x))
+
+
+def _mix(weights: Array, values: Array) -> Array:
+    """Σₖ weights[k, n] · values[k, …, n]."""
+    return jnp.sum(jnp.expand_dims(weights, range(1, values.ndim - 1)) * values, 0)

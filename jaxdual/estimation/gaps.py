@@ -1,0 +1,69 @@
+"""The few gaps at which the moments are solved, and how they serve all the gaps in the data."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..errors import is_traced
+from .transitions import Transitions
+
+NODES = 16  # so many distinct gaps are solved for one by one; more are interpolated, at first between as many nodes
+
+
+class Gaps(eqx.Module):
+    """Either the data's distinct gaps, or Chebyshev points between their extremes.
+
+    The Chebyshev variable is s = log(1 + Δ/scale), which follows short gaps and tames long ones. What is interpolated
+    is a moment of the increment divided by s, so that short gaps keep their relative accuracy.
+    """
+
+    nodes: Any
+    scale: Any
+    distinct: Any
+
+    def weights(self, gap: Array) -> tuple[Array, Array]:
+        """The nodes' weights `(nodes, n)` in each gap's value, and `(2, nodes, n)` in its last two Chebyshev terms."""
+        size = len(self.nodes)
+        nearest = jnp.arange(size)[:, None] == jnp.argmin(jnp.abs(self.nodes[:, None] - gap[None]), 0)[None]
+        if size < NODES:
+            return nearest.astype(gap.dtype), jnp.zeros((2, size, 1), gap.dtype)
+        s, known = jnp.log1p(gap / self.scale), jnp.log1p(self.nodes / self.scale)
+        y = (2 * s - known[0] - known[-1]) / jnp.where(self.distinct, 1, known[-1] - known[0])
+        terms = [jnp.ones_like(y), y]
+        while len(terms) < size:
+            terms.append(2 * y * terms[-1] - terms[-2])
+        transform = np.linalg.inv(np.polynomial.chebyshev.chebvander(_chebyshev(size), size - 1)).astype(gap.dtype)
+        ratio = s[None] / known[:, None]
+        weights = jnp.matmul(transform.T, jnp.stack(terms), precision="highest") * ratio
+        tail = transform[-2:, :, None] * ratio[None]
+        return jnp.where(self.distinct, nearest, weights), jnp.where(self.distinct, 0, tail)
+
+
+def distinct_gaps(gap: Any, valid: Any, resolution: Any, most: int) -> tuple[Any, Any]:
+    """Up to `most` gaps that differ by more than rounding, and whether they are all. Traced gaps give just `most`."""
+    xp = jnp if is_traced(gap, valid, resolution) else np
+    left = valid
+    found: list[Any] = []
+    while len(found) < most and (xp is jnp or left.any()):
+        least = xp.min(xp.where(left, gap, xp.max(gap)))
+        group = left & (gap <= least * (1 + 4 * xp.finfo(gap.dtype).eps) + xp.minimum(resolution, least / 10))
+        found.append(least + xp.sum(xp.where(group, gap - least, 0)) / xp.maximum(xp.sum(group), 1))
+        left = left & ~group
+    return xp.stack(found).astype(gap.dtype), ~left.any()
+
+
+def choose_gaps(data: Transitions, resolution: Any, size: int = NODES) -> Gaps:
+    """The distinct gaps if there are at most `size`, else `size` nodes for interpolation."""
+    xp = jnp if is_traced(data) else np
+    nodes, distinct = distinct_gaps(data.gap, data.valid, resolution, size)
+    scale = data.mean(data.gap)
+    low, high = xp.log1p(data.gap.min() / scale), xp.log1p(data.gap.max() / scale)
+    spread = scale * xp.expm1(low + (high - low) * (_chebyshev(len(nodes)) + 1) / 2)
+    return Gaps(xp.where(distinct, nodes, spread).astype(nodes.dtype), scale, distinct)
+
+
+def _chebyshev(size: int) -> np.ndarray:
+    return -np.cos(np.linspace(0, np.pi, size))

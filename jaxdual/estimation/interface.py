@@ -1,0 +1,159 @@
+"""`jd.estimate`."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..arguments import as_count
+from ..errors import float64_advice, is_traced
+from ..sde import SDE
+from .fitting import Outcome, Problem, approach, fit
+from .gmm import MOST_CONDITIONS, count_conditions
+from .laws import CIR, Euler, closed_form
+from .parameters import choose, is_real
+from .planning import fit_dual
+from .reading import read
+from .result import Estimate
+from .status import Status
+from .transitions import transitions
+
+_METHODS = ("dual", "euler", "exact", "gmm")
+
+
+def estimate(
+    sde: SDE,
+    ts: Any,
+    xs: Any,
+    method: str = "dual",
+    *,
+    fixed: Any = None,
+    bounds: Any = None,
+    time_unit: Any = None,
+    plan: Any = None,
+    steps: int = 200,
+    moments: str = "dual",
+    instruments: int = 3,
+) -> Estimate:
+    """Estimate the model's parameters from observations of its whole state. `sde.params` is the starting guess.
+
+    The default minimises ½ Σ (eᵀC⁻¹e + log det C), where e is an observation less its exact mean given the one before,
+    and C its exact covariance. Both come from the dual process, for all observations in one solve, so the estimates
+    are consistent at any sampling interval. Standard errors have the sandwich form.
+
+    Args:
+        ts: increasing times: `(n,)`, one row or list for each series, or a number for an even spacing.
+        xs: `(n, dim)`, `(series, n, dim)` or a list of series, which are pooled. pandas objects serve too. A row that
+            holds a NaN is a gap, which the transition from the row before to the row after spans.
+        method: `"dual"`; `"euler"`, the same with one Euler step for the moments; `"exact"`, maximum likelihood for
+            the built-in Ornstein–Uhlenbeck, CIR and geometric Brownian motion; or `"gmm"`, the method of moments.
+        fixed: names of parameters to hold, such as `["theta", "nu[0]"]`, or a dict of values to hold them at.
+        bounds: in the form of `SDE`'s, and on top of the model's own.
+        time_unit: required if `ts` holds dates: `"year"`, `"day"`, …, or a timedelta. Time 0 is the earliest date.
+        plan: `est.plan` of an eager fit to similar data. Under `jit` or `vmap` it replaces the search for a plan.
+        steps: the most evaluations of the criterion.
+        moments: for `"gmm"`, whether the conditions use `"dual"` or `"euler"` moments.
+        instruments: for `"gmm"`, the highest power of the state that serves as an instrument.
+
+    Returns:
+        An `Estimate`. If the optimiser fails or the parameters are not identifiable, `ok` is false, the numbers are
+        NaN, `message` gives the cause, and an eager call warns. Under `jit` and `vmap` every failure ends that way.
+
+    Raises:
+        ValueError, TypeError: for times out of order, data outside the domain, a constant series or too few points.
+        AccuracyError: if the moments' error could move an estimate by a tenth of its standard error.
+
+    Example:
+        >>> ts = 0.5 * np.arange(2000)
+        >>> xs = jd.simulate(jd.models.ornstein_uhlenbeck(kappa=2.0), 0.0, ts, key=jax.random.key(0), paths=1, dt=0.01)
+        >>> est = jd.estimate(jd.models.ornstein_uhlenbeck(), ts, xs, fixed="theta")
+        >>> lower, upper = est.confidence_interval(0.999)["kappa"]
+        >>> bool(lower < 2.0 < upper)
+        True
+    """
+    if not isinstance(sde, SDE):
+        raise TypeError(f"`sde` must be a jd.SDE, got {sde!r:.80}.")
+    if method not in _METHODS:
+        raise ValueError(f"`method` must be one of {_METHODS}, got {method!r}.")
+    if moments not in ("dual", "euler") or (moments == "euler" and method != "gmm"):
+        raise ValueError(f'`moments` must be "dual", or with method="gmm" it may be "euler", got {moments!r}.')
+    sde, layout, box = choose(sde, fixed, bounds)
+    law = closed_form(sde) if method == "exact" else Euler() if "euler" in (method, moments) else None
+    degree = as_count(instruments, "instruments")
+    unknowns = _conditions(sde.dim, degree, len(layout.names)) if method == "gmm" else len(layout.names)
+    rows = read(ts, xs, sde.dim, time_unit)
+    data, status = transitions(rows, sde, unknowns + 1, interior=method == "exact")
+    criterion = "gmm" if method == "gmm" else "density" if isinstance(law, CIR) else "gaussian"
+    problem = Problem(sde.staged(), data, box, np.int32(as_count(steps, "steps")), layout, criterion, degree)
+
+    guess = layout.pack(sde.params)
+    if law is None:
+        outcome, plan = fit_dual(problem, guess, rows, plan)
+    else:
+        outcome, plan = fit(problem, law, guess if method == "euler" else approach(problem, guess)), None
+    traced = is_traced(outcome)
+    arguments = problem, outcome if traced else jax.device_get(outcome), status
+    values = (_traced_values if traced else _values)(*arguments, len(rows.xs))
+    vector, errors = values.pop("vector"), values.pop("errors")
+    zeros = jax.tree.map(lambda p: np.zeros(np.shape(p), box.dtype) if is_real(p) else p, sde.params)
+    stderr = jax.tree.map(lambda p: p if is_real(p) else None, layout.unpack(errors, zeros))
+    result = Estimate(layout.model(vector, sde), stderr, **values, method=method, plan=plan, layout=layout)
+    if not traced and not result.ok:
+        _explain(result, arguments[1], problem)
+    return result
+
+
+def _conditions(dim: int, degree: int, free: int) -> int:
+    count = count_conditions(dim, degree)
+    if not free <= count <= MOST_CONDITIONS:
+        raise ValueError(
+            f'method="gmm" needs from {free} (the free parameters) to {MOST_CONDITIONS} moment conditions, but '
+            f"dim={dim} and instruments={degree} give {count}. Change `instruments` or `method`."
+        )
+    return count
+
+
+def _values(problem: Problem, outcome: Outcome, data_status: Any, rows: int) -> dict[str, Any]:
+    """The arrays of an `Estimate`, with NaN for whatever a failed fit must not report."""
+    xp, data = jnp if is_traced(outcome) else np, problem.data
+    status = xp.where(problem.sde.valid(), outcome.status, np.int32(Status.GUESS))
+    status = xp.where(data_status > 0, data_status, status)[()]
+    blank = xp.where(status == 0, 1, np.nan).astype(outcome.vector.dtype)
+    covariance = blank * xp.where(outcome.at_bound[:, None] | outcome.at_bound[None], np.nan, outcome.covariance)
+    by_row = lambda a: xp.where(data.valid[None], a, np.nan)[:, :rows].T
+    gmm = problem.criterion == "gmm"
+    return dict(
+        vector=blank * outcome.vector,
+        errors=xp.sqrt(xp.diag(covariance)),
+        covariance=covariance,
+        log_likelihood=blank * outcome.log_likelihood,
+        transitions=data.count,
+        residuals=blank * by_row(outcome.residuals),
+        times=by_row(data.time[None])[:, 0],
+        starts=by_row(data.start),
+        j_statistic=blank * 2 * outcome.cost if gmm else None,
+        j_dof=outcome.conditions - xp.sum(~outcome.at_bound) if gmm else None,
+        moment_error=outcome.shift,
+        steps=outcome.steps,
+        last=outcome.vector,
+        status=status,
+        entangled=outcome.entangled,
+    )
+
+
+_traced_values = jax.jit(_values, static_argnums=3)
+
+
+def _explain(result: Estimate, outcome: Outcome, problem: Problem) -> None:
+    """Raise if the model can't describe the data at all. Warn of any other failure."""
+    if result.status == Status.DEGENERATE:
+        wrong = problem.data.valid & ~np.isfinite(outcome.residuals).all(0)
+        where = f" after the observation {problem.data.start[:, np.argmax(wrong)]}" if wrong.any() else ""
+        raise ValueError(
+            f"The likelihood is not finite{where}: the conditional covariance is singular, or the model gives NaN. "
+            "Check that the guess has noise and that the data avoid states without any. If noise reaches a component "
+            'only through another, Euler\'s moments are singular: use method="dual".'
+        )
+    warnings.warn(f"The fit failed. {result.message}{float64_advice()}", RuntimeWarning, stacklevel=3)

@@ -1,0 +1,147 @@
+"""What a model predicts for a transition: Euler's approximation and the closed forms."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .. import models
+from ..sde import SDE
+from .bessel import log_scaled_bessel
+from .transitions import BLOCK, Transitions
+
+Innovation = tuple[Array, Array]  # the observation less its conditional mean (dim, n); its covariance (dim, dim, n)
+
+
+class Law(eqx.Module):
+    """The conditional mean and covariance of each transition, as functions of the parameters."""
+
+    def solve(self, sde: SDE) -> tuple[Any, Any]:
+        """Work shared by all transitions: the arrays that depend on the parameters, and the rest."""
+        return None, None
+
+    @abc.abstractmethod
+    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation: ...
+
+    def error(self, sde: SDE, solved: Any, data: Transitions) -> Innovation | None:
+        """Estimates of the numerical error of `innovation`, if it has any."""
+        return None
+
+    def log_jacobian(self, data: Transitions) -> Any:
+        """What the log-likelihood gains where the innovation is that of a transformed state."""
+        return 0.0
+
+    def block(self, dim: int, free: int) -> int:
+        """A power of two that keeps a block's derivatives to about 2²¹ numbers."""
+        return min(BLOCK, 1 << max(3, 21 - (dim * dim * (free + 1)).bit_length()))
+
+
+def linearise(
+    law: Law, model: Callable[[Array], SDE], vector: Array
+) -> tuple[Any, Callable[[Transitions], tuple[Innovation, Innovation]]]:
+    """Solve once. Returns the solution and a function from a block to its innovation and that one's derivatives.
+
+    The derivatives have a leading axis over the parameters.
+    """
+    basis = jnp.eye(vector.size, dtype=vector.dtype)
+    solve = lambda direction: jax.jvp(lambda v: law.solve(model(v)), (vector,), (direction,), has_aux=True)
+    varying, slopes, rest = jax.vmap(solve, out_axes=(None, 0, None))(basis)
+
+    def at(data: Transitions) -> tuple[Innovation, Innovation]:
+        innovation = lambda v, varying: law.innovation(model(v), (varying, rest), data)
+        along = lambda *direction: jax.jvp(innovation, (vector, varying), direction)
+        return jax.vmap(along, out_axes=(None, 0))(basis, slopes)
+
+    return (varying, rest), at
+
+
+class Euler(Law):
+    """One Euler–Maruyama step: the mean is x + a(t, x)Δ and the covariance B Bᵀ Δ + diag(floor)."""
+
+    floor: Array | None = None
+
+    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+        coefficients = lambda t, x: (sde.ito_drift_at(t, x), sde.covariance_at(t, x))
+        drift, covariance = jax.vmap(coefficients, -1, -1)(data.time, data.start)
+        covariance *= data.gap[None, None]
+        if self.floor is not None:
+            covariance += jnp.diag(self.floor)[..., None]
+        return data.end - data.start - drift * data.gap[None], covariance
+
+
+class OrnsteinUhlenbeck(Law):
+    """Gaussian, with variance σ²(1 − e^(−2κΔ))/(2κ)."""
+
+    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+        kappa, theta, sigma = _scalars(sde, "kappa theta sigma")
+        return _reversion(kappa, theta, data), (sigma**2 * _decayed(2 * kappa, data.gap))[None, None]
+
+
+class GeometricBrownianMotion(Law):
+    """log X is Gaussian, with drift μ − σ²/2."""
+
+    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+        mu, sigma = _scalars(sde, "mu sigma")
+        return jnp.log(data.end / data.start) - (mu - sigma**2 / 2) * data.gap[None], sigma**2 * data.gap[None, None]
+
+    def log_jacobian(self, data: Transitions) -> Any:
+        return -data.total(jnp.log(data.end[0]))
+
+
+class CIR(Law):
+    """A scaled non-central χ². Its moments serve for the residuals, and `log_density` for the fit."""
+
+    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+        kappa, theta, sigma = _scalars(sde, "kappa theta sigma")
+        span = _decayed(kappa, data.gap)
+        variance = sigma**2 * span * (data.start[0] * jnp.exp(-kappa * data.gap) + kappa * theta * span / 2)
+        return _reversion(kappa, theta, data), variance[None, None]
+
+    def log_density(self, sde: SDE, data: Transitions) -> Array:
+        """log of c e^(−u−v) (v/u)^(q/2) I_q(2√(uv)), with u = c x e^(−κΔ), v = c x′ and q = 2κθ/σ² − 1."""
+        kappa, theta, sigma = _scalars(sde, "kappa theta sigma")
+        c, q = 2 / (sigma**2 * _decayed(kappa, data.gap)), 2 * kappa * theta / sigma**2 - 1
+        before, after = jnp.sqrt(data.start[0]) * jnp.exp(-kappa * data.gap / 2), jnp.sqrt(data.end[0])
+        exponent = q * jnp.log(after / before) - c * (after - before) ** 2
+        return jnp.log(c) + exponent + log_scaled_bessel(q, 2 * c * before * after)
+
+
+_CLOSED_FORMS: dict[str | None, Callable[[], Law]] = {
+    "ornstein_uhlenbeck": OrnsteinUhlenbeck,
+    "geometric_brownian_motion": GeometricBrownianMotion,
+    "cir": CIR,
+}
+
+
+def closed_form(sde: SDE) -> Law:
+    """The exact law of a built-in model. A name alone doesn't count: the equation must be the built-in one."""
+    if sde.name in _CLOSED_FORMS:
+        builtin = getattr(models, str(sde.name))()
+        if isinstance(sde.params, dict) and sde.params.keys() == builtin.params.keys():
+            equation = lambda m: (m.drift, m.diffusion, m.calculus, m.domain)
+            if eqx.tree_equal(equation(builtin._with(params=sde.params).staged()), equation(sde.staged())):
+                return _CLOSED_FORMS[sde.name]()
+    raise ValueError(
+        f'method="exact" needs a known transition density, which only these of `jd.models` have: '
+        f'{", ".join(map(str, _CLOSED_FORMS))}. Use method="dual" for this model.'
+    )
+
+
+def _scalars(sde: SDE, names: str) -> list[Array]:
+    return [jnp.reshape(sde.params[name], ()) for name in names.split()]
+
+
+def _reversion(kappa: Array, theta: Array, data: Transitions) -> Array:
+    return data.end - data.start + jnp.expm1(-kappa * data.gap)[None] * (theta - data.start)
+
+
+def _decayed(rate: Array, gap: Array) -> Array:
+    """(1 − e^(−rate·Δ))/rate, with two accurate derivatives through rate = 0."""
+    y = rate * gap
+    small = jnp.abs(y) < 1e-2
+    series = 1 - y / 2 * (1 - y / 3 * (1 - y / 4 * (1 - y / 5 * (1 - y / 6))))
+    return gap * jnp.where(small, series, -jnp.expm1(-y) / jnp.where(small, 1, y))

@@ -1,0 +1,140 @@
+"""Negative log-likelihoods, with the gradient and curvature that the optimiser needs."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..least_squares import Quadratic
+from ..sde import SDE
+from .laws import CIR, Law, linearise
+from .transitions import Transitions, stream
+
+Model = Callable[[Array], SDE]
+
+
+class Assessment(eqx.Module):
+    """A cost on the scale of a negative log-likelihood, and what else one pass over the data finds."""
+
+    cost: Array
+    gradient: Array
+    curvature: Array
+    score_variance: Array  # the middle of the sandwich
+    log_likelihood: Array
+    residuals: Array  # (dim, size)
+    solved: Any  # what `Law.solve` returned
+    weight: Any = None  # the method of moments' next weight
+
+
+class Criterion(eqx.Module):
+    """What a method minimises."""
+
+    @abc.abstractmethod
+    def assess(self, law: Law, model: Model, data: Transitions, vector: Array) -> Assessment: ...
+
+    def quadratic(self, law: Law, model: Model, data: Transitions, vector: Array) -> Quadratic:
+        """What the optimiser sees. The compiler drops the rest of the assessment."""
+        found = self.assess(law, model, data, vector)
+        return found.cost, found.gradient, found.curvature
+
+
+class Gaussian(Criterion):
+    """½ Σ (zᵀz + log det C), where z = L⁻¹e is the innovation e whitened by its covariance C = L Lᵀ.
+
+    With aⱼ = L⁻¹∂ⱼe and uⱼ = L⁻¹ ∂ⱼC C⁻¹e, a transition's gradient is zᵀaⱼ + ½(tr C⁻¹∂ⱼC − zᵀuⱼ). The curvature is
+    Σ (aⱼᵀaₖ + ½ uⱼᵀuₖ). Its expectation is Fisher's information, it needs no second derivatives, and unlike Fisher's
+    it stays near the Hessian when the residuals have heavy tails.
+    """
+
+    def assess(self, law: Law, model: Model, data: Transitions, vector: Array) -> Assessment:
+        return self._scan(law, model, data, vector)[0]
+
+    def quadratic(self, law: Law, model: Model, data: Transitions, vector: Array) -> Quadratic:
+        # Where the residuals' spread ρ is far from 1, this factor makes one step exact for a scale parameter.
+        found, noise_part, spread = self._scan(law, model, data, vector)
+        return found.cost, found.gradient, found.curvature + ((1 + spread) / (2 * spread**2) - 1) * noise_part
+
+    def _scan(self, law: Law, model: Model, data: Transitions, vector: Array) -> tuple[Assessment, Array, Array]:
+        solved, at = linearise(law, model, vector)
+
+        def step(block: Transitions) -> tuple[Any, Array]:
+            (e, covariance), (de, dcovariance) = at(block)
+            root, log_det = whitening(covariance)
+            z = block.masked(apply(root, e))
+            whitened = jax.vmap(lambda d: sandwich(root, d))(dcovariance)
+            a, u = block.masked(jax.vmap(apply, (None, 0))(root, de)), jax.vmap(apply, (0, None))(whitened, z)
+            expected, seen = block.masked(sum(whitened[:, i, i] for i in range(len(z)))), jnp.sum(z[None] * u, 1)
+            score = jnp.sum(z[None] * a, 1) + (expected - seen) / 2
+            cost = block.total(jnp.sum(z**2, 0) + log_det) / 2
+            return (cost, score.sum(1), gram(a), gram(u) / 2, gram(score), expected.sum(1), seen.sum(1)), z
+
+        dim = len(data.start)
+        sums, z = stream(step, data, law.block(dim, vector.size))
+        cost, gradient, mean_part, noise_part, variance, expected, seen = sums
+        constant = (data.count * dim).astype(vector.dtype) * jnp.log(2 * jnp.pi) / 2
+        log_likelihood = law.log_jacobian(data) - cost - constant
+        found = Assessment(cost, gradient, mean_part + noise_part, variance, log_likelihood, z, solved)
+        # For a scale parameter, seen / expected is the residuals' variance. Others get little weight in this average.
+        weight = expected / jnp.where(jnp.diag(noise_part) > 0, jnp.diag(noise_part), 1)
+        ratio = jnp.sum(weight * seen) / jnp.sum(weight * expected)
+        return found, noise_part, jnp.sqrt(jnp.where(ratio > 0, ratio, 1))
+
+
+class Density(Criterion):
+    """−Σ log p. The curvature is the Hessian, or where that is not positive, the scores' outer product."""
+
+    def assess(self, law: Law, model: Model, data: Transitions, vector: Array) -> Assessment:
+        assert isinstance(law, CIR)
+
+        def step(block: Transitions) -> tuple[Any, Array]:
+            def scores(v: Array) -> tuple[Array, Any]:
+                twice = lambda v: (block.masked(-law.log_density(model(v), block)),) * 2
+                score, cost = jax.jacfwd(twice, has_aux=True)(v)
+                return score.sum(0), (cost.sum(), score.sum(0), gram(score.T))
+
+            e, covariance = law.innovation(model(vector), None, block)
+            return jax.jacfwd(scores, has_aux=True)(vector), apply(whitening(covariance)[0], e)
+
+        (hessian, (cost, gradient, variance)), z = stream(step, data, law.block(1, vector.size))
+        curvature = jnp.where(jnp.isfinite(jnp.linalg.cholesky(hessian)).all(), hessian, variance)
+        return Assessment(cost, gradient, curvature, variance, -cost, z, None)
+
+
+def whitening(covariance: Array) -> tuple[Array, Array]:
+    """L⁻¹ and log det C for each C = L Lᵀ of shape `(dim, dim, n)`, and NaN where C is singular to rounding.
+
+    It is Gaussian elimination on [C | I] along the whole last axis: a LAPACK call for each tiny matrix costs far more.
+    """
+    dim = len(covariance)
+    if dim == 1:
+        return jax.lax.rsqrt(covariance), jnp.log(covariance[0, 0])
+
+    def eliminate(matrix: Array, k: Array) -> tuple[Array, Any]:
+        pivot = matrix[k, k]
+        pivot = jnp.where(pivot > 16 * jnp.finfo(pivot.dtype).eps * covariance[k, k], pivot, jnp.nan)
+        row = matrix[k] * jax.lax.rsqrt(pivot)[None]
+        return matrix - row[:dim, None] * row[None], (row[dim:], jnp.log(pivot))
+
+    identity = jnp.broadcast_to(jnp.eye(dim, dtype=covariance.dtype)[..., None], covariance.shape)
+    _, (root, logs) = jax.lax.scan(eliminate, jnp.concatenate([covariance, identity], 1), jnp.arange(dim))
+    return root, logs.sum(0)
+
+
+def apply(matrix: Array, vector: Array) -> Array:
+    """The product of `(dim, dim, n)` and `(dim, n)` for each of the n."""
+    return jnp.sum(matrix * vector[None], 1)
+
+
+def sandwich(root: Array, matrix: Array) -> Array:
+    """R M Rᵀ along the last axis."""
+    return jax.vmap(apply, (None, 0))(root, jax.vmap(apply, (None, 1), 1)(root, matrix))
+
+
+def gram(rows: Array) -> Array:
+    """The inner products of `rows[j]` and `rows[k]`."""
+    rows = rows.reshape(len(rows), -1)
+    return jnp.matmul(rows, rows.T, precision="highest")

@@ -1,0 +1,82 @@
+"""The free entries of a `params` pytree, as one vector with bounds."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..arguments import as_real
+from ..errors import is_traced
+from ..sde import SDE, _as_limits
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where the vector's entries lie in `params`."""
+
+    names: tuple[str, ...]
+    entries: tuple[tuple[int, ...], ...]  # for each leaf, its free positions once flattened
+
+    def pack(self, params: Any) -> Any:
+        """The free entries of `params`, shape `(free,)`."""
+        xp = jnp if is_traced(params) else np
+        leaves = zip(jax.tree.leaves(params), self.entries, strict=True)
+        return xp.concatenate([xp.ravel(leaf)[np.array(free)] for leaf, free in leaves if free])
+
+    def unpack(self, vector: Any, params: Any) -> Any:
+        """`params` with its free entries taken from `vector`."""
+        leaves, structure = jax.tree.flatten(params)
+        xp, edges = jnp if is_traced(vector, params) else np, np.cumsum([0, *map(len, self.entries)])
+        for i, free in enumerate(self.entries):
+            if free:
+                values, size = vector[edges[i] : edges[i + 1]], np.size(leaves[i])
+                if len(free) < size:
+                    chosen = np.isin(np.arange(size), free)
+                    values = xp.where(chosen, values[np.cumsum(chosen) - 1], xp.ravel(leaves[i]))
+                leaves[i] = values.reshape(np.shape(leaves[i]))[()]
+        return jax.tree.unflatten(structure, leaves)
+
+    def model(self, vector: Any, sde: SDE) -> SDE:
+        """`sde` at `vector`, unchecked: a failed fit has NaN for parameters."""
+        return sde._with(params=self.unpack(vector, sde.params))
+
+
+def is_real(leaf: Any) -> bool:
+    """Whether a leaf of `params` can be estimated. Integer arrays, flags and strings are part of the model."""
+    return isinstance(leaf, float) or eqx.is_inexact_array(leaf)
+
+
+def choose(sde: SDE, fixed: Any, bounds: Any) -> tuple[SDE, Layout, np.ndarray]:
+    """The model with the fixed values in place, the layout of the rest, and their bounds of shape `(2, free)`."""
+    if isinstance(fixed, Mapping):
+        sde = sde.replace(**fixed)
+    held = [fixed] if isinstance(fixed, str) else list(fixed or ())
+    sde = sde.replace(jax.tree.map(lambda p: as_real(p, "params") if is_real(p) else p, sde.params))
+    names, entries, box, known = [], [], [], []
+    limits = zip(sde.limits, _as_limits(bounds, sde.params), strict=True)
+    for (path, leaf), (own, given) in zip(jax.tree.leaves_with_path(sde.params), limits, strict=True):
+        stem = jax.tree_util.keystr(path, simple=True, separator=".")
+        stem = stem if stem and not stem[0].isdigit() else "params" + jax.tree_util.keystr(path)
+        labels = [stem + (str(list(index)) if index else "") for index in np.ndindex(np.shape(leaf)) if is_real(leaf)]
+        free = [i for i, label in enumerate(labels) if not any(_covers(name, label) for name in held)]
+        low, high = max(own[0], given[0]), min(own[1], given[1])
+        if free and not low < high:
+            raise ValueError(f"`bounds` for {stem} is {given}, which leaves no room within the model's own {own}.")
+        known += labels
+        names += [labels[i] for i in free]
+        box += [(low, high)] * len(free)
+        entries.append(tuple(free))
+    for name in held:
+        if not any(_covers(name, label) for label in known):
+            raise ValueError(f"`fixed` names {name!r}, but the parameters are {known!r:.200}.")
+    if not names:
+        raise ValueError("There is nothing to estimate: the model has no real parameters, or all are `fixed`.")
+    return sde, Layout(tuple(names), tuple(entries)), as_real(box, "bounds", finite=False).T
+
+
+def _covers(name: str, label: str) -> bool:
+    return label == name or label.startswith((f"{name}.", f"{name}["))

@@ -1,0 +1,180 @@
+"""Finds moments that are accurate at the data, and fits with them."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from equinox.internal import unvmap_any
+
+from ..dual import Plan
+from ..errors import AccuracyError, float64_advice, is_traced
+from .conditional import Dual, pin
+from .fitting import MOST_SHIFT, Outcome, Problem, approach, fit, shift
+from .gaps import NODES, Gaps, choose_gaps, distinct_gaps
+from .reading import Rows
+from .status import Status
+from .transitions import Transitions
+
+# Asked of the moments on the whole region, loosest first: its rim is harder than the data, which are what counts.
+_TOLERANCES = (3e-3, 1e-4, 3e-6, 1e-7)
+_ROUNDS = 4
+_MOST_NODES = 64
+_MOST_SEPARATE = 500_000  # transitions × states, where each transition needs a solve of its own
+
+
+def fit_dual(problem: Problem, guess: Any, rows: Rows, plan: Any) -> tuple[Outcome, Plan | None]:
+    """The fit on exact moments, and the plan that gave them."""
+    if plan is not None and not (isinstance(plan, Plan) and plan.lattice.dim == problem.sde.dim):
+        raise ValueError(f"`plan` must be `est.plan` of a fit of the same model, got {plan!r:.80}.")
+    start = approach(problem, guess)
+    if is_traced(start):
+        return _fit_traced(problem, start, rows.resolution, pin(problem.sde), plan, _regular_gaps(rows)), plan
+    gaps = None if _varies(problem) else choose_gaps(problem.data, rows.resolution)
+    law, failure = Dual(gaps, *_region(problem.data), pin(problem.sde)), None
+    found: list[tuple[Outcome, Dual]] = []
+    for vector in (np.asarray(start), np.clip(guess, *problem.box)):  # Euler's fit can mislead on very sparse data.
+        try:
+            found.append(_fit_known(problem, law, vector, rows.resolution, plan))
+        except AccuracyError as error:
+            failure = failure or error
+        if found and found[-1][0].status == Status.CONVERGED:
+            found = found[-1:]
+            break
+    if not found:
+        raise failure or AssertionError
+    outcome, law = found[0]
+    assert law.plan is not None
+    placement = None if law.placement is None else tuple(map(tuple, law.placement.tolist()))
+    return outcome, dataclasses.replace(law.plan, placement=placement)
+
+
+def _fit_known(problem: Problem, law: Dual, vector: Any, resolution: Any, plan: Plan | None) -> tuple[Outcome, Dual]:
+    """Fit, and while the moments are too rough at the result, plan again there and go on."""
+    first = plan or _closed_plan(problem, law, vector)
+    for attempt in range(_ROUNDS):
+        law = law.following(first if first and (plan or not attempt) else _search(problem, law, vector))
+        _check_size(problem, law)
+        outcome = jax.device_get(fit(problem, law, vector))
+        rough = outcome.status in (Status.INACCURATE, Status.DEGENERATE)
+        interpolated = law.gaps is not None and not law.gaps.distinct
+        if not rough or (plan and not interpolated):
+            break
+        vector = outcome.vector if np.isfinite(outcome.cost) else vector
+        if law.gaps is not None and interpolated:
+            size = 2 * len(law.gaps.nodes)
+            gaps = choose_gaps(problem.data, resolution, size) if size <= _MOST_NODES else None
+            law = dataclasses.replace(law, gaps=gaps)
+    if outcome.status == Status.INACCURATE:
+        raise AccuracyError(
+            f"The conditional moments ({law.plan}) can't be vouched for at the data: their error could move the "
+            f"estimates by {outcome.shift:.2g} standard errors, and the limit is {MOST_SHIFT}. "
+            + ("Leave `plan` out. " if plan else "Try a better guess, `bounds`, or a check for outliers. ")
+            + f'If the observations are closely spaced, method="euler" will do.{float64_advice()}'
+        )
+    return outcome, law
+
+
+def _search(problem: Problem, law: Dual, vector: Any) -> Plan:
+    """The first plan whose moments at `vector` are accurate at the data, with room to move; or else the best."""
+    best, least = None, np.inf
+    for plan, found in _candidates(problem, dataclasses.replace(law, plan=None, placement=None), vector):
+        trial = law.following(plan)
+        if law.gaps is not None:  # Read each transition at its nearest node: interpolation is not the plan's fault.
+            trial = dataclasses.replace(trial, gaps=dataclasses.replace(law.gaps, distinct=np.True_))
+        _check_size(problem, trial)
+        size = float(shift(problem, trial, vector, (found.series.coefficients, found) if law.gaps else (None, None)))
+        if best is None or size < least:
+            best, least = plan, np.nan_to_num(size, nan=np.inf, posinf=np.inf)
+        if size <= MOST_SHIFT / 2:
+            break
+    assert best is not None
+    return best
+
+
+def _candidates(problem: Problem, law: Dual, vector: Any) -> Iterator[tuple[Plan, Any]]:
+    sde, times = problem.model(vector), _times(problem.data, law)
+    for rtol in _TOLERANCES:
+        try:
+            found = law.moments(sde, *times, rtol=rtol)
+        except AccuracyError:
+            found, rtol = law.moments(sde, *times), 0.0  # the best that the search can do
+        yield found.plan, found
+        if not rtol:
+            return
+
+
+@eqx.filter_jit
+def _closed_plan(problem: Problem, law: Dual, vector: Any) -> Plan | None:
+    """The plan of a lattice that closes. It follows from the model's structure, so tracing finds it once for all."""
+    plan = law.moments(problem.model(vector), *_times(problem.data, law)).plan
+    return plan if plan.lattice.truncation == "reach" and plan.depth is None else None
+
+
+@eqx.filter_jit
+def _fit_traced(problem: Problem, start: Any, resolution: Any, pins: Any, plan: Plan | None, regular: int) -> Outcome:
+    data = problem.data
+
+    def fit_with(gaps: Gaps | None) -> Outcome:
+        law = Dual(gaps, *_region(data), pins)
+        if plan is None:
+            found = law.moments(problem.model(start), *_times(data, law))
+            law = law.following(found.plan, None if found.plan.basis == "monomial" else found.placement)
+        else:
+            law = law.following(plan)
+        _check_size(problem, law)
+        return fit(problem, law, start)
+
+    if _varies(problem):
+        return fit_with(None)
+    general = lambda: fit_with(choose_gaps(data, resolution))
+    if regular >= NODES:
+        return general()
+    # NaN rows make new gaps. A batch takes the general path only if one of its members needs it.
+    nodes, complete = distinct_gaps(data.gap, data.valid, resolution, regular)
+    return jax.lax.cond(unvmap_any(~complete), general, lambda: fit_with(Gaps(nodes, nodes[0], complete)))
+
+
+def _regular_gaps(rows: Rows) -> int:
+    """How many distinct gaps the times have if no row is missing. Traced times are expected to be even."""
+    if is_traced(rows.ts):
+        return 1
+    gaps = np.delete(np.diff(rows.ts), np.cumsum(rows.lengths)[:-1] - 1)
+    return len(distinct_gaps(gaps, gaps > 0, rows.resolution, NODES)[0]) if np.any(gaps > 0) else 1
+
+
+def _region(data: Transitions) -> tuple[Any, Any]:
+    """The centre and half-axes of an ellipsoid that holds the start of every transition."""
+    xp = jnp if is_traced(data) else np
+    low, high = data.start.min(1), data.start.max(1)
+    center = (low + high) / 2
+    half = xp.maximum((high - low) / 2, xp.sqrt(data.mean((data.end - data.start) ** 2)) / 10)
+    reach = xp.sqrt((((data.start - center[:, None]) / half[:, None]) ** 2).sum(0).max())
+    return center, half * xp.maximum(reach, 1)
+
+
+def _times(data: Transitions, law: Dual) -> tuple[Any, Any]:
+    """The end times and the starting time to plan for."""
+    if law.gaps is not None:
+        return law.gaps.nodes, 0.0
+    longest = data.gap.argmax()
+    return (data.time[longest] + data.gap[longest])[None], data.time[longest]
+
+
+def _varies(problem: Problem) -> bool:
+    """Whether the drift or the diffusion reads the time."""
+    jaxprs = [program.code.jaxpr for program in (problem.sde.drift, problem.sde.diffusion)]  # type: ignore[attr-defined]
+    used = lambda jaxpr: [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
+    return any(atom is jaxpr.invars[0] for jaxpr in jaxprs for atom in used(jaxpr))
+
+
+def _check_size(problem: Problem, law: Dual) -> None:
+    if law.gaps is None and law.plan and problem.data.valid.size * law.plan.lattice.size > _MOST_SEPARATE:
+        cause = "depends on time" if _varies(problem) else "can't be interpolated over such uneven gaps"
+        raise AccuracyError(
+            f"The model {cause}, so each transition needs a solve of its own, and with {law.plan.lattice.size} states "
+            f'the limit is about {_MOST_SEPARATE // law.plan.lattice.size:,} of them. Use fewer, or method="euler".'
+        )

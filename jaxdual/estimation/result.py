@@ -1,0 +1,185 @@
+"""The result of a fit, and its printed summary."""
+
+import textwrap
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+import scipy.special
+
+from ..errors import is_traced
+from ..sde import SDE
+from . import diagnostics
+from .parameters import Layout, is_real
+from .status import CAUSES, Status
+
+_TITLES = {
+    "dual": "quasi-likelihood on exact moments",
+    "euler": "Euler quasi-likelihood",
+    "exact": "exact maximum likelihood",
+    "gmm": "generalised method of moments",
+}
+_WIDTH = 78
+
+
+class Estimate(eqx.Module):
+    """What `jd.estimate` found. It prints as a table. Under `vmap` every array gains the batch axis.
+
+    Where `ok` is false, the estimates, their errors, the likelihood and the residuals are NaN.
+
+    Attributes:
+        sde: the fitted model, for `jd.simulate`, `jd.moments` and the rest.
+        stderr: sandwich standard errors, a pytree like `params`: 0 if fixed, and NaN at a bound.
+        covariance: of the free parameters, in the order of `names`.
+        log_likelihood: conditional on each series' first observation. It is Gaussian unless the method is "exact".
+        transitions: how many pairs of consecutive observations were used.
+        residuals: shape `(rows, dim)`, series end to end: each observation less its conditional mean, whitened by
+            its conditional covariance. NaN in first rows and gaps.
+        times, starts: the time and state from which each residual's transition began.
+        j_statistic, j_dof: Hansen's J and its degrees of freedom for "gmm", else `None`.
+        moment_error: a bound, in standard errors, on how far the error of the conditional moments moves the estimates.
+        plan: the plan of those moments, to pass to fits under `jit` or `vmap`.
+        steps: evaluations of the criterion, after the start.
+        last: the free parameters where the optimiser stopped, even if the fit failed.
+    """
+
+    sde: SDE
+    stderr: Any
+    covariance: Any
+    log_likelihood: Any
+    transitions: Any
+    residuals: Any
+    times: Any
+    starts: Any
+    j_statistic: Any
+    j_dof: Any
+    moment_error: Any
+    steps: Any
+    last: Any
+    status: Any
+    entangled: Any
+    method: str = eqx.field(static=True)
+    plan: Any = eqx.field(static=True)
+    layout: Layout = eqx.field(static=True)
+
+    @property
+    def params(self) -> Any:
+        """The estimates, with the fixed parameters, as a pytree like the model's `params`."""
+        return self.sde.params
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the free parameters."""
+        return self.layout.names
+
+    @property
+    def ok(self) -> Any:
+        """Whether the fit converged to identifiable parameters, with accurate moments."""
+        return self.status == int(Status.CONVERGED)
+
+    @property
+    def aic(self) -> Any:
+        """Akaike's criterion: 2 × free parameters − 2 × log-likelihood."""
+        return 2 * len(self.names) - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Any:
+        """Schwarz's criterion: log(transitions) × free parameters − 2 × log-likelihood."""
+        xp = jnp if is_traced(self.transitions) else np
+        return xp.log(self.transitions) * len(self.names) - 2 * self.log_likelihood
+
+    @property
+    def j_p_value(self) -> Any:
+        """The p-value of Hansen's test for "gmm". It is NaN with as many parameters as conditions."""
+        if self.j_statistic is None:
+            return None
+        xp, special = (jnp, jax.scipy.special) if is_traced(self.j_statistic) else (np, scipy.special)
+        return xp.where(self.j_dof > 0, special.gammaincc(self.j_dof / 2, self.j_statistic / 2), np.nan)[()]
+
+    @property
+    def message(self) -> str:
+        """Why the fit failed, or "Converged."; for a batch, how many members ended in each way."""
+        status = np.asarray(self.status)
+        if status.ndim:
+            counts = zip(*np.unique(status, return_counts=True), strict=True)
+            return "\n".join(f"{count} of {status.size}: {CAUSES[Status(code)]}" for code, count in counts)
+        if status != Status.UNIDENTIFIED:
+            return CAUSES[Status(int(status))]
+        names = [name for name, flag in zip(self.names, np.asarray(self.entangled), strict=True) if flag]
+        if len(names) == 1:
+            return f"{names[0]} is not identifiable: it has no effect on the fit. Hold it with `fixed`."
+        return (
+            f"{', '.join(names[:-1])} and {names[-1]} are not identifiable: the data can't tell them apart. "
+            "Hold one with `fixed`, or use data that are more closely spaced or cover more time."
+        )
+
+    def confidence_interval(self, level: float = 0.95) -> Any:
+        """A pytree like `params` whose leaves are `(lower, upper)`, from the normal approximation."""
+        z = _quantile(level)
+        return jax.tree.map(lambda p, s: p if s is None else (p - z * s, p + z * s), self.params, self.stderr)
+
+    def residual_tests(self) -> dict[str, Any]:
+        """P-values of the tests for "autocorrelation", "clustering", a wrong "drift" and a wrong "diffusion"."""
+        return diagnostics.p_values(self.residuals, self.starts)
+
+    def summary(self, level: float = 0.95) -> str:
+        """A table of the estimates with their errors and intervals, and the tests of fit with their verdict."""
+        title = f"{self.sde.name or 'SDE'} by {_TITLES[self.method]}"
+        if is_traced(self):
+            return f"Estimate({title}, traced)"
+        if np.ndim(self.status):
+            return f"Estimates of {title}, batch shape {np.shape(self.status)}\n{self.message}"
+        if not self.ok:
+            stop = ", ".join(f"{name} = {value:.4g}" for name, value in zip(self.names, self.last, strict=True))
+            return "\n".join([f"FAILED: {title}", _fill(self.message), _fill(f"It stopped at {stop}.")])
+        head = f"Transitions {self.transitions}   Log-likelihood {self.log_likelihood:.3f}   "
+        head += f"AIC {self.aic:.3f}   BIC {self.bic:.3f}"
+        rule = "-" * _WIDTH
+        return "\n".join([title, head, rule, *self._table(level), rule, *map(_fill, self._verdict())])
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _table(self, level: float) -> list[str]:
+        z, width = _quantile(level), max(14, *map(len, self.names))
+        line = lambda name, cells: f"{name:<{width}}" + "".join(f"{cell:>16}" for cell in cells)
+        lines = [line("", ["estimate", "std. error", f"[{(1 - level) / 2:.4g}", f"{(1 + level) / 2:.4g}]"])]
+        for name, value, error in zip(self.names, np.asarray(self.last), np.diag(self.covariance) ** 0.5, strict=True):
+            cells = [f"{number:.4g}" for number in (error, value - z * error, value + z * error)]
+            lines.append(line(name, [f"{value:.6g}", *(["at its bound"] if np.isnan(error) else cells)]))
+        leaves = zip(jax.tree.leaves_with_path(self.params), self.layout.entries, strict=True)
+        for (path, leaf), free in leaves:
+            if is_real(leaf) and not free and np.size(leaf) == 1:
+                name = jax.tree_util.keystr(path, simple=True, separator=".")
+                lines.append(line(name, [f"{np.ravel(leaf)[0]:.6g}", "fixed"]))
+        return lines
+
+    def _verdict(self) -> list[str]:
+        tests = self.residual_tests()
+        lines = ["Residual tests (p): " + ", ".join(f"{name} {p:.2g}" for name, p in tests.items())]
+        found = [diagnostics.MEANINGS[name] for name, p in tests.items() if p < diagnostics.LEVEL / len(tests)]
+        if self.j_statistic is not None and self.j_dof > 0:
+            lines.append(
+                f"Hansen's J = {self.j_statistic:.4g}, {self.j_dof} degrees of freedom, p {self.j_p_value:.2g}"
+            )
+            found += ["Hansen's test rejects the moment conditions"] * bool(self.j_p_value < diagnostics.LEVEL)
+        if found:
+            lines.append(f"The model does not fit the data: {'; '.join(found)}. The estimates may be biased.")
+        else:
+            lines.append("The residuals show no sign of misfit.")
+        if self.transitions < 20 * len(self.names):
+            lines.append("With so few transitions, the intervals and tests are only rough.")
+        return lines
+
+
+def _fill(text: str) -> str:
+    return textwrap.fill(text, _WIDTH + 10)
+
+
+def _quantile(level: float) -> float:
+    if not 0 < level < 1:
+        raise ValueError(f"`level` must lie between 0 and 1, got {level}.")
+    return float(scipy.special.ndtri((1 + level) / 2))

@@ -1,0 +1,32 @@
+"""The ways in which a fit can end."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """The values of `Estimate.status`. Where several apply, the lowest is reported."""
+
+    CONVERGED = 0
+    TIMES = 1
+    OUTSIDE = 2
+    TOO_FEW = 3
+    CONSTANT = 4
+    GUESS = 5
+    DEGENERATE = 6
+    INACCURATE = 7
+    UNIDENTIFIED = 8
+    UNFINISHED = 9
+
+
+CAUSES = {
+    Status.CONVERGED: "Converged.",
+    Status.TIMES: "The times are unsorted, repeated or not finite.",
+    Status.OUTSIDE: "An observation is infinite or outside the model's domain.",
+    Status.TOO_FEW: "There are too few observations.",
+    Status.CONSTANT: "A series is constant.",
+    Status.GUESS: "The starting guess is not finite or is out of bounds.",
+    Status.DEGENERATE: "The likelihood is not finite: a conditional covariance is singular or the model gives NaN.",
+    Status.INACCURATE: "The conditional moments are not accurate enough. Pass the `plan` of an eager fit.",
+    Status.UNIDENTIFIED: "Some parameters are not identifiable: the data can't tell them apart.",
+    Status.UNFINISHED: "The optimiser did not converge. Try another starting guess, tighter `bounds` or more `steps`.",
+}

@@ -1,0 +1,170 @@
+"""Pairs of consecutive observations, their checks, and the streaming pass over them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..arguments import real_dtype
+from ..errors import is_traced
+from ..sde import SDE
+from .reading import Rows
+from .status import Status
+
+BLOCK = 1024  # transitions in one step of a pass: its intermediates stay in cache
+_LEAST_CONSTANT = 8  # so many transitions without a move are no accident of rounding
+
+
+class Transitions(eqx.Module):
+    """One entry for each row, along the last axis: the step into it from the last complete row of its series.
+
+    Entries that are not `valid` (first rows, gaps and padding) hold a copy of a valid one, so they are safe to
+    compute on.
+    """
+
+    time: Any  # (size,), when the step starts
+    gap: Any  # (size,)
+    start: Any  # (dim, size)
+    end: Any  # (dim, size)
+    valid: Any  # (size,)
+
+    @property
+    def count(self) -> Any:
+        return self.valid.sum()
+
+    def mean(self, values: Any) -> Any:
+        """The average over the valid entries of the last axis."""
+        return self.total(values) / self.count.astype(values.dtype)
+
+    def total(self, values: Any) -> Any:
+        """The sum over the valid entries of the last axis."""
+        return self.masked(values).sum(-1)
+
+    def masked(self, values: Any) -> Any:
+        """`values` with zeros at the entries that are not valid."""
+        xp = jnp if is_traced(values, self.valid) else np
+        return xp.where(self.valid.reshape((1,) * (values.ndim - 1) + (-1,)), values, 0)
+
+
+def stream(step: Callable[[Transitions], tuple[Any, Any]], data: Transitions, block: int) -> tuple[Any, Any]:
+    """Apply `step` to blocks of the data. It returns sums, which are added, and entries, which are joined."""
+    if data.valid.size <= block:
+        return step(data)
+    blocks = jax.tree.map(lambda a: jnp.moveaxis(a.reshape(*a.shape[:-1], -1, block), -2, 0), data)
+    sums, entries = jax.lax.map(step, blocks)
+    join = lambda a: jnp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], -1)
+    return jax.tree.map(lambda a: a.sum(0), sums), jax.tree.map(join, entries)
+
+
+def transitions(rows: Rows, sde: SDE, least: int, interior: bool) -> tuple[Transitions, Any]:
+    """The transitions and their `Status`. Known data raise a `ValueError` where traced data set the status.
+
+    Args:
+        least: the fewest transitions that will do.
+        interior: whether an observation on a face of the domain counts as outside it.
+    """
+    if not is_traced(rows.ts):
+        _check_order(rows)
+    coarse = rows.ts.astype(real_dtype())
+    times = coarse, (rows.ts - coarse).astype(real_dtype())  # the remainder keeps gaps exact in float32
+    settings = rows.lengths, sde.domain, least, interior
+    if is_traced(rows):
+        return _traced(times, rows.xs, *settings)
+    with np.errstate(invalid="ignore"):
+        data, faults = _pair(np, times, rows.xs, *settings)
+    _refuse(rows, sde, data, faults, least)
+    return data, np.int32(Status.CONVERGED)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _traced(*arguments: Any) -> tuple[Transitions, Any]:
+    data, faults = _pair(jnp, *arguments)
+    return data, jnp.select([fault.any() for fault in faults.values()], list(map(jnp.int32, faults)), 0)
+
+
+def _pair(
+    xp: Any, times: Any, xs: Any, lengths: tuple[int, ...], domain: Any, least: int, interior: bool
+) -> tuple[Transitions, dict[Status, Any]]:
+    rows, edges = len(xs), np.cumsum([0, *lengths])
+    seen = ~xp.isnan(xs).any(1)
+    running_max = jax.lax.cummax if xp is jnp else np.maximum.accumulate
+    previous = xp.concatenate([xp.array([-1]), running_max(xp.where(seen, xp.arange(rows), -1))[:-1]])
+    valid = seen & (previous >= np.repeat(edges[:-1], lengths))
+    gap = (times[0] - times[0][previous]) + (times[1] - times[1][previous])
+
+    lower, upper = (np.array([side], xs.dtype) for side in domain)
+    outside = (xs <= lower) | (xs >= upper) if interior else (xs < lower) | (xs > upper) | xp.isinf(xs)
+    marks = xp.concatenate([valid[:, None], valid[:, None] & (xs != xs[previous])], 1)
+    tally = xp.concatenate([xp.zeros((1, marks.shape[1]), int), xp.cumsum(marks, 0)])
+    steps, moves = xp.split(tally[edges[1:]] - tally[edges[:-1]], [1], 1)
+    faults = {
+        Status.TIMES: (seen & ~xp.isfinite(times[0])) | (valid & ~(gap > 0)),
+        Status.OUTSIDE: outside,
+        Status.TOO_FEW: valid.sum() < least,
+        Status.CONSTANT: (moves == 0) & ((steps >= _LEAST_CONSTANT) | (moves.sum(0, keepdims=True) == 0)),
+    }
+
+    # Sizes are rounded up, so that series of similar length share one compiled program.
+    size = BLOCK * -(-rows // BLOCK) if rows > BLOCK else max(64, 1 << (rows - 1).bit_length())
+    valid = xp.pad(valid, (0, size - rows))
+    row = xp.where(valid, xp.arange(size), xp.argmax(valid))
+    return Transitions(times[0][previous[row]], gap[row], xs[previous[row]].T, xs[row].T, valid), faults
+
+
+def _place(row: Any, lengths: tuple[int, ...]) -> str:
+    edges = np.cumsum([0, *lengths])
+    series = int(np.searchsorted(edges, row, "right")) - 1
+    return f"row {row - edges[series]}" + (f" of series {series}" if len(lengths) > 1 else "")
+
+
+def _check_order(rows: Rows) -> None:
+    series = np.repeat(np.arange(len(rows.lengths)), rows.lengths)
+    (known,) = np.nonzero(np.isfinite(rows.ts))
+    steps = np.where(np.diff(series[known]) == 0, np.diff(rows.ts[known]), 1)
+    for wrong, cause in (
+        (steps < 0, "is unsorted: the time at {} is earlier than the one before. Sort the data by time."),
+        (steps == 0, "has a repeated time at {}. Drop or average the duplicates." + _coarse_hint(rows)),
+    ):
+        if wrong.any():
+            place = _place(known[np.argmax(wrong) + 1], rows.lengths)
+            raise ValueError("`ts` must be strictly increasing, but " + cause.format(place))
+
+
+def _coarse_hint(rows: Rows) -> str:
+    span = np.ptp(rows.ts[np.isfinite(rows.ts)]) if rows.resolution else np.inf
+    return " The times may have been rounded together: keep them in float64." * bool(
+        rows.resolution * max(rows.lengths) > span > 0
+    )
+
+
+def _refuse(rows: Rows, sde: SDE, data: Transitions, faults: dict[Status, Any], least: int) -> None:
+    if faults[Status.TIMES].any():
+        place = _place(np.argmax(faults[Status.TIMES]), rows.lengths)
+        raise ValueError(f"`ts` is missing or not finite at {place}, which has an observation.")
+    if faults[Status.OUTSIDE].any():
+        row, axis = np.argwhere(faults[Status.OUTSIDE])[0]
+        value, box = rows.xs[row, axis], [side[axis] for side in sde.domain]
+        cause = f"outside the model's domain {box}" + (f" for component {axis}" if sde.dim > 1 else "")
+        if value in box:
+            cause = f"on the edge of the model's domain {box}, where the exact density is zero or infinite"
+        raise ValueError(
+            f"`xs` holds {value:g} at {_place(row, rows.lengths)}, which is {'infinite' if np.isinf(value) else cause}."
+            " Correct it, mark it as missing with NaN, or choose another model or method."
+        )
+    hidden = np.isnan(rows.xs).all(0)
+    if hidden.any() and not hidden.all():
+        raise ValueError(f"Component {np.argmax(hidden)} of `xs` is never observed. Hidden states are not supported.")
+    if faults[Status.TOO_FEW]:
+        raise ValueError(
+            f"Too few observations: this fit needs at least {least} transitions between rows without NaN, "
+            f"but `xs` has {data.count}."
+        )
+    if faults[Status.CONSTANT].any():
+        series, axis = np.argwhere(faults[Status.CONSTANT])[0]
+        what = f"series {series} of `xs`" if len(rows.lengths) > 1 else "`xs`"
+        what = f"component {axis} of {what}" if sde.dim > 1 else what
+        raise ValueError(f"A diffusion can't be fitted to a constant series, and {what} never changes.")
