@@ -8,7 +8,12 @@ from jax import Array
 
 
 class AccuracyError(ArithmeticError):
-    """The library could not establish that a result meets its tolerance."""
+    """The library could not establish that a result meets its tolerance.
+
+    `attempts` lists the solves that were tried, for `jd.plot.convergence`.
+    """
+
+    attempts: tuple[Any, ...] = ()
 
 
 def is_traced(*trees: Any) -> bool:

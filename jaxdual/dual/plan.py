@@ -1,0 +1,34 @@
+"""What fixes the shapes of a solve."""
+
+import dataclasses
+
+import jax
+
+from .lattice import Lattice
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A basis, a lattice and a solver. Take one from `u.plan`, and pass it as `plan=` to solve without a search.
+
+    Attributes:
+        basis: `"monomial"`, `"hermite"` or `"legendre"`.
+        lattice: the multi-indices; `order` is its order.
+        depth: for a `"reach"` lattice that doesn't close, the number of jumps that it follows.
+        dense: whether a Legendre operator is formed and factorised, rather than applied on its grid.
+        placement: origins, widths and walls, which change no shape. Without it they are derived from the model.
+    """
+
+    basis: str
+    lattice: Lattice
+    depth: int | None = None
+    dense: bool = True
+    placement: tuple[tuple[float, ...], ...] | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def order(self) -> int:
+        return self.lattice.order
+
+    def __repr__(self) -> str:
+        return f"Plan({self.basis}, order {self.order} ({self.lattice.truncation}), {self.lattice.size} states)"

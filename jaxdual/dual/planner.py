@@ -1,0 +1,269 @@
+"""Chooses a plan: by a short search where values are known, and by a fixed rule where they are traced."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import AccuracyError, float64_advice
+from . import placement, solve, tails
+from .lattice import Lattice, count, reach, rise
+from .plan import Plan
+from .results import Expansion
+from .task import Task
+
+_ORDERS = {
+    "monomial": {1: (16, 32, 64), 2: (12, 20, 32), 3: (8, 14, 22)},
+    "hermite": {1: (32, 64, 128), 2: (24, 40, 60, 84), 3: (12, 20, 30, 42)},
+    "legendre": {1: (40, 80, 160, 280), 2: (24, 40, 58, 80), 3: (14, 22, 32, 44)},
+}
+_MAX_SEARCHED = 250_000  # states
+
+
+class Attempt(NamedTuple):
+    """One solve of a search, at the output where it is furthest from its tolerance."""
+
+    basis: str
+    order: int
+    error: float
+    tolerance: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Wishes:
+    """What the caller has fixed."""
+
+    basis: str | None
+    order: int | None
+    truncation: str | None
+    width: Any
+
+
+def obstacle(task: Task, basis: str) -> str | None:
+    """Why a basis can't serve, as far as the model's structure shows."""
+    if basis != "legendre":
+        return task.reading.obstacle
+    return "a box holds at most 3 dimensions" if task.known.dim > 3 else None
+
+
+def ladder(task: Task, basis: str, wishes: Wishes) -> Iterator[Plan]:
+    """The plans of one basis, cheapest first."""
+    dim, stationary = task.known.dim, not all(task.known.finite)
+    orders: Any = [wishes.order] if wishes.order is not None else _ORDERS[basis].get(dim, range(6, 40, 4))
+    if basis == "legendre":
+        if dim == 3 and stationary and wishes.order is None:
+            orders = (11, 15, 19)
+        for order in orders:
+            lattice = Lattice(dim, order, "axis")
+            dense = stationary or (dim < 3 and lattice.size <= solve.MAX_FACTORISED)
+            if dense and lattice.size > solve.MAX_FACTORISED:
+                raise ValueError(f"`t=inf` needs a dense matrix, and {lattice.size:,} states are too large for memory.")
+            yield Plan(basis, lattice, dense=dense)
+        return
+    stencil, f = task.centred.generator.stencil, task.centred.observable  # type: ignore[union-attr]
+    degree, monomials = f.degree, tuple(f.monomials)  # type: ignore[union-attr]
+    free = wishes.order is None
+    truncation = wishes.truncation or ("axis" if dim < 3 or not free else "total")
+    if basis == "monomial" and wishes.truncation in (None, "reach") and free and task.closure is not None:
+        yield Plan(basis, task.closure)
+        return
+    limit = (
+        solve.MAX_SQUARING
+        if stationary
+        else min(_MAX_SEARCHED, solve.MAX_NUMBERS // (4 * np.prod(task.shape, dtype=int)))
+    )
+    if basis == "monomial" and (truncation == "reach" or (dim > 3 and free and not wishes.truncation)):
+        step = max(1, rise(stencil))
+        for order in range(degree + 2 * step, degree + 12 * step, step) if free else orders:
+            depth = max(order - degree, 0) // step + 3
+            if not free:
+                yield Plan(basis, solve.reached(task.centred, dim, order, depth), depth)
+            elif found := reach(stencil, monomials, dim, order, depth, int(limit)):
+                yield Plan(basis, found[0], depth)
+            else:
+                return
+        return
+    for order in orders:
+        if not free or (order > degree and count(dim, order, truncation) <= limit):
+            yield Plan(basis, Lattice(dim, order, truncation))
+
+
+def bases(task: Task, wishes: Wishes) -> list[str]:
+    """The bases to try, in order."""
+    dim = task.known.dim
+    if wishes.basis:
+        names = [wishes.basis]
+    elif wishes.width is not None:
+        names = ["hermite"]
+    elif wishes.truncation == "reach":
+        names = ["monomial"]
+    elif task.closure is not None and wishes.order is None:
+        names = ["monomial", "legendre"]
+    elif wishes.order is not None or dim > 3:
+        names = ["monomial", "hermite", "legendre"]
+    else:
+        names = ["hermite", "legendre"] if all(task.known.finite) else ["legendre", "hermite"]
+    if usable := [name for name in names if not obstacle(task, name)]:
+        return usable
+    reasons = "; and ".join(dict.fromkeys(str(obstacle(task, name)) for name in names))
+    if wishes.basis:
+        raise ValueError(f'`basis="{wishes.basis}"` can\'t serve: {reasons}. Leave `basis` to the library.')
+    raise AccuracyError(f"No basis can serve: {reasons}. Use jd.monte_carlo.")
+
+
+def fixed(task: Task, wishes: Wishes) -> Plan:
+    """A plan that suits most problems of this structure, for when nothing can be tried out."""
+    names = bases(task, wishes)
+    if names == ["hermite", "legendre"] and task.known.dim == 1 and not task.known.varies:
+        names = ["legendre"]
+    plans = [
+        plan for plan, _ in zip(ladder(task, names[0], wishes), range(3 if task.known.dim > 3 else 2), strict=False)
+    ]
+    if not plans:
+        raise AccuracyError("Every lattice for this problem is too large for memory. Use jd.monte_carlo.")
+    return _widened(task, plans[-1], wishes)
+
+
+def _widened(task: Task, plan: Plan, wishes: Wishes) -> Plan:
+    if wishes.width is None:
+        return plan
+    return dataclasses.replace(plan, placement=(tuple(task.region.center.tolist()), tuple(wishes.width.tolist())))
+
+
+class Search:
+    """Tries plans until one passes, and keeps the best."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.attempts = task, []  # type: Task, list[Attempt]
+        self.best: Expansion | None = None
+        self.miss = np.inf
+
+    def run(self, wishes: Wishes) -> Expansion:
+        task, names = self.task, bases(self.task, wishes)
+        if not task.faces[1]:
+            if "legendre" not in names:
+                self.refuse(
+                    "paths reach a face of the domain or a clamp, which only a box in up to 3 dimensions can follow"
+                )
+            names = ["legendre"]
+        for name in names:
+            self.check_tails(name)
+            plans = (_widened(task, plan, wishes) for plan in ladder(task, name, wishes))
+            climb = {"monomial": self.climb, "hermite": self.climb_hermite, "legendre": self.climb_box}[name]
+            (self.climb if wishes.width is not None else climb)(plans, name == names[-1])
+            if self.miss <= 1 or (task.rtol is None and wishes.order is not None):
+                break
+        return self.conclude()
+
+    def follow(self, plan: Plan) -> Expansion:
+        if plan.basis != "legendre" and not self.task.faces[1]:
+            self.refuse("paths reach a face of the domain or a clamp, which the basis of `plan` can't follow")
+        self.check_tails(plan.basis)
+        self.attempt(plan)
+        return self.conclude()
+
+    def check_tails(self, basis: str) -> None:
+        if (flags := self.task.hazards(basis == "legendre")).any():
+            self.refuse(
+                tails.HAZARDS[np.argmax(flags)],
+                "If the model is only meant near the region, give it a `domain`, or pass `local=True`.",
+            )
+
+    def conclude(self) -> Expansion:
+        if self.best is not None and self.best.ok:
+            return self.best
+        if not self.attempts:
+            self.refuse("every lattice for this problem is too large for memory")
+        best = min(self.attempts, key=lambda a: np.nan_to_num(a.error / (a.tolerance + 1e-300), nan=np.inf))
+        if not np.isfinite(best.error):
+            self.refuse(
+                "no solve gave finite values: the model or `f` may be undefined, unstable or very stiff where paths go"
+            )
+        self.refuse(
+            f"the best of {len(self.attempts)} solves ({best.basis}, order {best.order}) has an estimated error of "
+            f"{best.error:.1e} against a tolerance of {best.tolerance:.1e}",
+            "Try a smaller `radius`, a shorter time, a looser `rtol`, an `atol` if the answer is near 0, or "
+            "jd.monte_carlo. jd.plot.convergence(error) draws the search.",
+        )
+
+    def refuse(self, reason: str, advice: str = "Use jd.monte_carlo.") -> Any:
+        error = AccuracyError(f"No answer can be vouched for: {reason}. {advice}{float64_advice()}")
+        error.attempts = tuple(self.attempts)
+        raise error
+
+    def attempt(self, plan: Plan, where: Any = None) -> np.ndarray:
+        result, misses = self.task.attempt(plan, where)
+        misses, bound, tolerance = (np.asarray(a, float) for a in (misses, result.bound, result.tolerance))
+        with np.errstate(all="ignore"):
+            worst = np.argmax(np.nan_to_num(bound / tolerance))
+        self.attempts.append(Attempt(plan.basis, plan.order, float(bound[worst]), float(tolerance[worst])))
+        if self.best is None or misses.max() < self.miss:
+            self.best, self.miss = result, misses.max()
+        return misses
+
+    def hopeless(self) -> float:
+        """The miss at which not one digit is right."""
+        last = self.attempts[-1]
+        rtol = 1e-4 if self.task.rtol is None else max(float(self.task.rtol), 1e-12)
+        return 0.5 / rtol if np.isfinite(last.error) else 0.0
+
+    def climb(self, plans: Iterator[Plan], last: bool) -> None:
+        before = np.inf
+        for plan in plans:
+            miss = self.attempt(plan).max()
+            if miss <= 1 or not miss < before:
+                return
+            before = miss
+
+    def descend(
+        self, miss_at: Callable[[float], float], value: float, miss: float, factor: float, tries: int
+    ) -> tuple[float, float]:
+        """Multiply `value` by `factor`, or else divide it, for as long as the miss falls."""
+        moved = False
+        for _ in range(tries):
+            if self.miss <= 1:
+                break
+            trial = miss_at(value * factor)
+            if trial < miss:
+                value, miss, moved = value * factor, trial, True
+            elif moved:
+                break
+            else:
+                factor, moved = 1 / factor, True
+        return value, miss
+
+    def climb_hermite(self, plans: Iterator[Plan], last: bool) -> None:
+        stretch, before, task = 1.0, np.inf, self.task
+        for plan in plans:
+
+            def miss_at(stretch: float, plan: Plan = plan) -> float:
+                return self.attempt(plan, placement.hermite(task.survey(), task.region, plan.order, stretch)).max()
+
+            stretch, miss = self.descend(miss_at, stretch, miss_at(stretch), 0.8, 4)
+            if miss <= 1 or not miss < before / 3 or (miss > self.hopeless() and not last):
+                return
+            before = miss
+
+    def climb_box(self, plans: Iterator[Plan], last: bool) -> None:
+        stretch, boldness, before, task = 1.0, 1.0, np.inf, self.task
+        for plan in plans:
+            cheap = plan.lattice.size <= 2000 and not task.known.varies
+
+            def misses_at(stretch: float, boldness: float, plan: Plan = plan) -> np.ndarray:
+                return self.attempt(plan, placement.legendre(task.survey(boldness), task.region, stretch, boldness**3))
+
+            order_miss, wall_miss = misses_at(stretch, boldness)
+            for _ in range(4 if cheap else 1):
+                if not (wall_miss > max(1, 2 * order_miss) and boldness < 4):
+                    break
+                boldness *= 1.3
+                order_miss, wall_miss = misses_at(stretch, boldness)
+            miss = max(order_miss, wall_miss)
+            if cheap:
+                stretch, miss = self.descend(lambda s, b=boldness: misses_at(s, b).max(), stretch, miss, 4.0, 3)  # type: ignore[misc]
+                boldness, miss = self.descend(lambda b, s=stretch: misses_at(s, b).max(), boldness, miss, 1 / 1.3, 2)  # type: ignore[misc]
+            # Go on to a costly order only if the last one gained enough to make it worth a try.
+            if self.miss <= 1 or (plan.lattice.size > 3000 and not miss < min(before, 300)):
+                return
+            before = miss

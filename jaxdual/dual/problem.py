@@ -1,0 +1,215 @@
+"""A request for an expectation, checked and traced, and what the interpreter finds in it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arguments import as_real, per_axis, real_dtype
+from ..errors import is_traced
+from ..program import Program, numbers, trace
+from ..sde import SDE
+from .interpreter import Dense, Interpreter
+from .lattice import Stencil
+from .polynomial import NotPolynomial, Polynomials, add_at, degree, multiply, namespace
+from .region import Region
+
+
+class Problem(eqx.Module):
+    """`model(t, x, params)` returns the Itô drift, the noise and the discount rate; `observable(x)` a flat vector."""
+
+    model: Program
+    params: tuple[Any, ...]
+    observable: Any  # a Program, or None where only the model matters
+    t0: Array
+    times: Array
+    region: Region
+    finite: tuple[bool, ...] = eqx.field(static=True)  # for each time; all true if they are traced
+    discounted: bool = eqx.field(static=True)
+    bounded: bool = eqx.field(static=True)  # whether the model states a domain
+
+    @property
+    def dim(self) -> int:
+        return self.region.center.shape[-1]
+
+    @property
+    def varies(self) -> bool:
+        """Whether the model reads the time."""
+        jaxpr = self.model.code.jaxpr
+        used = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
+        return any(atom is jaxpr.invars[0] for atom in used)
+
+    def bare(self) -> "Problem":
+        """Without the observable and the earlier times, so that what is compiled for it serves any of them."""
+        last = namespace(self.times).max(self.times, keepdims=True)
+        return dataclasses.replace(self, observable=None, times=last, finite=(all(self.finite),))
+
+    def coefficients(self, t: Any, x: Array) -> tuple[Array, Array, Array]:
+        """Drift, covariance and discount rate at points of shape `(n, dim)`."""
+        drift, noise, rate = jax.vmap(lambda x: self.model(t, x, self.params))(x)
+        if noise.ndim == 2:
+            return drift, noise[..., None] ** 2 * np.eye(self.dim, dtype=noise.dtype), rate
+        return drift, jnp.sum(noise[:, :, None] * noise[:, None], -1), rate
+
+    def marginals(self, t: Any, x: Array) -> tuple[Array, Array]:
+        """Drift and the covariance's diagonal at points of shape `(n, dim)`."""
+        drift, noise, _ = jax.vmap(lambda x: self.model(t, x, self.params))(x)
+        return drift, jnp.sum(noise.reshape(*x.shape, -1) ** 2, -1)
+
+
+def pose(
+    sde: SDE, f: Callable[[Array], Any], t: Any, t0: Any, center: Any, radius: Any, discount: Any
+) -> tuple[Problem, tuple[int, ...]]:
+    """The checked problem, and the shape of its answer at one point."""
+    if not isinstance(sde, SDE):
+        raise TypeError(f"`sde` must be a jd.SDE, got {sde!r:.80}.")
+    if not callable(f):
+        raise TypeError(f"`f` must be a function of the state, such as `lambda x: x[0] ** 2`, got {f!r:.80}.")
+    times, t0 = as_real(t, "t", finite=False), as_real(t0, "t0")
+    if times.ndim > 1 or times.size == 0 or t0.ndim:
+        raise ValueError(f"`t` must be a number or a 1-D array, and `t0` a number; got {times.shape} and {t0.shape}.")
+    if not is_traced(times, t0) and not np.all(times >= t0):
+        raise ValueError(f"`t` must not be NaN or before `t0` = {t0} (a negative time), got {times}.")
+    sde = sde.staged()
+    time, state, shapes = np.zeros((), real_dtype()), np.zeros(sde.dim, real_dtype()), []
+    rate = (
+        discount if callable(discount) else lambda t, x, p: as_real(0.0 if discount is None else discount, "discount")
+    )
+
+    def model(t: Array, x: Array, params: Any) -> tuple[Array, Array, Array]:
+        at, killing = sde.replace(params), jnp.asarray(rate(t, x, params), x.dtype)
+        if killing.size != 1:
+            raise ValueError(f"`discount` must be a number, or return one, got shape {killing.shape}.")
+        return at.ito_drift_at(t, x), at.noise_at(t, x), killing.reshape(())
+
+    def observable(x: Array) -> Array:
+        value = f(x)
+        if value is None or isinstance(value, dict) or jnp.iscomplexobj(value := jnp.asarray(value)) or not value.size:
+            raise TypeError(f"`f` must return a real number or array, or a list of them, got {value!r:.80}.")
+        shapes.append(value.shape)
+        return value.astype(x.dtype).ravel()
+
+    problem = Problem(
+        trace(model, time, state, sde.params),
+        tuple(numbers(sde.params)),
+        trace(observable, state),
+        t0,
+        times.reshape(-1),
+        _region(sde, center, radius),
+        (True,) * times.size if is_traced(times) else tuple(np.isfinite(times).reshape(-1).tolist()),
+        discount is not None,
+        bool(np.isfinite(sde.domain).any()),
+    )
+    if not all(problem.finite) and (problem.varies or problem.discounted):
+        raise ValueError("`t=inf` needs a model that doesn't depend on time, and no `discount`.")
+    return problem, times.shape + shapes[0]
+
+
+def _region(sde: SDE, center: Any, radius: Any) -> Region:
+    center, radius = per_axis(center, sde.dim, "center"), per_axis(radius, sde.dim, "radius")
+    region = Region(center, radius, *np.asarray(sde.domain, real_dtype()))
+    if not is_traced(radius) and np.any(radius <= 0):
+        raise ValueError(f"`radius` must be positive, got {radius}.")
+    if not is_traced(region) and not region.contains(np.clip(center, region.lower, region.upper)):
+        raise ValueError(f"The region about `center` {center} with `radius` {radius} misses the domain {sde.domain}.")
+    return region
+
+
+class Terms(NamedTuple):
+    """Σ values[k] · x^α ∂^β over the stencil, with x measured from an origin."""
+
+    stencil: Stencil
+    values: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """What the interpreter finds in a problem."""
+
+    generator: Terms | NotPolynomial
+    observable: Polynomials | NotPolynomial
+    interpreters: tuple[Interpreter, Interpreter]
+    trusts_branches: bool
+
+    @property
+    def not_polynomial(self) -> str | None:
+        """The term of the model or the observable that has no polynomial form, if there is one."""
+        model, observable = self.interpreters
+        if isinstance(self.generator, NotPolynomial) or (model.branch and not self.trusts_branches):
+            reason = self.generator if isinstance(self.generator, NotPolynomial) else model.branch
+            return f"the model has a term that is not polynomial ({reason})"
+        if isinstance(self.observable, NotPolynomial) or observable.branch:
+            return f"`f` has a term that is not polynomial ({observable.branch or self.observable})"
+        return None
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why a polynomial lattice can't serve, if it can't."""
+        if self.not_polynomial:
+            return self.not_polynomial
+        if any(degree(powers) > 2 and degree(by) == 2 for powers, by in self.generator.stencil):  # type: ignore[union-attr]
+            return "the noise grows faster than linearly, so a series may close on something else than the expectation"
+        return None
+
+    @property
+    def rough(self) -> bool:
+        return any(interpreter.rough for interpreter in self.interpreters)
+
+    def faces(self, region: Region) -> Any:
+        """`(2, dim)`: the domain, narrowed to where the model's roots are real and its clamps idle."""
+        model = self.interpreters[0]
+        intervals = model.intervals if self.trusts_branches else []
+        xp = namespace(intervals, region)
+        lower, upper = list(region.lower), list(region.upper)
+        for axis, low, high in intervals:
+            lower[axis], upper[axis] = xp.maximum(lower[axis], low), xp.minimum(upper[axis], high)
+        return xp.asarray([lower, upper], real_dtype())
+
+    def kinks(self, dim: int) -> tuple[tuple[Any, ...], ...]:
+        """For the model and for the observable, the known positions of kinks on each axis."""
+
+        def on_axis(interpreter: Interpreter, axis: int) -> Any:
+            found = [position for along, position in interpreter.kinks if along == axis]
+            found = found if is_traced(found) else sorted(set(map(float, found)))
+            return namespace(found).asarray(found[: 32 if dim == 1 else 3], real_dtype())
+
+        return tuple(tuple(on_axis(interpreter, axis) for axis in range(dim)) for interpreter in self.interpreters)
+
+
+def read(problem: Problem, origin: Any = None, t: Any = None) -> Reading:
+    """Expand the generator at time `t`, and the observable, in powers of x − origin."""
+    dim, x = problem.dim, Polynomials.variables((problem.dim,))
+    if origin is not None:
+        x = x + Polynomials.constant(origin, not is_traced(origin))
+    model, observable = Interpreter(dim), Interpreter(dim)
+    inputs = [Dense(value, False) for value in (problem.t0 if t is None else t, *problem.params)]
+    generator = model.finish(functools.partial(_generator, model), *model.run(problem.model, inputs[0], x, *inputs[1:]))
+    initial = observable.finish(observable.reduced, *observable.run(problem.observable, x))
+    return Reading(generator, initial, (model, observable), model.rooted or problem.bounded)
+
+
+def _generator(interpreter: Interpreter, drift: Polynomials, noise: Polynomials, rate: Polynomials) -> Terms:
+    """Equation (9) of Sugishita and Ohkubo, less the discount rate: Σ aᵢ∂ᵢ + ½ Σ (BBᵀ)ᵢⱼ ∂ᵢ∂ⱼ − r."""
+    dim = interpreter.dim
+    rows, columns = np.divmod(noise.elements, noise.size // dim)
+    columns = rows if len(noise.shape) == 1 else columns
+    covariance = noise.contract(columns, rows * dim, noise, columns, rows, (dim, dim))
+    parts = [
+        (drift, 1.0, lambda i: ((i, 1),)),
+        (covariance, 0.5, lambda i: multiply(((i // dim, 1),), ((i % dim, 1),))),
+        (rate, -1.0, lambda i: ()),
+    ]
+    terms, values = [], []
+    for part, factor, derivative in parts:
+        part = interpreter.reduced(part)
+        terms += [(m, derivative(i)) for m, i in zip(part.monomials, part.elements.tolist(), strict=True)]
+        values.append(factor * part.values)
+    places = {term: place for place, term in enumerate(sorted(set(terms)))}
+    merged = add_at(len(places), np.array([places[term] for term in terms], int), namespace(values).concatenate(values))
+    return Terms(tuple(places), merged.astype(real_dtype()))

@@ -1,0 +1,253 @@
+"""Expansions that know their error, and give a value only where it meets the tolerance."""
+
+import functools
+import math
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import gammaln
+
+from ..arguments import as_points
+from ..errors import AccuracyError, float64_advice, is_traced, nan_unless
+from .plan import Plan
+from .region import Region
+from .series import Series, recurrence
+
+# A check's distance from the solution is usually the check's own, larger, error. The factor covers slow convergence.
+SAFETY = 2.5
+_BLOCK = 2**21
+
+
+class Expansion(eqx.Module):
+    """What `Expectation` and `Moments` share. Arrays of errors are flat: times, then outputs."""
+
+    series: Series
+    checks: Series
+    region: Region
+    placement: Array
+    precision: Array  # the relative error of one term
+    rtol: Array  # infinite if the check is lifted
+    tolerance: Array
+    bound: Array
+    ok: Array
+    layout: Plan = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True)
+    raw_outputs: ClassVar[Any] = None
+
+    def _outputs(self, raw: Array, sign: int = -1) -> Array:
+        """The outputs from the expectations that were solved for. With `sign` 1, sizes from sizes."""
+        return raw
+
+    def _arranged(self, flat: Array) -> Any:
+        return flat.reshape(flat.shape[:-1] + self.shape)
+
+    @property
+    def dim(self) -> int:
+        return self.layout.lattice.dim
+
+    @property
+    def plan(self) -> Plan:
+        """Pass this as `plan=` to solve a similar problem in one step, also under `jit` and `vmap`."""
+        layout, fixed = self.layout, self.layout.basis != "monomial" and self.placement.ndim == 2
+        rows = (
+            tuple(map(tuple, np.asarray(self.placement).tolist())) if fixed and not is_traced(self.placement) else None
+        )
+        return Plan(layout.basis, layout.lattice, layout.depth, layout.dense, rows)
+
+    def __call__(self, x: Any) -> Any:
+        """Values at points of shape `(..., dim)`. Raises `AccuracyError` at one that can't be vouched for."""
+        x = self._points(x)
+        values, passed = self._each(_checked, x)
+        if not is_traced(passed) and self.ok.ndim == 0 and self.ok and not np.all(passed):
+            point = np.asarray(x).reshape(-1, self.dim)[np.argmin(np.asarray(passed))]
+            where = "the region, and its error estimate there misses the tolerance. Widen `radius` or move `center`."
+            if not jax.device_get(self.region).in_domain(point):
+                where = f"the model's domain, from {self.region.lower} to {self.region.upper}."
+            raise AccuracyError(f"The point {point} is outside {where}{float64_advice()}")
+        return values
+
+    def evaluate(self, x: Any) -> Any:
+        """The series' values, with no check."""
+        return self._each(_unchecked, self._points(x))[0]
+
+    def error(self, x: Any) -> Any:
+        """The estimated error of the values at `x`, in their shape."""
+        return self._each(_error, self._points(x))[0]
+
+    def _points(self, x: Any) -> Any:
+        return as_points(x, self.dim)
+
+    def _each(self, function: Any, x: Any) -> Any:
+        return _each(self, x, function)
+
+    def __repr__(self) -> str:
+        head = f"{type(self).__name__} of shape {self.shape}, {self.layout}"
+        if is_traced(self) or self.ok.ndim:
+            return f"{head}, batched or traced"
+        worst = np.argmax(np.asarray(self.bound) / (np.asarray(self.tolerance) + 1e-30))
+        center, radius = (
+            np.array2string(np.asarray(a), precision=4, threshold=6) for a in (self.region.center, self.region.radius)
+        )
+        return (
+            f"{head}\n  region: center {center}, radius {radius}\n"
+            f"  error about {self.bound[worst]:.1e}, tolerance {self.tolerance[worst]:.1e}, ok={bool(self.ok)}"
+        )
+
+    def judged(self, initial: Series, atol: Any, sound: Any) -> tuple[Self, Array]:
+        """With `tolerance`, `bound` and `ok` filled in; and by what factor each check misses the tolerance."""
+        return _judged(self, initial, atol, sound)
+
+
+class Expectation(Expansion):
+    """E[f(X_t) | X_t0 = x] as a function of x. See `jd.expectation`."""
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The multi-index of each coefficient, shape `(terms, dim)`."""
+        return self.series.lattice.indices.astype(int)
+
+    @property
+    def coefficients(self) -> Array:
+        """Shape `(terms, *shape)`: of powers of x − center, or of the orthonormal Hermite or Legendre polynomials."""
+        return (
+            self.monomial_coefficients() if self.layout.basis == "monomial" else self._shaped(self.series.coefficients)
+        )
+
+    def monomial_coefficients(self) -> Array:
+        """P(n, t) of equation (11) of Sugishita and Ohkubo: the coefficients of (x − center)ⁿ for n in `indices`."""
+        if self.layout.basis == "legendre":
+            raise ValueError(
+                'An expansion in a box is not a polynomial in x. Solve with `basis="hermite"` or "monomial".'
+            )
+        return self._shaped(_monomials(self.series, self.region.center))
+
+    def _shaped(self, coefficients: Array) -> Array:
+        return nan_unless(self.ok, coefficients).T.reshape(-1, *self.shape)
+
+
+class Moments(Expansion):
+    """The conditional mean and covariance as functions of the starting point. See `jd.moments`."""
+
+    def _outputs(self, raw: Array, sign: int = -1) -> Array:
+        dim, center = self.dim, self.region.center
+        raw = raw.reshape(*raw.shape[:-1], -1, dim * (dim + 3) // 2)
+        mean, (i, j) = raw[..., :dim], np.triu_indices(dim)
+        covariance = raw[..., dim:] + sign * mean[..., i] * mean[..., j]
+        outputs = jnp.concatenate([mean + (center if sign < 0 else jnp.abs(center)), covariance], -1)
+        return outputs.reshape(*raw.shape[:-2], -1)
+
+    def _arranged(self, flat: Array) -> Any:
+        values, places = super()._arranged(flat), np.zeros((self.dim, self.dim), int)
+        places[np.triu_indices(self.dim)] = np.arange(self.dim, self.shape[-1])
+        return values[..., : self.dim], values[..., np.maximum(places, places.T)]
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _each(u: Expansion, x: Array, function: Any) -> tuple[Any, Array]:
+    """`function` on the points in blocks that bound the memory. A batch from `vmap` gives a leading axis."""
+    if u.ok.ndim:
+        return jax.vmap(lambda member: _each(member, x, function))(u)
+    flat, block = x.reshape(-1, u.dim), max(64, _BLOCK // u.series.cost)
+    if len(flat) <= block:
+        values, passed = function(u, flat) if len(flat) else (jnp.zeros((0, len(u.bound))), jnp.ones(0, bool))
+    else:
+        blocks = jnp.pad(flat, ((0, -len(flat) % block), (0, 0)), "edge").reshape(-1, block, u.dim)
+        results = jax.lax.map(lambda x: function(u, x), blocks)
+        values, passed = (part.reshape(-1, *part.shape[2:])[: len(flat)] for part in results)
+    return u._arranged(values.reshape(*x.shape[:-1], len(u.bound))), passed
+
+
+def _unchecked(u: Expansion, x: Array) -> tuple[Array, Array]:
+    return u._outputs(u.series(x)), jnp.ones(len(x), bool)
+
+
+def _checked(u: Expansion, x: Array) -> tuple[Array, Array]:
+    values, inside = u._outputs(u.series(x)), u.region.contains(x)
+
+    def outside(u: Expansion, x: Array, values: Array) -> Array:
+        allowed = jnp.maximum(u.tolerance, u.rtol * jnp.abs(values))
+        return jnp.all(_error(u, x)[0] <= allowed, -1) & u.region.in_domain(x)
+
+    lifted = jnp.isinf(u.rtol) & u.region.in_domain(x)
+    passed = inside | lifted
+    passed |= jax.lax.cond(passed.all(), lambda *_: passed, outside, *jax.lax.stop_gradient((u, x, values)))
+    return nan_unless(u.ok & passed[:, None], values), passed
+
+
+def _gaps(u: Expansion, x: Array) -> tuple[Array, Array]:
+    """The values, and their error by each check, shape `(checks, points, outputs)`."""
+    values = u._outputs(u.series(x))
+    rounding = u.precision * u._outputs(u.series(x, absolute=True), 1)
+    gaps = SAFETY * jnp.abs(u._outputs(jax.vmap(lambda check: check(x))(u.checks)) - values) + rounding
+    return values, jnp.where(jnp.isnan(gaps), jnp.inf, gaps)
+
+
+def _error(u: Expansion, x: Array) -> tuple[Array, Array]:
+    """The largest gap at each point and a few neighbours toward the region, since two curves also cross by chance."""
+    targets = u.region.probes(4)[np.array([0, 1, 2, 3, 4])]
+    shares = np.array([0, 0.03, 0.06, 0.1, 0.15], x.dtype)
+    nearby = lambda pair: _gaps(u, x + pair[0] * (pair[1] - x))[1].max(0)
+    error = jax.lax.map(nearby, (shares, targets)).max(0)
+    within = u.region.in_domain(x)
+    if u.layout.basis == "legendre":
+        within &= jnp.all(jnp.abs(u.series.frame.coordinate("legendre", x)) <= 1 + 1e-5, -1)
+    return jnp.where(within[:, None], error, jnp.inf), within
+
+
+@jax.jit
+def _judged(original: Expansion, initial: Series, atol: Any, sound: Any) -> tuple[Any, Array]:
+    u, initial = jax.lax.stop_gradient((original, initial))
+    x = u.region.probes()
+    if (parts := math.ceil(len(x) * u.series.cost / (8 * _BLOCK))) == 1:
+        values, gaps = _gaps(u, x)
+        size, bounds = jnp.abs(values).max(0), gaps.max(1)
+    else:
+        blocks = x[np.resize(np.arange(len(x)), (parts, -(-len(x) // parts)))]
+        largest = lambda x: jax.tree.map(lambda a: jnp.abs(a).max(-2), _gaps(u, x))
+        size, bounds = (part.max(0) for part in jax.lax.map(largest, blocks))
+    few = x[:: max(1, len(x) // 64)]
+    if u.dim > 3 and u.layout.basis == "monomial":  # Points can't cover a ball of many dimensions.
+        raw = SAFETY * _largest_on_ball(u.series.coefficients - u.checks.coefficients[0], u.series.lattice.indices)
+        sizes = jnp.abs(u.series(few)).max(0)
+        bounds = jnp.maximum(bounds, jax.jvp(lambda raw: u._outputs(raw, 1), (sizes,), (raw,))[1])
+    if atol is None:
+        own = u._outputs(jnp.abs(initial(few)).max(0), 1)
+        atol = jnp.finfo(x.dtype).eps ** 0.75 * jnp.tile(own, len(size) // len(own))
+    lifted = jnp.isinf(u.rtol)
+    tolerance = atol + jnp.where(lifted, 1e-4, u.rtol) * size
+    misses = jnp.where(bounds == 0, 0, jnp.nan_to_num(bounds / tolerance, nan=jnp.inf, posinf=jnp.inf)).max(1)
+    ok = sound & jnp.isfinite(u.series.coefficients).all() & (lifted | (misses.max() <= 1))
+    return eqx.tree_at(lambda u: (u.tolerance, u.bound, u.ok), original, (tolerance, bounds.max(0), ok)), misses
+
+
+def _largest_on_ball(coefficients: Array, indices: np.ndarray) -> Array:
+    """Bombieri's bound on the unit ball: for each degree, the norm of the coefficients over √multinomial."""
+    degrees = indices.sum(1)
+    rows, axes = np.nonzero(indices > 1)
+    logs = np.bincount(rows, gammaln(indices[rows, axes] + 1.0), len(indices)) - gammaln(degrees + 1.0)
+    weights = np.exp(logs)[:, None] * (degrees[:, None] == np.unique(degrees))
+    return jnp.sqrt(coefficients**2 @ weights.astype(coefficients.dtype)).sum(-1)
+
+
+@jax.jit
+def _monomials(series: Series, center: Array) -> Array:
+    lattice, frame, indices = series.lattice, series.frame, series.lattice.indices
+    if series.basis == "monomial":
+        return series.coefficients * jnp.exp(-indices.astype(center.dtype) @ jnp.log(frame.scale))
+    factors = np.column_stack(recurrence(series.basis, lattice.order)).astype(center.dtype)
+    full = jnp.zeros((len(series.coefficients), *[lattice.order + 1] * lattice.dim), center.dtype)
+    full = full.at[:, *indices.T].set(series.coefficients)
+    for shift, scale in zip(center - frame.origin, frame.scale, strict=True):
+
+        def step(pair: Any, factors: Array, shift: Array = shift, scale: Array = scale) -> Any:
+            times_z = (shift * pair[1] + jnp.pad(pair[1][:-1], (1, 0))) / scale
+            return (pair[1], factors[0] * times_z - factors[1] * pair[0]), pair[1]
+
+        one = jnp.zeros(lattice.order + 1, center.dtype).at[0].set(1)
+        (_, last), table = jax.lax.scan(step, (0 * one, one), factors)
+        full = jnp.tensordot(full, jnp.concatenate([table, last[None]]), (1, 0), precision="highest")
+    return full[:, *indices.T]

@@ -1,0 +1,97 @@
+"""Functions as sums over a lattice, equation (11) of Sugishita and Ohkubo, in any of the three bases."""
+
+import functools
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .lattice import Lattice
+
+BASES = ("monomial", "hermite", "legendre")
+
+
+class Frame(NamedTuple):
+    """Where a basis sits on each axis.
+
+    Monomial and Hermite polynomials are functions of z = (x − origin) / scale. Legendre polynomials are functions of
+    asinh z, mapped to [−1, 1] between the walls: linear within `scale` of the origin, and logarithmic far from it.
+    """
+
+    origin: Any
+    scale: Any
+    lower: Any
+    upper: Any
+
+    def span(self) -> tuple[Array, Array]:
+        """The midpoint and half-width of asinh z between the walls."""
+        low, high = (jnp.arcsinh((wall - self.origin) / self.scale) for wall in (self.lower, self.upper))
+        return (high + low) / 2, (high - low) / 2
+
+    def coordinate(self, basis: str, x: Array) -> Array:
+        z = (x - self.origin) / self.scale
+        if basis != "legendre":
+            return z
+        middle, half = self.span()
+        return (jnp.arcsinh(z) - middle) / half
+
+
+def recurrence(basis: str, order: int) -> tuple[np.ndarray, np.ndarray]:
+    """a and b of pₙ₊₁ = aₙ z pₙ − bₙ pₙ₋₁, with p₀ = 1. Hermite and Legendre are orthonormal for a probability."""
+    n = np.arange(order + 1.0)
+    if basis == "monomial":
+        return np.ones(order), np.zeros(order)
+    coupling = np.sqrt(n) if basis == "hermite" else n / np.sqrt(np.abs(4 * n**2 - 1))
+    return 1 / coupling[1:], coupling[:-1] / coupling[1:]
+
+
+def polynomials(basis: str, order: int, z: Array) -> Array:
+    """p₀(z), …, p_order(z) on a new first axis."""
+
+    def step(pair: tuple[Array, Array], factors: Array) -> tuple[tuple[Array, Array], Array]:
+        following = factors[0] * z * pair[1] - factors[1] * pair[0]
+        return (pair[1], following), following
+
+    factors, one = np.column_stack(recurrence(basis, order)).astype(z.dtype), jnp.ones_like(z)
+    return jnp.concatenate([one[None], jax.lax.scan(step, (0 * one, one), factors, unroll=order <= 6)[1]])
+
+
+class Series(eqx.Module):
+    """`coefficients` of shape `(outputs, states)` on a lattice, in a frame."""
+
+    coefficients: Array
+    frame: Frame
+    basis: str = eqx.field(static=True)
+    lattice: Lattice = eqx.field(static=True)
+
+    def __call__(self, x: Array, absolute: bool = False) -> Array:
+        """Values `(points, outputs)` at `x` of shape `(points, dim)`, or with `absolute` the sum of the terms' sizes."""
+        lattice, coefficients = self.lattice, self.coefficients
+        table = polynomials(self.basis, lattice.order, self.frame.coordinate(self.basis, x).T)
+        if absolute:
+            table, coefficients = jnp.abs(table), jnp.abs(coefficients)
+        if lattice.truncation != "axis":
+            powers, axes = _factors(lattice)
+            return jnp.matmul(coefficients, jnp.prod(table[powers, axes], 0), precision="highest").T
+        values = jnp.matmul(coefficients.reshape(-1, lattice.order + 1), table[:, -1], precision="highest")
+        for axis in reversed(range(lattice.dim - 1)):
+            values = jnp.sum(values.reshape(-1, lattice.order + 1, len(x)) * table[:, axis], 1)
+        return values.T
+
+    @property
+    def cost(self) -> int:
+        """About how many numbers the evaluation of one point holds."""
+        lattice, outputs = self.lattice, self.coefficients.shape[-2]
+        work = outputs * lattice.size // (lattice.order + 1) if lattice.truncation == "axis" else lattice.size
+        return work + outputs + lattice.dim * (lattice.order + 1)
+
+
+@functools.lru_cache(64)
+def _factors(lattice: Lattice) -> tuple[np.ndarray, np.ndarray]:
+    """Powers and axes of each state's non-constant factors, shape `(factors, states)`, padded with constants."""
+    indices = lattice.indices
+    axes = np.argsort(indices == 0, axis=1, kind="stable")[:, : max(1, np.count_nonzero(indices, axis=1).max())]
+    return np.take_along_axis(indices, axes, 1).T.astype(np.int32), axes.T.astype(np.int32)

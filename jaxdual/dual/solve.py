@@ -1,0 +1,286 @@
+"""The pure solve: given a plan, the expansion and the coarser ones that check it."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arguments import real_dtype
+from ..program import Program, trace
+from . import box, integrate, tails
+from .generator import Generator, bands, entries, rescale
+from .lattice import Lattice, Stencil, fingerprints, reach, rise
+from .plan import Plan
+from .polynomial import Polynomials, add_at, namespace
+from .problem import Problem, Reading, read
+from .series import Frame, Series
+
+MAX_NUMBERS = 100_000_000  # states × outputs × times
+MAX_SQUARING = 3_000
+MAX_FACTORISED = 8_000
+_MAX_CLOSURE = 100_000
+_MAX_TURNS = 150
+
+
+class Expansions(NamedTuple):
+    """Outputs run over times, then over the observable. `checks` has one more leading axis."""
+
+    main: Series
+    checks: Series
+    initial: Series
+
+
+def closure(reading: Reading, dim: int) -> Lattice | None:
+    """The finite lattice that the dual process never leaves, if there is one."""
+    stencil, start = reading.generator.stencil, reading.observable  # type: ignore[union-attr]
+    assert isinstance(start, Polynomials)
+    # A generator that raises the degree may still close, as for dY = X² dt beside a linear X.
+    order = start.degree * (1 + rise(stencil)) ** (2 if dim <= 3 else 1)
+    depth, limit = (10_000, _MAX_CLOSURE) if rise(stencil) == 0 else (64, 500)
+    found = reach(stencil, tuple(start.monomials), dim, min(order, max(start.degree, 100)), depth, limit)
+    return found[0] if found and found[1] else None
+
+
+def reached(reading: Reading, dim: int, order: int, depth: int | None) -> Lattice:
+    """The support of a `"reach"` plan for this model and observable."""
+    if depth is None:
+        lattice = closure(reading, dim)
+        if lattice is None:
+            raise ValueError("`plan` is for a lattice that closes, and this one doesn't: make a new plan.")
+        return lattice
+    found = reach(reading.generator.stencil, tuple(reading.observable.monomials), dim, order, depth)  # type: ignore[union-attr]
+    if found is None:
+        raise ValueError(f"The lattice of order {order} that `f` reaches is too large for memory. Lower `order`.")
+    return found[0]
+
+
+def on_lattice(problem: Problem, plan: Plan, placement: Any, reading: Reading | None = None) -> Expansions:
+    """Monomial or Hermite expansions. The checks are the same lattice with its outer states masked."""
+    origin, scale = placement
+    reading = reading or read(problem, origin)
+    hermite, dim, start = plan.basis == "hermite", problem.dim, reading.observable
+    assert isinstance(start, Polynomials)
+    stencil, values = reading.generator  # type: ignore[misc]
+    lattice = reached(reading, dim, plan.order, plan.depth) if plan.lattice.truncation == "reach" else plan.lattice
+    _check_size(problem, lattice)
+    closed = plan.depth is None and (
+        lattice.truncation == "reach" or (rise(stencil) == 0 and start.degree <= lattice.order)
+    )
+    if not all(problem.finite) and lattice.size > MAX_SQUARING:
+        raise ValueError(f"`t=inf` needs a dense matrix, and {lattice.size:,} states are too large ({MAX_SQUARING:,}).")
+    # Other scales round differently, so the checks see rounding too.
+    factors = np.array([1, 0.94, 1.05] if hermite and not closed else [1, 0.9], real_dtype())
+    scales = factors[:, None] * scale
+    mask = np.ones(lattice.size, bool) if closed else _coarser(reading, lattice, plan.depth)
+    masks = np.stack([np.ones_like(mask)] + [mask] * (len(factors) - 1))[:, None].astype(real_dtype())
+    v = namespace(start.values, scales).stack([_initial(start, lattice, hermite, s) for s in scales])
+    pace = None
+    if problem.varies:
+        values = trace(lambda t: read(problem, origin, t).generator.values, np.zeros((), real_dtype()))  # type: ignore[union-attr]
+        pace = tails.pace(jax.lax.stop_gradient(problem.bare()))
+    dense = not all(problem.finite) or lattice.size <= (600 if closed or dim == 1 else 64)
+    shapes = dict(stencil=stencil, lattice=lattice, basis=plan.basis, finite=_pattern(problem), dense=dense)
+    return _lattice_solve(values, v, masks, origin, scales, problem.t0, problem.times, pace, **shapes)
+
+
+def _pattern(problem: Problem) -> tuple[bool, ...] | None:
+    return None if all(problem.finite) else problem.finite
+
+
+def _check_size(problem: Problem, lattice: Lattice) -> None:
+    outputs = problem.observable.code.jaxpr.outvars[0].aval.size * len(problem.times)
+    if outputs * lattice.size > MAX_NUMBERS:
+        raise ValueError(
+            f"{outputs:,} outputs and times on {lattice.size:,} states are too large for memory "
+            f"(limit {MAX_NUMBERS:,} coefficients). Ask for fewer at once."
+        )
+
+
+def _coarser(reading: Reading, lattice: Lattice, depth: int | None) -> np.ndarray:
+    """The states of a check. It stops at least one jump short, or a symmetry could make it agree exactly."""
+    stencil = reading.generator.stencil  # type: ignore[union-attr]
+    if depth is not None:
+        smaller = reached(reading, lattice.dim, lattice.order - max(1, rise(stencil)), depth - 1)
+        return np.isin(fingerprints(lattice.indices), fingerprints(smaller.indices))
+    jump = max([1, rise(stencil)] + [p - dict(b).get(axis, 0) for a, b in stencil for axis, p in a])
+    sizes = lattice.indices.max(1) if lattice.truncation == "axis" else lattice.indices.sum(1)
+    return sizes <= lattice.order - max(jump, lattice.order // 4)
+
+
+def _initial(f: Polynomials, lattice: Lattice, hermite: bool, scale: Any) -> Any:
+    """Equation (14) for any polynomial: f is the operator "multiply by f" applied to the constant function."""
+    stencil = tuple((monomial, ()) for monomial in f.monomials)
+    if len({band.term for band in bands(stencil, lattice, False, 1)}) < len(stencil):
+        raise ValueError(f"`f` has degree {f.degree}, which a lattice of `order` {lattice.order} can't hold.")
+    terms, rows, _, values = entries(bands(stencil, lattice, hermite, 1), rescale(stencil, f.values, scale))
+    return (
+        add_at(f.size * lattice.size, f.elements[terms] * lattice.size + rows, values)
+        .reshape(f.size, -1)
+        .astype(real_dtype())
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("stencil", "lattice", "basis", "finite", "dense"))
+@jax.default_matmul_precision("highest")
+def _lattice_solve(
+    values: Array | Program,
+    v: Array,
+    masks: Array,
+    origin: Array,
+    scales: Array,
+    t0: Array,
+    times: Array,
+    pace: Array | None,
+    *,
+    stencil: Stencil,
+    lattice: Lattice,
+    basis: str,
+    finite: tuple[bool, ...] | None,
+    dense: bool,
+) -> Expansions:
+    def generators(values: Array) -> Generator:
+        return Generator(jax.vmap(lambda s: rescale(stencil, values, s))(scales), stencil, lattice, basis == "hermite")
+
+    def operator(values: Array) -> integrate.Operator:
+        members = generators(values)
+        return lambda v: masks * jax.vmap(Generator.apply)(members, v)
+
+    def by_squaring(generator: Generator, v: Array, mask: Array, stretch: Array) -> Array:
+        matrix, spans = mask.T * generator.dense(), times - t0
+        if finite is not None:  # As long as rounding allows, judged by a rate that the scale doesn't change.
+            rate = jax.lax.stop_gradient(jnp.sqrt(jnp.abs(matrix * matrix.T).max()))
+            spans = jnp.where(np.array(finite), spans, stretch * jnp.finfo(v.dtype).eps ** -0.7 / rate)
+        return integrate.squaring(matrix, v, spans)
+
+    if isinstance(values, Program):
+        solved = integrate.varying(
+            lambda t: operator(values(t)), masks * v, t0, times, step_tolerance(1e-11), pace, False
+        )
+    elif dense:
+        stretches = np.linspace(1, 0.6, len(v), dtype=v.dtype)
+        solved = jax.vmap(by_squaring, out_axes=1)(generators(values), masks * v, masks, stretches)
+    else:
+        work = 16 * v[..., 0].size * sum(len(band.rows) for band in bands(stencil, lattice, basis == "hermite"))
+        solved = integrate.taylor(operator(values), masks * v, times - t0, int(np.clip(1e10 / (work + 1), 100, 20_000)))
+    if basis == "monomial":  # One scale for all, so that coefficients can be compared.
+        solved *= (scales[0, 0] / scales[:, :1, None]) ** lattice.indices.sum(1).astype(v.dtype)
+        scales = jnp.broadcast_to(scales[0], scales.shape)
+    frames = Frame(jnp.broadcast_to(origin, scales.shape), scales, 0 * scales, 0 * scales)
+    first, rest = (jax.tree.map(lambda a, part=part: a[part], frames) for part in (0, slice(1, None)))
+    main = solved[:, 0] if finite is None else _settled(solved[:, 0], ~np.array(finite))
+    return Expansions(
+        Series(main.reshape(-1, lattice.size), first, basis, lattice),
+        Series(solved[:, 1:].swapaxes(0, 1).reshape(len(v) - 1, -1, lattice.size), rest, basis, lattice),
+        Series(v[0], first, basis, lattice),
+    )
+
+
+def _settled(coefficients: Array, late: Any) -> Array:
+    """Only the constant term at the `late` times. The checks keep the rest, and so show whether it has died out."""
+    return jnp.where(late[:, None, None] & (np.arange(coefficients.shape[-1]) > 0), 0, coefficients)
+
+
+def step_tolerance(double: float) -> float:
+    return double if real_dtype() == np.float64 else 1e-6
+
+
+def in_box(problem: Problem, plan: Plan, placement: Any, kinks: tuple[Any, Any], rough: bool) -> Expansions:
+    """Legendre expansions. One check has a lower order, and the other nearer walls as well."""
+    _check_size(problem, plan.lattice)
+    lower_order = min(plan.order - 2, round(0.7 * plan.order)) | 1 if plan.order > 4 else max(plan.order - 2, 0)
+    frames = Frame(
+        *(
+            namespace(placement).stack([placement[i] for i in rows])
+            for rows in ((0, 0, 0), (1, 1, 1), (2, 2, 4), (3, 3, 5))
+        )
+    )
+    pace = tails.pace(jax.lax.stop_gradient(problem.bare())) if problem.varies else None
+    v = _projections(
+        dataclasses.replace(problem.bare(), observable=problem.observable, model=None, params=()),
+        frames,
+        kinks[1],
+        plan.order,
+        lower_order,
+        rough,
+    )  # type: ignore[arg-type]
+    model = dataclasses.replace(problem, observable=None)
+    return _box_solve(model, v, frames, placement[6][0], pace, kinks[0], plan.order, lower_order, plan.dense, rough)
+
+
+def _nodes(order: int, dim: int, fine: bool) -> int:
+    """Gauss points on an axis: enough for products of two polynomials and a coefficient, or many for rough ones."""
+    return max(order * 3 // 2 + 2, {1: 1024, 2: 256, 3: 48}[dim] if fine else 0)
+
+
+def _by_member(function: Any, orders: tuple[int, int], *members: Any) -> tuple[Array, Array]:
+    """`function(order, *member)` for the first member at the first order, and for the others at the second."""
+    first, rest = (jax.tree.map(lambda a, part=part: a[part], members) for part in (0, slice(1, None)))
+    return function(orders[0], *first), jax.lax.map(lambda member: function(orders[1], *member), rest)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@jax.default_matmul_precision("highest")
+def _projections(problem: Problem, frames: Frame, kinks: Any, order: int, lower_order: int, rough: bool) -> Array:
+    """The observable in each frame at the full order. A lower order is a corner of it."""
+    nodes = _nodes(order, problem.dim, True)
+    return jax.lax.map(lambda frame: box.project(problem, box.grid(frame, order, nodes, kinks)), frames)
+
+
+@functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))
+@jax.default_matmul_precision("highest")
+def _box_solve(
+    problem: Problem,
+    v: Array,
+    frames: Frame,
+    turns: Array,
+    pace: Array | None,
+    kinks: Any,
+    order: int,
+    lower_order: int,
+    dense: bool,
+    rough: bool,
+) -> Expansions:
+    dim, finite = problem.dim, np.array(problem.finite)
+    spans, late = jnp.where(finite, problem.times - problem.t0, 0), jnp.asarray(~finite)
+    factorised = dense and dim > 1 and pace is None
+    if factorised and not problem.discounted:
+        # Stop after many turns. If the solution is constant by then it stays so, and if not the checks disagree.
+        longest = jax.lax.stop_gradient(spans.max()) * jnp.minimum(1, _MAX_TURNS / turns)
+        late, spans, turns = (
+            late | (spans > longest),
+            jnp.where(spans > longest, longest, spans),
+            jnp.minimum(turns, _MAX_TURNS),
+        )
+
+    def solve(n: int, frame: Frame, v: Array) -> Array:
+        v = v.reshape(-1, *[order + 1] * dim)[(slice(None), *[slice(n + 1)] * dim)].reshape(len(v), -1)
+        axes = box.grid(frame, n, _nodes(n, dim, dim == 1 and pace is None), kinks)
+        fields = lambda t: box.fields(problem, t, frame, axes)
+        operator = lambda t: functools.partial(box.apply, axes, fields(t))
+        if pace is not None:
+            tolerance = step_tolerance(1e-9) * (1 if n == order else 8)
+            return integrate.varying(operator, v, problem.t0, problem.times, tolerance, pace, dim == 1)
+        if not dense:
+            return integrate.taylor(operator(problem.t0), v, spans, int(np.clip(2e8 / v.size, 500, 5000)))
+        matrix = box.dense(axes, fields(problem.t0))
+        if not finite.any():
+            solved = jnp.zeros((len(finite), *v.shape), v.dtype)
+        elif factorised:
+            # An L-stable step erases an oscillation that it doesn't resolve, so the steps follow the flow's turns.
+            solved = integrate.resolvent(matrix, v, spans, jnp.ceil((order / 6 + turns * 0.7) * n / order))
+        else:
+            solved = integrate.squaring(matrix, v, spans)
+        return solved if finite.all() else jnp.where(finite[:, None, None], solved, integrate.averaged(matrix, v))
+
+    main, checks = _by_member(solve, (order, lower_order), frames, v)
+    first, rest = (jax.tree.map(lambda a, part=part: a[part], frames) for part in (0, slice(1, None)))
+    lattice, smaller = Lattice(dim, order, "axis"), Lattice(dim, lower_order, "axis")
+    return Expansions(
+        Series(_settled(main, late).reshape(-1, lattice.size), first, "legendre", lattice),
+        Series(checks.reshape(2, -1, smaller.size), rest, "legendre", smaller),
+        Series(v[0], first, "legendre", lattice),
+    )

@@ -1,0 +1,113 @@
+"""What no comparison of orders can see: how the model behaves at the edges of its domain, at infinity and in time."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .problem import Problem
+
+HAZARDS = (
+    "the drift grows outward faster than linearly, so paths can explode and the expectation is not defined",
+    "the noise leaves tails so heavy that the expectation of `f` is infinite, or has no limit",
+    "`f` grows faster than the tails of the process fall, so its expectation is infinite",
+)
+
+
+@jax.jit
+def inert(problem: Problem, faces: Array, leak: Any) -> Array:
+    """`(2, dim)`: whether paths never press on each face, since the noise across it is 0 and the drift leads inward.
+
+    Then reflection there changes nothing, and a clamp there is idle. `leak` is the noise that may pass for 0, as a
+    share of that in the region: a clamp is often set at 1e-12 rather than 0.
+    """
+    region, dim, eps = problem.region, problem.dim, jnp.finfo(faces.dtype).eps
+    near = region.probes(8)[:8] - region.center
+    others = jnp.clip(region.center + jnp.concatenate([near, 1e3 * near, -1e3 * near]), *faces)
+    depth = jnp.minimum(region.radius, faces[1] - faces[0]) / 2
+
+    def face(axis: Array, side: Array, t: Array) -> Array:
+        position, inward = faces[side, axis], (1 - 2 * side).astype(faces.dtype)
+        hair = eps * (jnp.abs(position) + eps**0.5 * depth[axis])
+        at = lambda distance: problem.marginals(t, others.at[:, axis].set(position + inward * distance))
+        (drift, variance), (usual_drift, usual_variance) = (
+            tuple(a[:, axis] for a in at(d)) for d in (hair, depth[axis])
+        )
+        rounding = 8 * hair / depth[axis]
+        quiet = variance <= (leak + rounding) * usual_variance
+        return jnp.isinf(position) | jnp.all(quiet & (inward * drift >= -(100 * eps + rounding) * jnp.abs(usual_drift)))
+
+    sides = lambda axis: jax.vmap(lambda side: jax.vmap(lambda t: face(axis, side, t))(_times(problem)).all())(
+        jnp.arange(2)
+    )
+    return jax.lax.map(sides, jnp.arange(dim), batch_size=16).T
+
+
+@jax.jit
+def hazards(problem: Problem) -> Array:
+    """For each of `HAZARDS`, whether the model shows it far out along some ray."""
+    region, dim = problem.region, problem.dim
+    eye = np.eye(dim)
+    rays = np.array(list(itertools.product((-1, 0, 1), repeat=dim))) if dim <= 3 else np.ones((2, dim)) * [[1], [-1]]
+    rays = np.concatenate([eye, -eye, rays[np.count_nonzero(rays, axis=1) > 1]]).astype(region.radius.dtype)
+    unit = region.radius + jnp.abs(region.center)
+    base = jnp.clip(region.center + 0.137 * region.radius, region.lower, region.upper)
+    far = 1e15 if unit.dtype == jnp.float64 else 1e7
+    out = lambda distance: base + distance * unit * rays
+    open_ = region.in_domain(out(far))
+    slope = lambda near, far: jnp.log(far / near) / np.log(1e3)
+
+    def at(t: Array) -> Array:
+        (near_drift, near_noise), (drift, noise) = problem.marginals(t, out(far / 1e3)), problem.marginals(t, out(far))
+        outward = drift * rays
+        faster = (outward > 0) & ((slope(near_drift, drift) > 1.1) | jnp.isinf(drift))
+        explodes = open_ & jnp.all((outward > 0) | (rays == 0), -1) & faster.any(-1)
+
+        # Along one axis the density falls like a power whose exponent is 2 a x / D less the slope of log D.
+        own = lambda values: jnp.sum(jnp.where(rays != 0, values, 0), -1)[: 2 * dim]
+        noisy, growth = open_[: 2 * dim] & (own(noise) > 0), own(slope(near_noise, noise))
+        pull, near_pull = (
+            own(2 * outward / noise * far * unit),
+            own(2 * near_drift * rays / near_noise * far / 1e3 * unit),
+        )
+        power_law = (growth > 2.04) | (dim == 1 and not all(problem.finite))
+        heavy = noisy & power_law & (degree + pull - growth > -1.05)
+        # log f must not outgrow −log density, which comes from the inward drift or from the noise alone.
+        decay = jnp.maximum(2 - growth, jnp.where(pull < 0, jnp.nan_to_num(slope(near_pull, pull)), 0))
+        return jnp.stack([explodes.any(), heavy.any(), jnp.any(noisy & (exponent > decay + 0.2))])
+
+    steps = int(np.log2(far))
+    distances = np.geomspace(far / 2.0 ** (steps + 20), far, steps + 21).astype(rays.dtype)
+    points = base + distances[:, None, None] * unit * rays[: 2 * dim]
+    sizes = (
+        jnp.log(jnp.abs(jax.vmap(jax.vmap(problem.observable))(points)).max(-1))
+        if problem.observable
+        else 0 * points[..., 0]
+    )
+    # The growth of f: as a power between the two radii, and of its logarithm just before it overflows.
+    degree = jnp.maximum(jnp.nan_to_num((sizes[-3:].max(0) - sizes[-13:-10].max(0)) / np.log(1024)), 0)
+    last = jnp.argmax(sizes == jnp.inf, 0)[None]
+    before, earlier = (jnp.take_along_axis(sizes, jnp.maximum(last - k, 0), 0)[0] for k in (1, 2))
+    exponent = jnp.where((last[0] > 1) & (earlier > 0.5), jnp.log2(before / earlier), 0)
+    return jax.vmap(at)(_times(problem)).any(0)
+
+
+@jax.jit
+def pace(problem: Problem) -> Array:
+    """The longest step, as a share of the time, that can't jump over a pulse or a wiggle of the coefficients."""
+    x, dtype = problem.region.probes(4)[:4], problem.t0.dtype
+    times = problem.t0 + np.linspace(0, 1, 8193, dtype=dtype) * (problem.times.max() - problem.t0)
+    sample = lambda t: jax.vmap(lambda x: problem.model(t, x, problem.params))(x)
+    values = jnp.concatenate([part.reshape(len(times), -1) for part in jax.vmap(sample)(times)], 1)
+    travel = lambda stride: jnp.nansum(jnp.abs(jnp.diff(values[::stride], axis=0)), 0)
+    strides = 4 ** np.arange(6)
+    seen = jnp.stack([jnp.all(travel(stride) >= 0.8 * travel(1)) for stride in strides])
+    return jnp.max(jnp.where(seen, strides / 8192, 0)).astype(dtype)
+
+
+def _times(problem: Problem) -> Array:
+    shares = np.linspace(0, 1, 17, dtype=problem.t0.dtype) if problem.varies else None
+    return problem.t0[None] if shares is None else problem.t0 + shares * (problem.times.max() - problem.t0)
