@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ..arguments import as_count, as_real, real_dtype
+from ..dual import Expectation
 from ..errors import is_traced, nan_unless
 from .quadrature import bounding_box, box_rule, region_rule
 
@@ -34,7 +35,7 @@ class Target:
             members = list(u) if isinstance(u, list | tuple) else [u]
             self.fitted = self.checked = [(_expectation(v), np.zeros(0), 1 / len(members)) for v in members]
         else:
-            if not callable(u) or hasattr(u, "evaluate"):
+            if not callable(u) or isinstance(u, Expectation):
                 raise TypeError("With `ranges`, `u` must be a function from those parameters to an expectation.")
             self.names, self.ranges = _as_ranges(ranges)
             default = {1: 8, 2: 36}.get(len(self.names), 24 * len(self.names))
@@ -112,7 +113,7 @@ def _join(arrays: list[Any], axis: int = 0) -> Any:
 
 
 def _expectation(u: Any) -> Any:
-    if not all(hasattr(u, name) for name in ("evaluate", "region", "shape", "coefficients")):
+    if not isinstance(u, Expectation):
         raise TypeError(
             "`u` must be a result of `jd.expectation`, a list of them, or, with `ranges`, a function that returns one; "
             f"got {type(u).__name__}."

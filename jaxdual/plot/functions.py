@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from ..arguments import as_count, per_axis
+from ..dual import Expectation
 from ..embedding.network import Fit, Network
 from ..embedding.quadrature import ball_rule
 
@@ -102,7 +103,7 @@ def radial_error(network: Any, u: Any, ax: Any = None, *, output: Any = None, **
 
 def _as_function(function: Any) -> Any:
     function = function.network if isinstance(function, Fit) else function
-    if not isinstance(function, Network) and not hasattr(function, "coefficients"):
+    if not isinstance(function, Network | Expectation):
         raise TypeError(f"Expected a result of `expectation`, a `Network` or a `Fit`, got {type(function).__name__}.")
     return function
 
