@@ -18,14 +18,17 @@ def including(found: Survey, box: Any) -> Survey:
     return found._replace(extents=xp.stack([lows, highs], 1))
 
 
-def hermite(found: Survey, region: Region, order: int, stretch: float = 1.0) -> Any:
-    """`(2, dim)`: origin and width. The polynomials of order n oscillate out to 2√n widths, which should span the tails."""
+def hermite(found: Survey, region: Region, stretch: float = 1.0) -> Any:
+    """`(2, dim)`: origin and width. Polynomials of order n oscillate out to 2√n widths, which should span the tails.
+
+    They grow like exp(z²/4) at z widths, and so does rounding error, which bounds the width from below.
+    """
     xp, (low, high) = namespace(found, region), found.extents[2]
     middle = found.extents[0].mean(0)
     # The region's own centre keeps the generator sparse and symmetries exact, so it is left only for good reason.
     origin = xp.where(xp.abs(middle - region.center) < 0.2 * (high - low) / 2, region.center, middle)
-    half = xp.maximum(xp.maximum(high - origin, origin - low), region.radius)
-    return xp.stack([origin, stretch * 0.55 * half / order**0.5]).astype(region.center.dtype)
+    half, farthest = xp.maximum(high - origin, origin - low), xp.abs(origin - region.center) + region.radius
+    return xp.stack([origin, stretch * xp.maximum(0.09 * half, farthest / 5.5)]).astype(region.center.dtype)
 
 
 def legendre(found: Survey, region: Region, stretch: float = 1.0, margin: float = 1.0) -> Any:

@@ -1,6 +1,7 @@
 """What fixes the shapes of a solve."""
 
 import dataclasses
+from typing import Any
 
 import jax
 
@@ -18,13 +19,14 @@ class Plan:
         depth: for a `"reach"` lattice that doesn't close, the number of jumps that it follows.
         dense: whether a Legendre operator is formed and factorised, rather than applied on its grid.
         placement: origins, widths and walls, which change no shape. Without it they are derived from the model.
+            Inside `jit` a traced array, such as `u.placement`, may take the place of these tuples.
     """
 
     basis: str
     lattice: Lattice
     depth: int | None = None
     dense: bool = True
-    placement: tuple[tuple[float, ...], ...] | None = dataclasses.field(default=None, repr=False)
+    placement: Any = dataclasses.field(default=None, repr=False)
 
     @property
     def order(self) -> int:

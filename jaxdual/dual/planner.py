@@ -238,7 +238,7 @@ class Search:
         for plan in plans:
 
             def miss_at(stretch: float, plan: Plan = plan) -> float:
-                return self.attempt(plan, placement.hermite(task.survey(), task.region, plan.order, stretch)).max()
+                return self.attempt(plan, placement.hermite(task.survey(), task.region, stretch)).max()
 
             stretch, miss = self.descend(miss_at, stretch, miss_at(stretch), 0.8, 4)
             if miss <= 1 or not miss < before / 3 or (miss > self.hopeless() and not last):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..arguments import real_dtype
+from ..arguments import as_real, real_dtype
 from ..errors import is_traced
 from . import pilot, placement, solve, tails
 from .derivatives import by_forward_mode, known_values
@@ -109,12 +109,13 @@ class Task:
             )
         if plan.placement is None:
             if plan.basis == "hermite":
-                return placement.hermite(self.survey(), region, plan.order)
+                return placement.hermite(self.survey(), region)
             return placement.legendre(self.survey(), region)
-        rows = np.asarray(plan.placement, real_dtype())
+        rows = as_real(plan.placement, "plan", finite=False)
         if plan.basis == "hermite":
             return rows
         # Walls that came from another problem must still lie in this one's domain.
+        xp = namespace(region, rows)
         return xp.concatenate([rows[:2], xp.clip(rows[2:6], region.lower, region.upper), rows[6:]])
 
     def attempt(self, plan: Plan, where: Any = None) -> tuple[Expansion, Any]:
