@@ -55,10 +55,24 @@ def trace(function: Callable[..., Any], *args: Any) -> Program:
         constants.append(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
         return variables[-1]
 
-    equations = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in closed.jaxpr.eqns]
+    equations = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in _live(closed.jaxpr)]
     outvars = [lift(atom) for atom in closed.jaxpr.outvars]
     jaxpr = closed.jaxpr.replace(constvars=variables, eqns=equations, outvars=outvars)
     return Program(tuple(constants), Code(jaxpr, _key(jaxpr), jax.tree.structure(shapes)))
+
+
+def _live(jaxpr: Any) -> list[Any]:
+    """The equations that the outputs need. An index past the end is refused, which JAX would clamp in silence."""
+    needed, kept = set(map(id, jaxpr.outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or not needed.isdisjoint(map(id, eqn.outvars)):
+            needed.update(map(id, eqn.invars))
+            kept.append(eqn)
+        if eqn.primitive.name == "dynamic_slice":
+            for start, size in zip(eqn.invars[1:], eqn.invars[0].aval.shape, strict=True):
+                if isinstance(start, core.Literal) and not 0 <= start.val < size:
+                    raise ValueError(f"A function takes index {start.val} of an axis of length {size}: check `dim`.")
+    return kept[::-1]
 
 
 def _is_number(leaf: Any) -> bool:
