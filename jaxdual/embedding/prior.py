@@ -14,6 +14,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from .network import Network, dot
+from .projection import qr
 from .quadrature import ball_rule, kronecker
 
 _HOLDS = 10.0 ** np.arange(5, -7.1, -0.5)
@@ -82,7 +83,7 @@ class Chart:
         drift = self.roots * (self.values + dot(self.slopes, change) - network.apply(self.nodes))
         columns = self.roots * jnp.pad(network.features(self.nodes), ((0, 0), (0, 1)), constant_values=1)
         ridge = max(1e-6, 1e3 * float(jnp.finfo(z.dtype).eps)) * jnp.eye(columns.shape[1], dtype=z.dtype)
-        basis, triangle = jnp.linalg.qr(jnp.concatenate([columns, ridge]))
+        basis, triangle = qr(jnp.concatenate([columns, ridge]))
         mend = jax.scipy.linalg.solve_triangular(triangle, dot(basis[: len(drift)].T, drift))
         last = network.weights[-1] + mend[:-1].T, network.biases[-1] + mend[-1]
         return eqx.tree_at(lambda net: (net.weights[-1], net.biases[-1]), network, last)

@@ -13,6 +13,8 @@ from ..least_squares import Quadratic, gauss_newton
 from .matching import Layers
 from .network import dot
 
+_THREADED = 8192  # entries of a matrix from which OpenBLAS shares its matrix-vector products among threads
+
 
 class Projected(eqx.Module):
     """½ min over q of |Φ(θ) q − b|² + ridge² |q|², as a function of the flat hidden weights θ."""
@@ -29,7 +31,7 @@ class Projected(eqx.Module):
     def solve(self, flat: Array) -> tuple[Array, Array, Array]:
         """The output weights, the residual with the ridge's rows last, and an orthonormal basis of the columns."""
         matrix, wanted = self._system(flat)
-        basis, triangle = jnp.linalg.qr(matrix)
+        basis, triangle = qr(matrix)
         weights = dot(basis.T, wanted)
         return jax.scipy.linalg.solve_triangular(triangle, weights), dot(basis, weights) - wanted, basis
 
@@ -69,3 +71,22 @@ class Projected(eqx.Module):
 def layer_shapes(widths: tuple[int, ...]) -> list[tuple[int, int]]:
     """The shape of each hidden layer, bias included."""
     return [(units, inputs + 1) for inputs, units in zip(widths, widths[1:], strict=False)]
+
+
+def qr(matrix: Array) -> tuple[Array, Array]:
+    """The thin QR factors of a tall matrix of full rank.
+
+    Threaded LAPACK waits for all its threads several times for each column, which all but stops a fit on a busy
+    machine. So a large matrix goes through Gram–Schmidt, applied twice, which is as accurate.
+    """
+    if matrix.size <= _THREADED:
+        return tuple(jnp.linalg.qr(matrix))  # type: ignore[return-value]
+
+    def extend(j: Array, rows: Array) -> Array:
+        column = matrix[:, j]
+        for _ in range(2):
+            column -= dot(dot(rows, column), rows)
+        return rows.at[j].set(column / jnp.linalg.norm(column))
+
+    rows = jax.lax.fori_loop(0, matrix.shape[1], extend, jnp.zeros_like(matrix.T))
+    return rows.T, jnp.triu(dot(rows, matrix))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 
@@ -40,6 +41,7 @@ def heatmap(
     ax: Any = None,
     *,
     minus: Any = None,
+    over: Any = None,
     axes: tuple[int, int] = (0, 1),
     at: Any = None,
     output: Any = None,
@@ -49,7 +51,8 @@ def heatmap(
     """Draw one output of an expectation or a network over a plane through its region.
 
     Args:
-        minus: another such function. The difference is drawn over its region, in colours centred on 0.
+        minus: another such function. The difference is drawn, in colours centred on 0.
+        over: a function whose region is shown, by default `minus` or else `function` itself.
         axes: the two coordinates that vary. The others are those of `at`, by default the centre.
         output: an index into the output's shape, needed if there are several times or outputs.
         style: goes to `Axes.pcolormesh`.
@@ -60,13 +63,13 @@ def heatmap(
         '$x_{1}$'
     """
     function = _as_function(function)
-    minus = minus if minus is None else _as_function(minus)
-    points = _grid(function if minus is None else minus, axes, at, 121)
-    values = _values(function, points, output)
+    over = _as_function(next(f for f in (over, minus, function) if f is not None))
+    points = _grid(over, axes, at, 121)
+    values = _within(over, points, _values(function, points, output))
     if values.shape[-1] != 1:
         raise ValueError(f"A map shows one output, but there are {function.shape}: choose one with `output`.")
     if minus is not None:
-        values = values - _values(minus, points, output)
+        values = values - _values(_as_function(minus), points, output)
         largest = np.nanmax(np.abs(values))
         style = dict(cmap="RdBu_r", vmin=-largest, vmax=largest) | style
     ax = ax or plt.subplots(layout="constrained")[1]
@@ -127,12 +130,16 @@ def _values(function: Any, points: np.ndarray, output: Any) -> np.ndarray:
     """Shape `(..., outputs)`. An expectation is NaN outside its region, where nothing vouches for it."""
     if points.shape[-1] != function.dim:
         raise ValueError(f"The two functions differ in dimension: {points.shape[-1]} and {function.dim}.")
-    is_network = isinstance(function, Network)
-    values = np.asarray(function(points) if is_network else function.evaluate(points))
+    values = np.asarray(function(points) if isinstance(function, Network) else function.evaluate(points))
     if output is not None:
         values = values[(*[slice(None)] * (points.ndim - 1), *np.index_exp[output])]
-    values = values.reshape(*points.shape[:-1], -1)
-    return values if is_network else np.where(np.asarray(function.region.contains(points))[..., None], values, np.nan)
+    return _within(function, points, values.reshape(*points.shape[:-1], -1))
+
+
+def _within(function: Any, points: np.ndarray, values: np.ndarray) -> np.ndarray:
+    if isinstance(function, Network):
+        return values
+    return np.where(jax.device_get(function.region).contains(points)[..., None], values, np.nan)
 
 
 def _label(axis: int) -> str:
