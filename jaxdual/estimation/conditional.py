@@ -38,6 +38,11 @@ def _pinned(program: Any, pins: tuple[Any, ...]) -> Program:
     return Program(tuple(constant if frozen is None else thawed(*frozen) for constant, frozen in pairs), program.code)
 
 
+def closes(plan: Any) -> bool:
+    """Whether the plan's lattice holds the whole dual process, so that the moments are exact everywhere."""
+    return plan.lattice.truncation == "reach" and plan.depth is None
+
+
 class Dual(Law):
     """One solve for all gaps. Without `gaps`, each transition has a solve of its own, from its own starting time."""
 
@@ -48,11 +53,19 @@ class Dual(Law):
     plan: Plan | None = eqx.field(static=True, default=None)  # its placement is kept apart, so as not to recompile
     placement: Any = None
 
-    def moments(self, sde: SDE, t: Any, t0: Any = 0.0, rtol: float | None = None) -> Moments:
+    def moments(self, sde: SDE, t: Any, t0: Any = 0.0, rtol: float | None = None, **wishes: Any) -> Moments:
         """The moments on the data's region, by the plan if there is one and by a search if not."""
         sde = sde._with(drift=_pinned(sde.drift, self.pins[0]), diffusion=_pinned(sde.diffusion, self.pins[1]))
         plan = self.plan and dataclasses.replace(self.plan, placement=self.placement)
-        return moments(sde, t, t0=t0, center=self.center, radius=self.radius, rtol=rtol, plan=plan, local=True)
+        region = dict(center=self.center, radius=self.radius)
+        return moments(sde, t, t0=t0, rtol=rtol, plan=plan, local=True, **region, **wishes)
+
+    def times(self, data: Transitions) -> tuple[Any, Any]:
+        """The end times and the starting time to plan for."""
+        if self.gaps is not None:
+            return self.gaps.nodes, 0.0
+        longest = data.gap.argmax()
+        return (data.time[longest] + data.gap[longest])[None], data.time[longest]
 
     def following(self, plan: Plan, placement: Any = None) -> "Dual":
         """The same law with this plan."""

@@ -47,6 +47,7 @@ class Outcome(eqx.Module):
     log_likelihood: Array
     covariance: Array
     residuals: Array  # (dim, size)
+    used: Array  # (size,), the transitions that the fit rests on
     at_bound: Array  # (free,)
     entangled: Array  # (free,), the parameters that the data can't tell apart
     shift: Array  # a bound, in standard errors, on the effect of the moments' error
@@ -123,7 +124,7 @@ def _judge(problem: Problem, law: Law, vector: Array, found: Assessment, steps: 
     inverse, entangled = _invert(found.curvature, ~at_bound)
     covariance = jnp.linalg.multi_dot([inverse, found.score_variance, inverse], precision="highest")
     distance = jnp.sqrt(jnp.abs(jnp.sum(found.gradient[:, None] * inverse * found.gradient[None])))
-    moved = shift(problem, law, vector, found.solved)
+    moved = jnp.sqrt(jnp.sum(squared_errors(problem, law, vector, found.solved)))
     faults = {
         Status.DEGENERATE: ~jnp.isfinite(found.cost + jnp.sum(found.gradient) + jnp.sum(found.curvature)),
         Status.INACCURATE: ~(moved <= MOST_SHIFT),
@@ -132,21 +133,23 @@ def _judge(problem: Problem, law: Law, vector: Array, found: Assessment, steps: 
     }
     status = jnp.select(list(faults.values()), list(map(jnp.int32, faults)), 0)
     conditions = jnp.array(0) if found.weight is None else jnp.any(found.weight != 0, 1).sum()
-    results = found.cost, found.log_likelihood, covariance, found.residuals
+    results = found.cost, found.log_likelihood, covariance, found.residuals, problem.data.valid
     return Outcome(vector, status, steps, *results, at_bound, entangled, moved, conditions)
 
 
-@eqx.filter_jit
-def shift(problem: Problem, law: Law, vector: Array, solved: Any) -> Array:
-    """√Σ(|δe|² + ½|δC|²) for the whitened errors of the moments: by Cauchy–Schwarz, the estimate moves no further."""
+def squared_errors(problem: Problem, law: Law, vector: Array, solved: Any) -> Array:
+    """|δe|² + ½|δC|² for the whitened errors of each transition's moments.
+
+    By the Cauchy–Schwarz inequality, the root of their sum bounds the estimate's shift in standard errors.
+    """
     sde = problem.model(vector)
 
-    def step(block: Transitions) -> tuple[Array, None]:
+    def step(block: Transitions) -> tuple[None, Array]:
         error = law.error(sde, solved, block)
         if error is None:
-            return jnp.zeros((), vector.dtype), None
+            return None, jnp.zeros_like(block.gap)
         root = jnp.abs(whitening(law.innovation(sde, solved, block)[1])[0])
         squares = jnp.sum(apply(root, error[0]) ** 2, 0) + jnp.sum(sandwich(root, error[1]) ** 2, (0, 1)) / 2
-        return block.total(squares), None
+        return None, block.masked(jnp.where(jnp.isnan(squares), jnp.inf, squares))
 
-    return jnp.sqrt(stream(step, problem.data, law.block(sde.dim, vector.size))[0])
+    return stream(step, problem.data, law.block(sde.dim, vector.size))[1]

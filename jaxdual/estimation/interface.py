@@ -19,6 +19,7 @@ from .reading import read
 from .result import Estimate
 from .status import Status
 from .transitions import transitions
+from .trimming import TOLERATED
 
 _METHODS = ("dual", "euler", "exact", "gmm")
 
@@ -41,7 +42,8 @@ def estimate(
 
     The default minimises ½ Σ (eᵀC⁻¹e + log det C), where e is an observation less its exact mean given the one before,
     and C its exact covariance. Both come from the dual process, for all observations in one solve, so the estimates
-    are consistent at any sampling interval. Standard errors have the sandwich form.
+    are consistent at any sampling interval. Standard errors have the sandwich form. Transitions from states so far out
+    that their moments can't be vouched for are left out, which adds no bias, and counted in `est.omitted`.
 
     Args:
         ts: increasing times: `(n,)`, one row or list for each series, or a number for an even spacing.
@@ -102,6 +104,8 @@ def estimate(
     result = Estimate(layout.model(vector, sde), stderr, **values, method=method, plan=plan, layout=layout)
     if not traced and not result.ok:
         _explain(result, arguments[1], problem)
+    elif not traced and result.omitted > TOLERATED * data.count:
+        warnings.warn(result.omission, RuntimeWarning, stacklevel=2)
     return result
 
 
@@ -122,14 +126,15 @@ def _values(problem: Problem, outcome: Outcome, data_status: Any, rows: int) -> 
     status = xp.where(data_status > 0, data_status, status)[()]
     blank = xp.where(status == 0, 1, np.nan).astype(outcome.vector.dtype)
     covariance = blank * xp.where(outcome.at_bound[:, None] | outcome.at_bound[None], np.nan, outcome.covariance)
-    by_row = lambda a: xp.where(data.valid[None], a, np.nan)[:, :rows].T
+    by_row = lambda a: xp.where(outcome.used[None], a, np.nan)[:, :rows].T
     gmm = problem.criterion == "gmm"
     return dict(
         vector=blank * outcome.vector,
         errors=xp.sqrt(xp.diag(covariance)),
         covariance=covariance,
         log_likelihood=blank * outcome.log_likelihood,
-        transitions=data.count,
+        transitions=outcome.used.sum(),
+        omitted=data.count - outcome.used.sum(),
         residuals=blank * by_row(outcome.residuals),
         times=by_row(data.time[None])[:, 0],
         starts=by_row(data.start),
@@ -154,6 +159,6 @@ def _explain(result: Estimate, outcome: Outcome, problem: Problem) -> None:
         raise ValueError(
             f"The likelihood is not finite{where}: the conditional covariance is singular, or the model gives NaN. "
             "Check that the guess has noise and that the data avoid states without any. If noise reaches a component "
-            'only through another, Euler\'s moments are singular: use method="dual".'
+            'only through another, Euler\'s moments are singular: use method="dual".' + float64_advice()
         )
     warnings.warn(f"The fit failed. {result.message}{float64_advice()}", RuntimeWarning, stacklevel=3)

@@ -1,7 +1,6 @@
-"""Finds moments that are accurate at the data, and fits with them."""
+"""The fit on exact moments: where values are known it plans and checks, and where they are traced it follows a plan."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -12,15 +11,15 @@ from equinox.internal import unvmap_any
 
 from ..dual import Plan
 from ..errors import AccuracyError, float64_advice, is_traced
-from .conditional import Dual, pin
-from .fitting import MOST_SHIFT, Outcome, Problem, approach, fit, shift
+from .conditional import Dual, closes, pin
+from .fitting import MOST_SHIFT, Outcome, Problem, approach
 from .gaps import NODES, Gaps, choose_gaps, distinct_gaps
 from .reading import Rows
+from .search import enough, search
 from .status import Status
 from .transitions import Transitions
+from .trimming import fit_where_accurate
 
-# Asked of the moments on the whole region, loosest first: its rim is harder than the data, which are what counts.
-_TOLERANCES = (3e-3, 1e-4, 3e-6, 1e-7)
 _ROUNDS = 4
 _MOST_NODES = 64
 _MOST_SEPARATE = 500_000  # transitions × states, where each transition needs a solve of its own
@@ -56,62 +55,37 @@ def _fit_known(problem: Problem, law: Dual, vector: Any, resolution: Any, plan: 
     """Fit, and while the moments are too rough at the result, plan again there and go on."""
     first = plan or _closed_plan(problem, law, vector)
     for attempt in range(_ROUNDS):
-        law = law.following(first if first and (plan or not attempt) else _search(problem, law, vector))
+        law = law.following(first if first and (plan or not attempt) else search(problem, law, vector))
         _check_size(problem, law)
-        outcome = jax.device_get(fit(problem, law, vector))
+        outcome = jax.device_get(fit_where_accurate(problem, law, vector))
         rough = outcome.status in (Status.INACCURATE, Status.DEGENERATE)
+        # The first plan was made for the start, so one made for the result may serve more of the data.
+        wasteful = not (plan or attempt) and outcome.used.sum() < enough(problem) * problem.data.count
         interpolated = law.gaps is not None and not law.gaps.distinct
-        if not rough or (plan and not interpolated):
+        if not (rough or wasteful) or (not interpolated and (plan or (attempt and not np.isfinite(outcome.cost)))):
             break
         vector = outcome.vector if np.isfinite(outcome.cost) else vector
-        if law.gaps is not None and interpolated:
+        if law.gaps is not None and interpolated and rough:
             size = 2 * len(law.gaps.nodes)
             gaps = choose_gaps(problem.data, resolution, size) if size <= _MOST_NODES else None
             law = dataclasses.replace(law, gaps=gaps)
-    if outcome.status == Status.INACCURATE:
+    if outcome.status == Status.INACCURATE or (rough and not closes(law.plan)):
+        cause = f"their error could move the estimates by {outcome.shift:.2g} standard errors (limit {MOST_SHIFT})"
+        if not (np.isfinite(outcome.cost) and outcome.shift > MOST_SHIFT):
+            cause = "at most of the observations they are inaccurate, or the covariance is singular"
         raise AccuracyError(
-            f"The conditional moments ({law.plan}) can't be vouched for at the data: their error could move the "
-            f"estimates by {outcome.shift:.2g} standard errors, and the limit is {MOST_SHIFT}. "
+            f"The conditional moments of {law.plan} can't be vouched for at the data: {cause}. "
             + ("Leave `plan` out. " if plan else "Try a better guess, `bounds`, or a check for outliers. ")
             + f'If the observations are closely spaced, method="euler" will do.{float64_advice()}'
         )
     return outcome, law
 
 
-def _search(problem: Problem, law: Dual, vector: Any) -> Plan:
-    """The first plan whose moments at `vector` are accurate at the data, with room to move; or else the best."""
-    best, least = None, np.inf
-    for plan, found in _candidates(problem, dataclasses.replace(law, plan=None, placement=None), vector):
-        trial = law.following(plan)
-        if law.gaps is not None:  # Read each transition at its nearest node: interpolation is not the plan's fault.
-            trial = dataclasses.replace(trial, gaps=dataclasses.replace(law.gaps, distinct=np.True_))
-        _check_size(problem, trial)
-        size = float(shift(problem, trial, vector, (found.series.coefficients, found) if law.gaps else (None, None)))
-        if best is None or size < least:
-            best, least = plan, np.nan_to_num(size, nan=np.inf, posinf=np.inf)
-        if size <= MOST_SHIFT / 2:
-            break
-    assert best is not None
-    return best
-
-
-def _candidates(problem: Problem, law: Dual, vector: Any) -> Iterator[tuple[Plan, Any]]:
-    sde, times = problem.model(vector), _times(problem.data, law)
-    for rtol in _TOLERANCES:
-        try:
-            found = law.moments(sde, *times, rtol=rtol)
-        except AccuracyError:
-            found, rtol = law.moments(sde, *times), 0.0  # the best that the search can do
-        yield found.plan, found
-        if not rtol:
-            return
-
-
 @eqx.filter_jit
 def _closed_plan(problem: Problem, law: Dual, vector: Any) -> Plan | None:
     """The plan of a lattice that closes. It follows from the model's structure, so tracing finds it once for all."""
-    plan = law.moments(problem.model(vector), *_times(problem.data, law)).plan
-    return plan if plan.lattice.truncation == "reach" and plan.depth is None else None
+    plan = law.moments(problem.model(vector), *law.times(problem.data)).plan
+    return plan if closes(plan) else None
 
 
 @eqx.filter_jit
@@ -121,12 +95,12 @@ def _fit_traced(problem: Problem, start: Any, resolution: Any, pins: Any, plan: 
     def fit_with(gaps: Gaps | None) -> Outcome:
         law = Dual(gaps, *_region(data), pins)
         if plan is None:
-            found = law.moments(problem.model(start), *_times(data, law))
+            found = law.moments(problem.model(start), *law.times(data))
             law = law.following(found.plan, None if found.plan.basis == "monomial" else found.placement)
         else:
             law = law.following(plan)
         _check_size(problem, law)
-        return fit(problem, law, start)
+        return fit_where_accurate(problem, law, start)
 
     if _varies(problem):
         return fit_with(None)
@@ -154,14 +128,6 @@ def _region(data: Transitions) -> tuple[Any, Any]:
     half = xp.maximum((high - low) / 2, xp.sqrt(data.mean((data.end - data.start) ** 2)) / 10)
     reach = xp.sqrt((((data.start - center[:, None]) / half[:, None]) ** 2).sum(0).max())
     return center, half * xp.maximum(reach, 1)
-
-
-def _times(data: Transitions, law: Dual) -> tuple[Any, Any]:
-    """The end times and the starting time to plan for."""
-    if law.gaps is not None:
-        return law.gaps.nodes, 0.0
-    longest = data.gap.argmax()
-    return (data.time[longest] + data.gap[longest])[None], data.time[longest]
 
 
 def _varies(problem: Problem) -> bool:

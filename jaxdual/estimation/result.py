@@ -36,6 +36,7 @@ class Estimate(eqx.Module):
         covariance: of the free parameters, in the order of `names`.
         log_likelihood: conditional on each series' first observation. It is Gaussian unless the method is "exact".
         transitions: how many pairs of consecutive observations were used.
+        omitted: how many more were left out, since their conditional moments could not be vouched for.
         residuals: shape `(rows, dim)`, series end to end: each observation less its conditional mean, whitened by
             its conditional covariance. NaN in first rows and gaps.
         times, starts: the time and state from which each residual's transition began.
@@ -51,6 +52,7 @@ class Estimate(eqx.Module):
     covariance: Any
     log_likelihood: Any
     transitions: Any
+    omitted: Any
     residuals: Any
     times: Any
     starts: Any
@@ -116,6 +118,14 @@ class Estimate(eqx.Module):
             "Hold one with `fixed`, or use data that are more closely spaced or cover more time."
         )
 
+    @property
+    def omission(self) -> str:
+        """What `omitted` means for this fit."""
+        return (
+            f"{self.omitted} of {self.omitted + self.transitions} transitions start where the moments are inaccurate, "
+            "and were left out. That adds no bias, but the log-likelihood and AIC cover only the rest."
+        )
+
     def confidence_interval(self, level: float = 0.95) -> Any:
         """A pytree like `params` whose leaves are `(lower, upper)`, from the normal approximation."""
         z = _quantile(level)
@@ -170,6 +180,8 @@ class Estimate(eqx.Module):
             lines.append(f"The model does not fit the data: {'; '.join(found)}. The estimates may be biased.")
         else:
             lines.append("The residuals show no sign of misfit.")
+        if self.omitted:
+            lines.append(self.omission)
         if self.transitions < 20 * len(self.names):
             lines.append("With so few transitions, the intervals and tests are only rough.")
         return lines

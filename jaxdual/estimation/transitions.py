@@ -36,6 +36,11 @@ class Transitions(eqx.Module):
     def count(self) -> Any:
         return self.valid.sum()
 
+    def keeping(self, kept: Any) -> "Transitions":
+        """The same entries, of which only the `kept` ones are valid."""
+        source = jnp.where(kept, jnp.arange(kept.size), jnp.argmax(kept))
+        return Transitions(self.time[source], self.gap[source], self.start[:, source], self.end[:, source], kept)
+
     def mean(self, values: Any) -> Any:
         """The average over the valid entries of the last axis."""
         return self.total(values) / self.count.astype(values.dtype)
