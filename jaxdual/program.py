@@ -46,6 +46,7 @@ def trace(function: Callable[..., Any], *args: Any) -> Program:
     """Trace `function` on arguments shaped like `args`, lifting out what it closes over and its float literals."""
     inputs, rest = eqx.partition(args, _is_number)
     closed, shapes = jax.make_jaxpr(lambda a: function(*eqx.combine(a, rest)), return_shape=True)(inputs)
+    _check_indices(closed.jaxpr)
     variables, constants = list(closed.jaxpr.constvars), list(closed.consts)
 
     def lift(atom: Any) -> Any:
@@ -62,17 +63,24 @@ def trace(function: Callable[..., Any], *args: Any) -> Program:
 
 
 def _live(jaxpr: Any) -> list[Any]:
-    """The equations that the outputs need. An index past the end is refused, which JAX would clamp in silence."""
+    """The equations that the outputs need."""
     needed, kept = set(map(id, jaxpr.outvars)), []
     for eqn in reversed(jaxpr.eqns):
         if eqn.effects or not needed.isdisjoint(map(id, eqn.outvars)):
             needed.update(map(id, eqn.invars))
             kept.append(eqn)
+    return kept[::-1]
+
+
+def _check_indices(jaxpr: Any) -> None:
+    """Refuse `x[i]` past the end, which JAX would clamp in silence. It wraps the literal i with a `select_n`."""
+    wrapped = {id(eqn.outvars[0]): eqn.invars[1] for eqn in jaxpr.eqns if eqn.primitive.name == "select_n"}
+    for eqn in jaxpr.eqns:
         if eqn.primitive.name == "dynamic_slice":
             for start, size in zip(eqn.invars[1:], eqn.invars[0].aval.shape, strict=True):
-                if isinstance(start, core.Literal) and not 0 <= start.val < size:
-                    raise ValueError(f"A function takes index {start.val} of an axis of length {size}: check `dim`.")
-    return kept[::-1]
+                index = wrapped.get(id(start), start)
+                if isinstance(index, core.Literal) and not -size <= index.val < size:
+                    raise ValueError(f"A function takes index {int(index.val)} of {size} values: check it and `dim`.")
 
 
 def _is_number(leaf: Any) -> bool:

@@ -3,6 +3,9 @@
 Where a polynomial lattice multiplies by powers of x, this multiplies by the coefficients' values on a grid, so any
 function will do. Integrating the second derivatives by parts would leave out their flux through the walls, which is
 the reflecting condition; subtracting that flux does the same without differentiating the covariance.
+
+The projection is weighted by a Gaussian around where the process mostly is. Without that, thin layers in corners that
+no path visits take the polynomials' effort and spread their error over the whole box.
 """
 
 import itertools
@@ -14,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..program import Program
 from .problem import Problem
 from .series import Frame, polynomials
 
@@ -29,10 +33,14 @@ class Axis(NamedTuple):
     slope: Array  # dx/dξ
     bend: Array  # d²x/dξ² over dx/dξ
     tables: Array  # the basis and its first two derivatives, (3, order + 1, nodes)
+    tests: Array  # what the coefficients are read with: the dual basis under the Gaussian weight
 
 
-def grid(frame: Frame, order: int, nodes: int, kinks: tuple[Array, ...]) -> list[Axis]:
-    """A Gauss rule of `nodes` points between each pair of neighbouring kinks, on each axis."""
+def grid(frame: Frame, focus: Array, order: int, nodes: int, kinks: tuple[Array, ...]) -> list[Axis]:
+    """A Gauss rule of `nodes` points between each pair of neighbouring kinks, on each axis.
+
+    `focus` holds the centre of the weight on each axis, and minus its logarithm at the further wall.
+    """
     dtype = frame.origin.dtype
     points, weights = (np.asarray(a, dtype) for a in np.polynomial.legendre.leggauss(nodes))
     n = np.arange(order + 1)
@@ -53,7 +61,10 @@ def grid(frame: Frame, order: int, nodes: int, kinks: tuple[Array, ...]) -> list
         walls = np.concatenate([[-0.5], np.zeros(len(xi) - 2), [0.5]]).astype(dtype)
         slope, bend = own.scale * half * jnp.cosh(angle), half * jnp.tanh(angle)
         tables = powers @ polynomials("legendre", order, xi)
-        axes.append(Axis(x, jnp.pad((halves * weights).ravel() / 2, 1), jnp.asarray(walls), slope, bend, tables))
+        rule, centre = jnp.pad((halves * weights).ravel() / 2, 1), own.coordinate("legendre", focus[0, axis])
+        weighted = tables[0] * jnp.exp(-focus[1, axis] * ((xi - centre) / (1 + jnp.abs(centre))) ** 2)
+        tests = jnp.linalg.solve((weighted * rule) @ tables[0].T, weighted)
+        axes.append(Axis(x, rule, jnp.asarray(walls), slope, bend, tables, tests))
     return axes
 
 
@@ -62,10 +73,10 @@ def _just_inside(frame: Frame) -> tuple[Array, Array]:
     return frame.lower + gap(frame.lower), frame.upper - gap(frame.upper)
 
 
-def project(problem: Problem, axes: list[Axis]) -> Array:
+def project(observable: Program, axes: list[Axis]) -> Array:
     """The observable's coefficients, shape `(outputs, states)`."""
-    values = jax.vmap(problem.observable)(_points(axes)).T.reshape(-1, *(len(axis.x) for axis in axes))
-    return _along(values, [axis.tables[0].T * axis.weights[:, None] for axis in axes]).reshape(len(values), -1)
+    values = jax.vmap(observable)(_points(axes)).T.reshape(-1, *(len(axis.x) for axis in axes))
+    return _along(values, [axis.tests.T * axis.weights[:, None] for axis in axes]).reshape(len(values), -1)
 
 
 def fields(problem: Problem, t: Any, frame: Frame, axes: list[Axis]) -> Fields:
@@ -106,7 +117,7 @@ def apply(axes: list[Axis], found: Fields, v: Array) -> Array:
         needed = sorted({counts[: i + 1] for counts in found})
         partial = {key: jnp.tensordot(partial[key[:-1]], axis.tables[key[-1]], (1, 0)) for key in needed}  # type: ignore[misc]
     values = sum(field * partial[counts] for counts, field in found.items())  # type: ignore[index]
-    return _along(values, [axis.tables[0].T for axis in axes]).reshape(len(v), -1)
+    return _along(values, [axis.tests.T for axis in axes]).reshape(len(v), -1)
 
 
 def dense(axes: list[Axis], found: Fields) -> Array:
@@ -118,7 +129,7 @@ def dense(axes: list[Axis], found: Fields) -> Array:
         for key in keys:
             own = [counts for counts in found if counts[:i] == key]
             pairs = jnp.concatenate([axes[i].tables[counts[i]] for counts in own], 1)
-            tests = jnp.tile(axes[i].tables[0], (1, len(own)))
+            tests = jnp.tile(axes[i].tests, (1, len(own)))
             values = jnp.concatenate([found[counts] for counts in own], i)
             if dim == 1:
                 return (tests * values) @ pairs.T

@@ -41,10 +41,6 @@ _SAME = {"convert_element_type", "copy", "copy_p", "real", "optimization_barrier
 _ARITHMETIC = {"add": operator.add, "add_any": operator.add, "sub": operator.sub, "mul": operator.mul}
 _BRANCHES = {"max", "min", "abs", "gt", "ge", "lt", "le"}
 _ROOTS = {"sqrt", "rsqrt", "pow", "log"}
-_ROUGH = {
-    *("sign floor ceil round rem eq ne clamp cond while scan sort cbrt atan2".split()),
-    *("reduce_max reduce_min argmax argmin".split()),
-}
 
 
 @dataclasses.dataclass
@@ -56,7 +52,6 @@ class Interpreter:
     intervals: list[tuple[int, Any, Any]] = dataclasses.field(default_factory=list)  # (axis, lower, upper)
     kinks: list[tuple[int, Any]] = dataclasses.field(default_factory=list)  # (axis, position), perhaps infinite
     branch: str | None = None  # the operation at which one branch was followed
-    rough: bool = False  # a kink or jump, located or not
     rooted: bool = False  # a root, power or logarithm of the state
     _roots: dict[Any, int] = dataclasses.field(default_factory=dict)
 
@@ -97,7 +92,6 @@ class Interpreter:
             branches = [self._call(branch, args[1:]) for branch in params["branches"]]
             return [self._attempt(_select, args[0], cases) for cases in zip(*branches, strict=True)]
         if not stateless:
-            self.rough |= name in _ROUGH or name in _BRANCHES or not _is_real(eqn.outvars[0])
             self.rooted |= name in _ROOTS
             return self._rule(jaxpr, eqn, args)
         # Keep track of the zeros in an array of parameters, as in `sigma * eye(n)`.

@@ -60,7 +60,9 @@ def survey(problem: Problem, boldness: Any = 1.0) -> Survey:
         # The added noise is of Stratonovich's kind, so that it doesn't drag a multiplicative model toward 0.
         moved = x + h * (drift + next_drift) / 2 + kick + (next_kick - kick) * (1 - gain**-2) / 2
         spread = jnp.maximum(jnp.std(x[:_GROUP], 0), 0.02 * region.radius) + 0.3 * jnp.abs(x - jnp.mean(x[:_GROUP], 0))
-        error = jnp.max((h * jnp.abs(next_drift - drift) + jnp.abs(next_kick - kick) / 2) / spread, -1, keepdims=True)
+        # The change of the noise counts against the noise itself, so that a path doesn't jump over a zero of it.
+        change = jnp.abs(next_kick - kick) / (jnp.abs(kick) + 1e-3 * spread)
+        error = jnp.max(2 * h * jnp.abs(next_drift - drift) / spread + change**2, -1, keepdims=True)
         accept = (error < 1) & jnp.isfinite(moved).all(-1, keepdims=True)
         x, elapsed = jnp.where(accept, reflected(moved), x), jnp.where(accept, elapsed + h, elapsed)
         factor = jnp.where(jnp.isfinite(error), jnp.clip(jnp.sqrt(0.15 / error), 0.2, 1.6), 0.2)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..arguments import real_dtype
 from .pilot import Survey
 from .polynomial import namespace
 from .region import Region
@@ -31,24 +32,33 @@ def hermite(found: Survey, region: Region, stretch: float = 1.0) -> Any:
     return xp.stack([origin, stretch * xp.maximum(0.09 * half, farthest / 5.5)]).astype(region.center.dtype)
 
 
-def legendre(found: Survey, region: Region, stretch: float = 1.0, margin: float = 1.0) -> Any:
-    """`(7, dim)`: origin and scale of the map, its walls, the nearer walls of the check, and the flow's turns."""
+def legendre(found: Survey, region: Region, stretch: float = 1.0, boldness: float = 1.0, focus: Any = None) -> Any:
+    """`(9, dim)`: the map's origin and scale, the walls, the check's nearer walls, the weight, and the flow's turns."""
     xp, probes = namespace(found, region), region.probes()
-    low = xp.minimum(found.extents[:, 0], probes.min(0))
-    high = xp.maximum(found.extents[:, 1], probes.max(0))
     early, median, late = found.quantiles
+    first, last = probes.min(0), probes.max(0)
+    core = xp.maximum(late, last) - xp.minimum(early, first)
+    # A tail that falls like a power throws single particles absurdly far.
+    farthest = core * np.array([[1e2], [1e3], [3e4]]) * boldness**10
+    low = xp.minimum(xp.maximum(found.extents[:, 0], median - farthest), first)
+    high = xp.maximum(xp.minimum(found.extents[:, 1], median + farthest), last)
     below, above = median - low[1], high[1] - median
-    width = xp.maximum(high[2] - low[2], region.radius / 10)
     # A lopsided spread is taken as multiplicative: logarithmic in the distance from its short end.
-    lopsided = (above > 4 * below) | (below > 4 * above)
+    lopsided = (xp.maximum(below, above) > 4 * xp.minimum(below, above)) & (xp.minimum(below, above) < 2 * core)
     origin = xp.where(lopsided, xp.where(above > below, low[1], high[1]), median)
-    core = xp.where(lopsided, xp.minimum(xp.abs(early - origin), xp.abs(late - origin)), 1.5 * (late - early))
-    scale = stretch * xp.maximum(core, 1e-4 * (high[0] - low[0]) + 1e-12 * width)
+    central = 0.5 * (late - early) + xp.abs((first + last) / 2 - median) / 2 * (len(median) > 1)
+    scale = xp.where(lopsided, xp.minimum(xp.abs(early - origin), xp.abs(late - origin)), central)
+    scale = stretch * xp.maximum(scale, 1e-4 * (core + region.radius / 10))
     start, end = xp.arcsinh((low - origin) / scale), xp.arcsinh((high - origin) / scale)
-    span = xp.maximum(end[2] - start[2], xp.arcsinh(region.radius / 10 / scale))
-    walls = []
+    span = boldness**3 * xp.maximum(end[2] - start[2], xp.arcsinh(region.radius / 10 / scale))
     # The check's walls are off centre, so that a symmetry can't make it agree.
-    for gain, before, after in ((2, 0.05, 0.05), (1, 0.01, 0.025)):
-        walls += [start[gain] - margin * before * span, end[gain] + margin * after * span]
-    walls = [xp.clip(origin + scale * xp.sinh(wall), region.lower, region.upper) for wall in walls]
-    return xp.stack([origin, scale, *walls, found.turns + 0 * scale]).astype(region.center.dtype)
+    angles = start[2] - 0.04 * span, end[2] + 0.04 * span, start[1] - 0.01 * span, end[1] + 0.02 * span
+    walls = [xp.clip(origin + scale * xp.sinh(angle), region.lower, region.upper) for angle in angles]
+    middle = origin + scale * xp.sinh((start[0] + end[0]) / 2)
+    focus = strongest_focus() * (len(median) > 1) if focus is None else focus
+    return xp.stack([origin, scale, *walls, middle, focus + 0 * scale, found.turns + 0 * scale]).astype(real_dtype())
+
+
+def strongest_focus() -> float:
+    """The weight's fall toward the walls, in e-folds, whose rounding error the working precision can afford."""
+    return -0.4 * float(np.log(np.finfo(real_dtype()).eps))

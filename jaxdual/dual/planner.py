@@ -1,6 +1,7 @@
 """Chooses a plan: by a short search where values are known, and by a fixed rule where they are traced."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -202,11 +203,10 @@ class Search:
             self.best, self.miss = result, misses.max()
         return misses
 
-    def hopeless(self) -> float:
-        """The miss at which not one digit is right."""
-        last = self.attempts[-1]
+    def hopeless(self) -> bool:
+        """Whether the last two solves had not one digit right."""
         rtol = 1e-4 if self.task.rtol is None else max(float(self.task.rtol), 1e-12)
-        return 0.5 / rtol if np.isfinite(last.error) else 0.0
+        return len(self.attempts) > 1 and not any(a.error < 0.5 * a.tolerance / rtol for a in self.attempts[-2:])
 
     def climb(self, plans: Iterator[Plan], last: bool) -> None:
         before = np.inf
@@ -216,53 +216,57 @@ class Search:
                 return
             before = miss
 
-    def descend(
-        self, miss_at: Callable[[float], float], value: float, miss: float, factor: float, tries: int
-    ) -> tuple[float, float]:
+    def descend(self, miss_at: Callable[[float], float], value: float, factor: float, tries: int) -> float:
         """Multiply `value` by `factor`, or else divide it, for as long as the miss falls."""
-        moved = False
+        turned = False
         for _ in range(tries):
-            if self.miss <= 1:
+            if miss_at(value) <= 1:
                 break
-            trial = miss_at(value * factor)
-            if trial < miss:
-                value, miss, moved = value * factor, trial, True
-            elif moved:
+            if miss_at(value * factor) < 0.9 * miss_at(value):
+                value, turned = value * factor, True
+            elif turned:
                 break
             else:
-                factor, moved = 1 / factor, True
-        return value, miss
+                factor, turned = 1 / factor, True
+        return value
 
     def climb_hermite(self, plans: Iterator[Plan], last: bool) -> None:
         stretch, before, task = 1.0, np.inf, self.task
         for plan in plans:
-
-            def miss_at(stretch: float, plan: Plan = plan) -> float:
-                return self.attempt(plan, placement.hermite(task.survey(), task.region, stretch)).max()
-
-            stretch, miss = self.descend(miss_at, stretch, miss_at(stretch), 0.8, 4)
-            if miss <= 1 or not miss < before / 3 or (miss > self.hopeless() and not last):
+            miss_at = functools.cache(
+                lambda s, plan=plan: self.attempt(plan, placement.hermite(task.survey(), task.region, s)).max()
+            )
+            # Past a time that depends on the model, this basis has spurious growing modes at every width.
+            if miss_at(stretch) > 1 and miss_at(0.8 * stretch) > 1 and self.hopeless() and not last:
                 return
-            before = miss
+            stretch = self.descend(miss_at, stretch, 0.8, 3)
+            if miss_at(stretch) <= 1 or not miss_at(stretch) < before / 3:
+                return
+            before = miss_at(stretch)
 
     def climb_box(self, plans: Iterator[Plan], last: bool) -> None:
-        stretch, boldness, before, task = 1.0, 1.0, np.inf, self.task
+        task, strongest, before = self.task, placement.strongest_focus(), np.inf
+        stretch, boldness, focus = 1.0, 1.0, strongest * (task.known.dim > 1)
         for plan in plans:
+
+            @functools.cache
+            def misses(s: float, b: float, k: float, plan: Plan = plan) -> np.ndarray:
+                return self.attempt(plan, placement.legendre(task.survey(b), task.region, s, b, k))
+
+            # The walls are at fault if the check that moves them is well the worse.
             cheap = plan.lattice.size <= 2000 and not task.known.varies
-
-            def misses_at(stretch: float, boldness: float, plan: Plan = plan) -> np.ndarray:
-                return self.attempt(plan, placement.legendre(task.survey(boldness), task.region, stretch, boldness**3))
-
-            order_miss, wall_miss = misses_at(stretch, boldness)
             for _ in range(4 if cheap else 1):
-                if not (wall_miss > max(1, 2 * order_miss) and boldness < 4):
-                    break
-                boldness *= 1.3
-                order_miss, wall_miss = misses_at(stretch, boldness)
-            miss = max(order_miss, wall_miss)
+                order_miss, wall_miss = misses(stretch, boldness, focus)
+                if wall_miss > max(1, 2 * order_miss) and boldness < 4:
+                    boldness *= 1.3
+            if cheap or not np.isfinite(misses(stretch, boldness, focus).max()):
+                miss = misses(stretch, boldness, focus).max()
+                if miss > 1 and misses(stretch, boldness, strongest - focus).max() < miss / 2:
+                    focus = strongest - focus
             if cheap:
-                stretch, miss = self.descend(lambda s, b=boldness: misses_at(s, b).max(), stretch, miss, 4.0, 3)  # type: ignore[misc]
-                boldness, miss = self.descend(lambda b, s=stretch: misses_at(s, b).max(), boldness, miss, 1 / 1.3, 2)  # type: ignore[misc]
+                stretch = self.descend(lambda s, b=boldness, k=focus: misses(s, b, k).max(), stretch, 0.4, 3)
+                boldness = self.descend(lambda b, s=stretch, k=focus: misses(s, b, k).max(), boldness, 1 / 1.3, 1)
+            miss = misses(stretch, boldness, focus).max()
             # Go on to a costly order only if the last one gained enough to make it worth a try.
             if self.miss <= 1 or (plan.lattice.size > 3000 and not miss < min(before, 300)):
                 return

@@ -157,10 +157,6 @@ class Reading:
             return "the noise grows faster than linearly, so a series may close on something else than the expectation"
         return None
 
-    @property
-    def rough(self) -> bool:
-        return any(interpreter.rough for interpreter in self.interpreters)
-
     def faces(self, region: Region) -> Any:
         """`(2, dim)`: the domain, narrowed to where the model's roots are real and its clamps idle."""
         model = self.interpreters[0]

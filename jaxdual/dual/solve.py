@@ -188,27 +188,13 @@ def step_tolerance(double: float) -> float:
     return double if real_dtype() == np.float64 else 1e-6
 
 
-def in_box(problem: Problem, plan: Plan, placement: Any, kinks: tuple[Any, Any], rough: bool) -> Expansions:
+def in_box(problem: Problem, plan: Plan, placement: Any, kinks: tuple[Any, Any]) -> Expansions:
     """Legendre expansions. One check has a lower order, and the other nearer walls as well."""
     _check_size(problem, plan.lattice)
-    lower_order = min(plan.order - 2, round(0.7 * plan.order)) | 1 if plan.order > 4 else max(plan.order - 2, 0)
-    frames = Frame(
-        *(
-            namespace(placement).stack([placement[i] for i in rows])
-            for rows in ((0, 0, 0), (1, 1, 1), (2, 2, 4), (3, 3, 5))
-        )
-    )
+    orders = plan.order, max(0, min(plan.order - 2, round(0.72 * plan.order)))
     pace = tails.pace(jax.lax.stop_gradient(problem.bare())) if problem.varies else None
-    v = _projections(
-        dataclasses.replace(problem.bare(), observable=problem.observable, model=None, params=()),
-        frames,
-        kinks[1],
-        plan.order,
-        lower_order,
-        rough,
-    )  # type: ignore[arg-type]
-    model = dataclasses.replace(problem, observable=None)
-    return _box_solve(model, v, frames, placement[6][0], pace, kinks[0], plan.order, lower_order, plan.dense, rough)
+    v = _projections(problem.observable, placement, kinks[1], orders)
+    return _box_solve(dataclasses.replace(problem, observable=None), v, placement, pace, kinks[0], orders, plan.dense)
 
 
 def _nodes(order: int, dim: int, fine: bool) -> int:
@@ -216,34 +202,33 @@ def _nodes(order: int, dim: int, fine: bool) -> int:
     return max(order * 3 // 2 + 2, {1: 1024, 2: 256, 3: 48}[dim] if fine else 0)
 
 
-def _by_member(function: Any, orders: tuple[int, int], *members: Any) -> tuple[Array, Array]:
-    """`function(order, *member)` for the first member at the first order, and for the others at the second."""
-    first, rest = (jax.tree.map(lambda a, part=part: a[part], members) for part in (0, slice(1, None)))
-    return function(orders[0], *first), jax.lax.map(lambda member: function(orders[1], *member), rest)
+def _frames(placement: Array) -> tuple[Frame, Frame]:
+    """The solution's frame, and those of its two checks, from the rows of `placement.legendre`."""
+    return Frame(*placement[:4]), Frame(*placement[np.array([(0, 0), (1, 1), (2, 4), (3, 5)])])
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@functools.partial(jax.jit, static_argnames="orders")
 @jax.default_matmul_precision("highest")
-def _projections(problem: Problem, frames: Frame, kinks: Any, order: int, lower_order: int, rough: bool) -> Array:
-    """The observable in each frame at the full order. A lower order is a corner of it."""
-    nodes = _nodes(order, problem.dim, True)
-    return jax.lax.map(lambda frame: box.project(problem, box.grid(frame, order, nodes, kinks)), frames)
+def _projections(observable: Program, placement: Array, kinks: Any, orders: tuple[int, int]) -> tuple[Array, Array]:
+    def project(order: int, frame: Frame) -> Array:
+        return box.project(observable, box.grid(frame, placement[6:8], order, _nodes(order, len(kinks), True), kinks))
+
+    first, rest = _frames(placement)
+    return project(orders[0], first), jax.lax.map(functools.partial(project, orders[1]), rest)
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))
+@functools.partial(jax.jit, static_argnames=("orders", "dense"))
 @jax.default_matmul_precision("highest")
 def _box_solve(
     problem: Problem,
-    v: Array,
-    frames: Frame,
-    turns: Array,
+    v: tuple[Array, Array],
+    placement: Array,
     pace: Array | None,
     kinks: Any,
-    order: int,
-    lower_order: int,
+    orders: tuple[int, int],
     dense: bool,
-    rough: bool,
 ) -> Expansions:
+    (order, lower_order), (first, rest), turns = orders, _frames(placement), placement[8, 0]
     dim, finite = problem.dim, np.array(problem.finite)
     spans, late = jnp.where(finite, problem.times - problem.t0, 0), jnp.asarray(~finite)
     factorised = dense and dim > 1 and pace is None
@@ -257,8 +242,7 @@ def _box_solve(
         )
 
     def solve(n: int, frame: Frame, v: Array) -> Array:
-        v = v.reshape(-1, *[order + 1] * dim)[(slice(None), *[slice(n + 1)] * dim)].reshape(len(v), -1)
-        axes = box.grid(frame, n, _nodes(n, dim, dim == 1 and pace is None), kinks)
+        axes = box.grid(frame, placement[6:8], n, _nodes(n, dim, dim == 1 and pace is None), kinks)
         fields = lambda t: box.fields(problem, t, frame, axes)
         operator = lambda t: functools.partial(box.apply, axes, fields(t))
         if pace is not None:
@@ -276,8 +260,7 @@ def _box_solve(
             solved = integrate.squaring(matrix, v, spans)
         return solved if finite.all() else jnp.where(finite[:, None, None], solved, integrate.averaged(matrix, v))
 
-    main, checks = _by_member(solve, (order, lower_order), frames, v)
-    first, rest = (jax.tree.map(lambda a, part=part: a[part], frames) for part in (0, slice(1, None)))
+    main, checks = solve(order, first, v[0]), jax.lax.map(lambda member: solve(lower_order, *member), (rest, v[1]))
     lattice, smaller = Lattice(dim, order, "axis"), Lattice(dim, lower_order, "axis")
     return Expansions(
         Series(_settled(main, late).reshape(-1, lattice.size), first, "legendre", lattice),

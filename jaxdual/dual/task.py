@@ -125,9 +125,7 @@ class Task:
         if in_box:
             problem = dataclasses.replace(self.problem, region=self.region)
             kinks = reading.kinks(problem.dim)
-            expansions = by_forward_mode(
-                lambda a: solve.in_box(a[0], plan, *a[1:], reading.rough), (problem, where, kinks)
-            )
+            expansions = by_forward_mode(lambda a: solve.in_box(a[0], plan, *a[1:]), (problem, where, kinks))
         elif is_traced(self.problem, where):
             problem = dataclasses.replace(self.problem, region=self.region)
             expansions = by_forward_mode(lambda a: solve.on_lattice(a[0], plan, a[1]), (problem, where))

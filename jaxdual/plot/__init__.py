@@ -1,1 +1,7 @@
 """Pictures of results. Each function takes an optional `ax` and returns the axes that it drew on."""
+
+from .functions import curve, heatmap, radial_error
+from .residuals import residuals
+from .search import convergence
+
+__all__ = ["convergence", "curve", "heatmap", "radial_error", "residuals"]
