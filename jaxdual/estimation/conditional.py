@@ -58,6 +58,9 @@ class Dual(Law):
         sde = sde._with(drift=_pinned(sde.drift, self.pins[0]), diffusion=_pinned(sde.diffusion, self.pins[1]))
         plan = self.plan and dataclasses.replace(self.plan, placement=self.placement)
         region = dict(center=self.center, radius=self.radius)
+        if plan and plan.basis == "hermite" and self.placement is not None:
+            # Errors are also sampled toward the region's rim, which one outlier would push beyond the expansion.
+            region = dict(center=self.placement[0], radius=self.placement[1])
         return moments(sde, t, t0=t0, rtol=rtol, plan=plan, local=True, **region, **wishes)
 
     def times(self, data: Transitions) -> tuple[Any, Any]:

@@ -20,6 +20,7 @@ from .status import Status
 BUDGET = (0.7 * MOST_SHIFT) ** 2  # for the kept transitions' squared errors, with room for the parameters to move
 TOLERATED, MOST_OMITTED = 0.02, 0.5  # shares left out: without a warning, and at all
 _ROUNDS = 4
+_FAR = 5  # standard errors: after so long a move, other transitions may be the accurate ones
 
 
 @eqx.filter_jit
@@ -38,22 +39,23 @@ def within(errors: Any, budget: Any, xp: Any = jnp) -> Any:
 
 @eqx.filter_jit
 def fit_where_accurate(problem: Problem, law: Dual, start: Array) -> Outcome:
-    """Choose the transitions and fit to them. If any were left out, choose again at the result."""
+    """Choose the transitions and fit to them. If the fit moves far, choose again at the result."""
     if closes(law.plan):
         return fit(problem, law, start)
     data = problem.data
 
-    def refit(state: tuple[Array, Outcome]) -> tuple[Array, Outcome]:
-        vector = state[1].vector
-        kept = data.valid & within(series_errors(problem, law, vector, law.solve(problem.model(vector))), BUDGET)
-        outcome = fit(dataclasses.replace(problem, data=data.keeping(kept)), law, vector)
+    def refit(state: tuple[Array, Array, Outcome]) -> tuple[Array, Array, Outcome]:
+        rounds, _, before = state
+        errors = series_errors(problem, law, before.vector, law.solve(problem.model(before.vector)))
+        kept = data.valid & within(errors, BUDGET)
+        outcome = fit(dataclasses.replace(problem, data=data.keeping(kept)), law, before.vector)
         status = jnp.where(kept.sum() < (1 - MOST_OMITTED) * data.count, int(Status.INACCURATE), outcome.status)
-        return state[0] + 1, dataclasses.replace(outcome, status=status, steps=state[1].steps + outcome.steps)
-
-    def unsettled(state: tuple[Array, Outcome]) -> Array:
-        rounds, outcome = state
-        trimmed = outcome.used.sum() < data.count
-        return (rounds < _ROUNDS) & ((outcome.status == int(Status.INACCURATE)) | (trimmed & (rounds < 2)))
+        far = jnp.any(jnp.abs(outcome.vector - before.vector) > _FAR * jnp.sqrt(jnp.diag(outcome.covariance)))
+        again = (status == int(Status.INACCURATE)) & jnp.any(outcome.vector != before.vector)
+        again |= far & (kept.sum() < data.count)
+        outcome = dataclasses.replace(outcome, status=status, steps=before.steps + outcome.steps)
+        return rounds + 1, again & (rounds + 1 < _ROUNDS), outcome
 
     blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), eqx.filter_eval_shape(fit, problem, law, start))
-    return jax.lax.while_loop(unsettled, refit, (jnp.int32(0), dataclasses.replace(blank, vector=start)))[1]
+    state = jnp.int32(0), jnp.array(True), dataclasses.replace(blank, vector=start)
+    return jax.lax.while_loop(lambda state: state[1], refit, state)[2]
