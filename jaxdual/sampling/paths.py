@@ -1,0 +1,119 @@
+"""Sample paths."""
+
+import math
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arguments import as_count
+from ..errors import is_traced, nan_unless
+from ..sde import SDE
+from .grid import Grid, as_times, make_grid
+from .noise import seed_of
+from .stepper import EULER, Scheme, as_starts, check_streams, chunk_size, in_domain, integrate
+
+MAX_VALUES = 2 * 10**9
+
+
+def simulate(
+    sde: SDE,
+    x0: Any,
+    ts: Any,
+    *,
+    key: Array,
+    dt: Any,
+    paths: int | None = None,
+    shared: bool = False,
+    solver: Any = None,
+) -> Array:
+    """Paths of the model from `x0` at time `ts[0]`, saved at the times `ts`.
+
+    The default is Euler–Maruyama, X ← X + a(t, X) h + B(t, X) √h Z with the Itô drift a, of weak order 1 and strong
+    order ½. Each interval of `ts` is cut into equal steps h ≤ `dt`. Paths stay in the model's domain. The noise
+    depends only on the key and on the numbers of the path and the step, so one key drives any parameters alike.
+
+    Args:
+        x0: one point `(dim,)`, or a batch `(..., dim)`.
+        ts: increasing times, which need not be evenly spaced.
+        dt: the longest step. Check it by halving it.
+        paths: how many paths leave each starting point. `None` gives one, and leaves that axis out.
+        shared: drive every starting point with the same Wiener paths.
+        solver: a diffrax solver to use in place of Euler–Maruyama. The drift is converted to its calculus.
+
+    Returns:
+        Shape `(..., paths, len(ts), dim)`, with `x0` at the first time. A path that blows up is NaN from there on.
+
+    Warns:
+        RuntimeWarning: with the number of paths that blew up. Under `jit` or `vmap` there is only the NaN.
+
+    Example:
+        >>> sde = jd.models.ornstein_uhlenbeck()
+        >>> jd.simulate(sde, 1.0, [0.0, 0.5, 2.0], key=jax.random.key(0), paths=100, dt=0.01).shape
+        (100, 3, 1)
+    """
+    sde, scheme, seed = staged(sde), as_scheme(solver), seed_of(key)
+    starts, times, count = as_starts(sde, x0), as_times(ts), 1 if paths is None else as_count(paths, "paths")
+    if (values := starts.size * count * len(times)) > MAX_VALUES:
+        raise ValueError(
+            f"The paths would hold {values:.3g} numbers, and the limit is 2e9: jd.monte_carlo stores none."
+        )
+    check_streams(starts.size // sde.dim * count)
+    grid = make_grid(times, dt, fixed=is_traced(sde, starts, seed))
+    shape = (*starts.shape[:-1], *([] if paths is None else [count]))
+    states, failed = _simulate(sde, scheme, grid, seed, starts, np.asarray(bool(shared)), shape)
+    if not is_traced(failed) and failed:
+        warnings.warn(blow_up_message(int(failed), math.prod(shape)) + " They hold NaN.", RuntimeWarning, stacklevel=2)
+    return states
+
+
+def staged(sde: Any) -> SDE:
+    """The model in the form that `jit` is keyed on."""
+    if not isinstance(sde, SDE):
+        raise TypeError(f"`sde` must be a jd.SDE, got {sde!r:.80}.")
+    return sde.staged()
+
+
+def as_scheme(solver: Any) -> Scheme:
+    """Euler–Maruyama, or a diffrax solver."""
+    if solver is None:
+        return EULER
+    from .solvers import diffrax_scheme  # Importing diffrax takes longer than most simulations.
+
+    return diffrax_scheme(solver)
+
+
+def blow_up_message(failed: int, count: int) -> str:
+    """What happened, and what to try."""
+    return (
+        f"{failed} of {count} paths blew up. Try a smaller `dt`; if that does not help, the model explodes, or is "
+        "undefined somewhere that paths reach and needs a `domain`."
+    )
+
+
+@eqx.filter_jit
+def _simulate(
+    sde: SDE, scheme: Scheme, grid: Grid, seed: Array, starts: Array, shared: Array, shape: tuple[int, ...]
+) -> tuple[Array, Array]:
+    starts, total, saves = starts.reshape(-1, sde.dim), math.prod(shape), len(grid.times)
+    count, size = total // len(starts), min(chunk_size(total, sde.dim, saves), total)
+
+    def fill(chunk: Array, states: Array) -> Array:
+        first = jnp.minimum(
+            jnp.asarray(chunk, jnp.int32) * size, total - size
+        )  # The last chunk overlaps its neighbour.
+        numbers = first + jnp.arange(size, dtype=jnp.int32)
+        points = starts[numbers // count]
+        rows = points[:, None]
+        if saves > 1:
+            later, _ = integrate(sde, scheme, grid, seed, points, jnp.where(shared, numbers % count, numbers))
+            rows = jnp.concatenate([rows, later], 1)
+        rows = nan_unless(grid.ok & sde.valid() & in_domain(sde, points)[:, None, None], rows)
+        return jax.lax.dynamic_update_slice_in_dim(states, rows, first, 0)
+
+    states = jax.lax.fori_loop(0, -(-total // size), fill, jnp.zeros((total, saves, sde.dim), starts.dtype))
+    return states.reshape(*shape, saves, sde.dim), jnp.isnan(states[:, -1]).any(-1).sum()

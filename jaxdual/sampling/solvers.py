@@ -1,0 +1,91 @@
+"""Any diffrax solver as the stepper's scheme, so that it gets the same noise, faces and streaming."""
+
+import dataclasses
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax
+from jax import Array
+
+from ..sde import SDE
+from .stepper import Scheme, split
+
+# The variances of a step's increment W and of its Lévy areas H and K, over the step's length. They are independent.
+_VARIANCES = {"W": 1.0, "H": 1 / 12, "K": 1 / 720}
+_INCREMENTS = diffrax.BrownianIncrement, diffrax.SpaceTimeLevyArea, diffrax.SpaceTimeTimeLevyArea
+
+
+def diffrax_scheme(solver: Any) -> Scheme:
+    """The scheme that takes fixed steps with `solver`."""
+    if not isinstance(solver, diffrax.AbstractSolver):
+        raise TypeError(f"`solver` must be a diffrax solver, such as diffrax.Heun(), got {solver!r:.80}.")
+    if isinstance(solver, diffrax.AbstractWrappedSolver):
+        raise TypeError(f"Steps have the fixed length `dt`, so pass the solver that {type(solver).__name__} wraps.")
+    if isinstance(solver, diffrax.SemiImplicitEuler | diffrax.AbstractFosterLangevinSRK):
+        raise TypeError(f"{type(solver).__name__} needs a state in two parts, and can't step a general SDE.")
+    if isinstance(solver, diffrax.AbstractImplicitSolver) and not isinstance(solver.root_finder.rtol, float | int):
+        raise ValueError(
+            "With fixed steps an implicit `solver` needs root_finder=diffrax.VeryChord(rtol=..., atol=...)."
+        )
+    needed = getattr(solver, "minimal_levy_area", diffrax.AbstractBrownianIncrement)
+    draws = next(i for i, kind in enumerate(_INCREMENTS, 1) if issubclass(kind, needed))
+    return Scheme(_Step(solver, draws), draws)
+
+
+class _Drawn(diffrax.AbstractBrownianPath):
+    """The Wiener path over one step, already drawn."""
+
+    increment: Any
+    levy_area: type = eqx.field(static=True)  # type: ignore[assignment]
+    t0: float = eqx.field(static=True, default=-jnp.inf)  # type: ignore[assignment]
+    t1: float = eqx.field(static=True, default=jnp.inf)  # type: ignore[assignment]
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
+        return self.increment if use_levy else self.increment.W
+
+
+class _Step(eqx.Module):
+    solver: Any
+    draws: int
+
+    def __call__(self, sde: SDE, t: Array, h: Array, x: Array, normals: Array) -> Any:
+        weight = self._evaluation_point(x.dtype)
+        as_stratonovich = sde._with(calculus="stratonovich")
+
+        def drift(t: Array, x: Array, _: Any) -> Array:
+            correction = as_stratonovich.ito_drift_at(t, x) - sde.drift_at(t, x)  # ½ B ∂B
+            return sde.ito_drift_at(t, x) - 2 * weight * correction
+
+        def noise(t: Array, x: Array, _: Any) -> Any:
+            value = sde.noise_at(t, x)
+            return lineax.DiagonalLinearOperator(value) if value.ndim == 1 else value
+
+        length = jnp.where(h > 0, h, 1e-6 * (1 + jnp.abs(t)))  # Solvers divide by it.
+        moved = self._advance(drift, noise, t, length, x, normals.reshape(self.draws, -1))
+        return split(jnp.where(h > 0, moved - x, 0))
+
+    def _advance(self, drift: Any, noise: Any, t: Any, h: Any, x: Array, normals: Array) -> Array:
+        kind = _INCREMENTS[self.draws - 1]
+        names = [field.name for field in dataclasses.fields(kind) if field.name != "dt"]
+        parts = {name: jnp.sqrt(h * _VARIANCES[name]) * row for name, row in zip(names, normals, strict=True)}
+        path = _Drawn(kind(dt=h, **parts), kind)
+        terms: Any = diffrax.MultiTerm(diffrax.ODETerm(drift), diffrax.ControlTerm(noise, path))
+        memory = self.solver.init(terms, t, t + h, x, None)
+        moved, *_, result = self.solver.step(terms, t, t + h, x, None, memory, False)
+        return jnp.where(result == diffrax.RESULTS.successful, moved, jnp.nan)
+
+    def _evaluation_point(self, dtype: Any) -> Any:
+        """Where in a step the solver takes the noise: 0 is Itô's calculus, ½ Stratonovich's and 1 the backward one.
+
+        A solver that does not say is tried on dY = Y dW, where a step multiplies by 1 + W + (that point) W² + ….
+        """
+        if isinstance(self.solver, diffrax.AbstractItoSolver):
+            return 0.0
+        if isinstance(self.solver, diffrax.AbstractStratonovichSolver):
+            return 0.5
+        one, drift, noise = jnp.ones(1, dtype), lambda t, y, _: 0 * y, lambda t, y, _: y[:, None]
+        factor = lambda w: self._advance(drift, noise, 0 * one[0], one[0], one, jnp.full((self.draws, 1), w))[0]
+        return jnp.round((jax.vmap(factor)(jnp.array([0.1, -0.1], dtype)).sum() - 2) / 0.1**2) / 2
