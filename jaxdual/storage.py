@@ -44,8 +44,6 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"`save` takes the path first and then the result, but `path` is a {type(path).__name__}.")
-    if is_traced(result):
-        raise TypeError("`result` is traced: call `save` outside `jit` and `vmap`.")
     arrays: dict[str, Any] = {}
     header = {"format": FORMAT, "result": _encode(result, "result", arrays)}
     arrays[_HEADER] = np.frombuffer(json.dumps(header).encode(), np.uint8)
@@ -85,6 +83,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 def _encode(item: Any, where: str, arrays: dict[str, Any]) -> Any:
     """`item` as JSON. Its arrays go into `arrays`, each named for its place in the result."""
     if eqx.is_array(item):
+        if is_traced(item):
+            raise TypeError(f"Can't save {where}, which is traced: call `save` outside `jit` and `vmap`.")
         is_key = isinstance(item, jax.Array) and jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key)
         if is_key or np.asarray(item).dtype.kind not in "biufcU":
             raise TypeError(f"Can't save {where}, an array of dtype {item.dtype}.")

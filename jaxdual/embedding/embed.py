@@ -62,7 +62,7 @@ def embed(
         solves: how many parameter values are fitted (8, 36, or 24 for each parameter). As many again check the fit.
         method: "orthogonal", or "taylor" for one sigmoid layer without output bias, started from U[−1, 1).
         order: the N of equation (18), for "taylor".
-        focus: the weight is 1/(1 + focus·ρ²)², with ρ = 1 on the rim. The default is 25, or 0 if an error is wanted.
+        focus: the weight is 1/(1 + focus·ρ²)², with ρ = 1 on the rim. The default is 20, or 0 if an error is wanted.
         optimiser: "lm" (Levenberg–Marquardt), "adam", or any optax optimiser.
         starts: how many run side by side; the lowest cost is kept. The default is 4, or 1 above 64 hidden weights.
         steps: the most for each start. The default is 150 for "lm", 300 above 64 hidden weights, and 3,000 for optax.
@@ -95,9 +95,9 @@ def embed(
         None if value is None else as_count(value, name)
         for name, value in dict(starts=starts, steps=steps, nodes=nodes).items()
     )
-    focus = float(non_negative(25 * (not wants_error) if focus is None else focus, "focus"))
+    focus = float(non_negative(20 * (not wants_error) if focus is None else focus, "focus"))
     eps = np.finfo(real_dtype()).eps
-    ridge = non_negative((eps if method == "taylor" else max(3e-7, 30 * eps)) if ridge is None else ridge, "ridge")
+    ridge = non_negative((eps if method == "taylor" else max(2e-7, 30 * eps)) if ridge is None else ridge, "ridge")
 
     target = Target(u, ranges, solves)
     taylor = Taylor.of(target.expansions, int(order)) if method == "taylor" else None

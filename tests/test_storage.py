@@ -1,0 +1,132 @@
+"""Run this file to write the format-1 fixture. A change that breaks the fixture needs a new format number."""
+
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdual as jd
+
+FIXTURE = Path(__file__).with_name("data") / "format_1.npz"
+KEY, XS = jax.random.key(0), np.linspace(-1, 1, 9)
+SECOND_MOMENT = (XS / np.e) ** 2 + (1 - np.exp(-2)) / 2
+TIMES = np.linspace(0, 1, 11)
+SERIES = np.exp(-1.5 * TIMES)[:, None]
+ANSWERS = {
+    "u": (lambda u: u(XS), SECOND_MOMENT, 1e-5),
+    "fit": (lambda fit: fit.network(XS), SECOND_MOMENT, 1e-4),
+    "moments": (lambda moments: moments(XS)[0], XS / np.e, 1e-5),
+    "estimator": (lambda estimator: estimator(SERIES).params["kappa"], 1.5, 0.1),
+}
+
+
+def results():
+    sde = jd.models.ornstein_uhlenbeck()
+    u = jd.expectation(sde, lambda x: x[0] ** 2, 1.0)
+    return {"u": u, "moments": jd.moments(sde, 1.0), "fit": jd.embed(u, 4, key=KEY)}
+
+
+def write_fixture():
+    sde = jd.models.ornstein_uhlenbeck(sigma=0.05)
+    estimator = jd.train_estimator(sde, {"kappa": (1.0, 2.0)}, 1.0, TIMES, key=KEY)
+    FIXTURE.parent.mkdir(exist_ok=True)
+    jd.save(FIXTURE, results() | {"estimator": estimator})
+
+
+def rewrite(source, path, change):
+    with np.load(source) as archive:
+        arrays = dict(archive)
+    arrays["jaxdual"] = np.frombuffer(change(arrays["jaxdual"].tobytes().decode()).encode(), np.uint8)
+    np.savez(path, **arrays)
+
+
+def test_a_round_trip_keeps_everything_and_needs_no_new_compilation(tmp_path, compilations):
+    saved = results() | {1: [None, (np.arange(3), np.float64(2), "text", np.inf, True)]}
+    jd.save(tmp_path / "any name", saved)
+    loaded = jd.load(str(tmp_path / "any name"))
+    assert os.listdir(tmp_path) == ["any name"] and list(loaded) == list(saved)
+    for name in saved:
+        assert jax.tree.structure(loaded[name]) == jax.tree.structure(saved[name])
+        jax.tree.map(np.testing.assert_array_equal, loaded[name], saved[name])
+    assert loaded["u"].plan == saved["u"].plan and repr(loaded["fit"]) == repr(saved["fit"])
+    expected = saved["u"](XS), saved["fit"].network(XS)
+    with compilations() as names:
+        np.testing.assert_array_equal((loaded["u"](XS), loaded["fit"].network(XS)), expected)
+    assert not names
+
+
+@pytest.mark.parametrize("x64", [True, False])
+def test_format_1_still_loads(x64, tmp_path):
+    with jax.enable_x64(x64):
+        jd.save(tmp_path / "again.npz", jd.load(FIXTURE))
+        loaded = jd.load(tmp_path / "again.npz")
+        assert {"u", "fit", "moments"} <= set(loaded)
+        for name, result in loaded.items():
+            ask, answer, atol = ANSWERS[name]
+            np.testing.assert_allclose(np.ravel(ask(result)), answer, atol=atol)
+
+
+def test_numpy_alone_reads_the_weights():
+    with np.load(FIXTURE) as archive:
+        assert archive["result.fit.network.weights.0"].shape == (4, 1)
+        assert json.loads(archive["jaxdual"].tobytes())["format"] == 1
+
+
+def test_a_damaged_file_is_refused_or_loads_unchanged(tmp_path):
+    path, network = tmp_path / "network.npz", jd.load(FIXTURE)["fit"].network
+    jd.save(path, network)
+    whole, refused = path.read_bytes(), 0
+    flipped = [whole[:i] + bytes([whole[i] ^ 0x55]) + whole[i + 1 :] for i in range(0, len(whole), 3)]
+    for content in [b"", b"text", whole[:100], whole[:-30], *flipped]:
+        path.write_bytes(content)
+        try:
+            loaded = jd.load(path)
+        except ValueError as error:
+            assert "is damaged" in str(error)
+            refused += 1
+        else:  # dates and the like, which no checksum covers
+            jax.tree.map(np.testing.assert_array_equal, loaded, network)
+    assert refused > len(flipped) / 2
+
+
+def test_other_files_are_refused(tmp_path):
+    path = tmp_path / "other.npz"
+    rewrite(FIXTURE, path, lambda header: header.replace('"format": 1', '"format": 2'))
+    with pytest.raises(ValueError, match="format 2.*upgrade"):
+        jd.load(path)
+    rewrite(FIXTURE, path, lambda text: text.replace('"jaxdual.embedding.network", "Fit"', '"pathlib", "Path"'))
+    with pytest.raises(ValueError, match="pathlib.Path that this version does not know"):
+        jd.load(path)
+    np.savez(path, x=np.ones(3))
+    with pytest.raises(ValueError, match="not a file from `jd.save`"):
+        jd.load(path)
+    with pytest.raises(FileNotFoundError):
+        jd.load(tmp_path / "missing.npz")
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "result.npz"
+    jd.save(path, "old")
+    with pytest.raises(TypeError, match="result.1, a SDE"):
+        jd.save(path, [1, jd.models.cir()])
+    with pytest.raises(TypeError, match="outside `jit`"):
+        jax.make_jaxpr(lambda x: jd.save(path, x))(1.0)
+    with pytest.raises(TypeError, match="path first"):
+        jd.save({}, path)
+
+    def disk_full(descriptor):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError, match="no space"):
+        jd.save(path, "new")
+    assert os.listdir(tmp_path) == ["result.npz"] and zipfile.is_zipfile(path) and jd.load(path) == "old"
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    write_fixture()
