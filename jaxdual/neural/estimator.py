@@ -1,0 +1,117 @@
+"""A trained estimator and its answers."""
+
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..arguments import as_points
+from ..errors import is_traced, nan_unless
+from ..training import History
+from .features import Scaling, Summary, Values
+from .network import CutNormal, Perceptron, logistic_output
+
+
+class Posterior(eqx.Module):
+    """For each series: `params`, the `lower` and `upper` ends of their intervals, and `ok`.
+
+    The first three are dicts by name. `ok` is false for a series unlike any in training, whose answer means little.
+    """
+
+    params: dict[str, Array]
+    lower: dict[str, Array]
+    upper: dict[str, Array]
+    ok: Array
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.ok):
+            return f"Posterior({', '.join(self.params)}; series of shape {np.shape(self.ok)})"
+        show = lambda value: np.array2string(np.asarray(value), precision=4)
+        lines = [f"{k} = {show(v)} in [{show(self.lower[k])}, {show(self.upper[k])}]" for k, v in self.params.items()]
+        return f"Posterior({'; '.join(lines)}{'' if self.ok else '; unlike the training paths'})"
+
+
+class Estimator(eqx.Module):
+    """A map from paths to parameters, made by `train_estimator`. `history` holds the losses by epoch."""
+
+    prior: dict[str, tuple[Array, Array]]
+    ts: Array
+    summary: Summary | Values
+    scaling: Scaling
+    network: Perceptron
+    unit: Array  # The error of a linear fit, or for the paper's network its own.
+    ranks: Array  # Quantiles of the predicted cdf at the true parameters, on held-out paths: the calibration.
+    reach: Array  # The longest scaled feature vector that counts as familiar.
+    box: Array  # The lowest and highest states that count as familiar.
+    history: History
+
+    def __call__(self, xs: Any, level: float = 0.9) -> Posterior:
+        """Estimates and central intervals of probability `level` for paths `(..., len(ts), dim)` observed at `ts`.
+
+        Raises:
+            ValueError: for paths of the wrong shape, or with NaN. Traced NaN gives NaN, with `ok` false.
+
+        Warns:
+            RuntimeWarning: if a series is unlike the training paths.
+        """
+        paths, shape = as_points(xs, self.box.shape[1], "xs"), (len(self.ts), self.box.shape[1])
+        if paths.shape[-2:] != shape or not paths.size:
+            raise ValueError(
+                f"`xs` must have shape (..., {shape[0]}, {shape[1]}), the length trained on; got {paths.shape}."
+            )
+        if not is_traced(level) and not 0 < level < 1:
+            raise ValueError(f"`level` must lie between 0 and 1, got {level}.")
+        answer = _answer(self, paths, level if is_traced(level) else np.asarray(level, np.float32))
+        if not is_traced(answer) and (odd := np.sum(~np.asarray(answer.ok))):
+            message = f"{odd} of {answer.ok.size} series are unlike the training paths, and have `ok` false."
+            warnings.warn(f"{message} Check the units, the start and the prior.", RuntimeWarning, stacklevel=2)
+        return answer
+
+    def predict(self, inputs: Array) -> tuple[Array, CutNormal]:
+        """From scaled features, the estimate and the uncalibrated distribution, with the prior range as [−1, 1]."""
+        if isinstance(self.summary, Values):
+            value = jnp.clip(logistic_output(self.network(inputs)), -1, 1)
+            return value, CutNormal(value, self.unit + 0 * value)
+        law = CutNormal.from_outputs(self.network(inputs), self.unit)
+        return law.mean(), law
+
+    def __repr__(self) -> str:
+        ranges = ", ".join(f"{name} in [{low}, {high}]" for name, (low, high) in self.prior.items())
+        return f"Estimator({ranges}; paths of {len(self.ts)} times; kept epoch {self.history.best_epoch})"
+
+
+def from_unit(prior: dict[str, Any], values: Any) -> dict[str, Any]:
+    """Named parameters from `(..., count)` values in [−1, 1]."""
+    named, first = {}, 0
+    for name, (low, high) in sorted(prior.items()):
+        part = values[..., first : first + low.size].reshape((*values.shape[:-1], *low.shape)).astype(low.dtype)
+        named[name], first = (low + (high - low) * (part + 1) / 2).clip(low, high), first + low.size
+    return named
+
+
+@eqx.filter_jit
+def _answer(estimator: Estimator, paths: Array, level: Array) -> Posterior:
+    batch, paths = paths.shape[:-2], paths.reshape(-1, *paths.shape[-2:])
+    knots = jnp.linspace(0, 1, len(estimator.ranks), dtype=jnp.float32)
+    shares = jax.vmap(jnp.interp, (None, None, 1), 1)(jnp.stack([1 - level, 1 + level]) / 2, knots, estimator.ranks)
+    size = min(len(paths), max(1, 2**17 // paths[0].size))  # Chunks that stay in cache.
+
+    def fill(chunk: Array, answers: Array) -> Array:
+        first = jnp.minimum(chunk * size, len(paths) - size)
+        rows = jax.lax.dynamic_slice_in_dim(paths, first, size)
+        inputs = estimator.scaling(estimator.summary(rows))
+        value, law = estimator.predict(inputs)
+        ok = jnp.linalg.norm(inputs, axis=-1) <= estimator.reach
+        ok &= ((rows >= estimator.box[0]) & (rows <= estimator.box[1])).all((1, 2))
+        parts = jnp.stack([value, *law.quantile(shares[:, None]), jnp.broadcast_to(ok[:, None], value.shape)], 1)
+        parts = nan_unless(jnp.isfinite(inputs).all(-1)[:, None, None], parts).astype(jnp.float32)
+        return jax.lax.dynamic_update_slice_in_dim(answers, parts, first, 0)
+
+    answers = jnp.zeros((len(paths), 4, len(estimator.unit)), jnp.float32)
+    answers = jax.lax.fori_loop(0, -(-len(paths) // size), fill, answers).reshape(*batch, 4, -1)
+    value, lower, upper = (from_unit(estimator.prior, answers[..., i, :]) for i in range(3))
+    return Posterior(value, lower, upper, answers[..., 3, 0] == 1)

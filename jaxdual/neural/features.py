@@ -1,0 +1,86 @@
+"""What the network sees of a path.
+
+The Euler log-likelihood is a sum over time of g(t, X) ΔX, h(t, X) ΔX ΔXᵀ and k(t, X) Δt. Expanding g, h and k in a few
+basis functions gives averages that are nearly sufficient for any model, and whose number does not grow with the path.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class Summary(eqx.Module):
+    """Time averages of basis functions times powers of the scaled increments. Positive axes are read as logarithms."""
+
+    times: Array
+    logged: Array
+    center: Array
+    spread: Array
+    pace: Array
+
+    @classmethod
+    def fit(cls, times: Any, paths: Any) -> "Summary":
+        """The scales of some training paths."""
+        logged = paths.min((0, 1)) > 1e-4 * np.median(np.abs(paths), (0, 1))
+        values = np.where(logged, np.log(np.where(logged, paths, 1)), paths)
+        pace = np.sqrt(np.mean(np.diff(values, axis=1) ** 2 / np.diff(times)[:, None], (0, 1)))
+        spread, pace = (np.where(scale > 0, scale, 1) for scale in (values.std((0, 1)), pace))
+        return cls(times, logged, values.mean((0, 1)), spread, pace)
+
+    def __call__(self, paths: Array) -> Array:
+        """Float32 features `(series, features)` of paths `(series, n, dim)`."""
+        floor, dim = jnp.exp(jnp.where(self.logged, self.center - 30 * self.spread, 0)), paths.shape[-1]
+        values = jnp.where(self.logged, jnp.log(jnp.maximum(paths, floor)), paths)
+        gaps = jnp.diff(self.times)
+        states = ((values - self.center) / self.spread).astype(jnp.float32)
+        steps = (jnp.diff(values, axis=1) / (self.pace * jnp.sqrt(gaps)[:, None])).astype(jnp.float32)
+        weights = jnp.sqrt(gaps / gaps.mean()).astype(jnp.float32)
+        clock = (2 * (self.times[:-1] - self.times[0]) / gaps.sum() - 1).astype(jnp.float32)
+        z = [4 * (s := states[:, :-1, i] / 4) * (1 + s * s) ** -0.5 for i in range(dim)]  # Bounded, so powers are tame.
+        u, columns = [steps[..., i] for i in range(dim)], []
+        for i in range(dim):
+            others = [j for j in range(dim) if j != i and (dim <= 4 or (j - i) % dim in (1, dim - 1))]
+            basis = [1.0, z[i], z[i] ** 2, z[i] ** 3, clock]
+            basis += [term for j in others for term in (z[j], z[j] ** 2, z[i] * z[j], z[i] * z[j] ** 2)]
+            power = jnp.mean(u[i] ** 2, 1) + 1e-12
+            columns += [jnp.log(power), states[:, 0, i], states[:, -1, i]]
+            columns += [jnp.mean(g * weights * u[i], 1) for g in basis]
+            columns += [jnp.mean(g * u[i] ** 2, 1) / power for g in basis[1:]]
+            columns += [jnp.mean(g * weights**2, 1) for g in basis[1:4] + basis[5:]]
+            columns += [jnp.mean(u[i] * u[j], 1) for j in others if j > i]
+        return jnp.stack(columns, -1)
+
+
+class Values(eqx.Module):
+    """The input of Xie et al.: the path's values after the start."""
+
+    def __call__(self, paths: Array) -> Array:
+        return paths[:, 1:].reshape(len(paths), -1).astype(jnp.float32)
+
+
+class Scaling(eqx.Module):
+    """An affine map of the features."""
+
+    center: Array
+    matrix: Array
+
+    @classmethod
+    def whiten(cls, features: Any) -> "Scaling":
+        """To uncorrelated features of variance 1. Directions that hardly vary are damped, not blown up."""
+        center, spread = features.mean(0, np.float64), features.std(0, np.float64)
+        spread = np.where(spread > 1e-6 * (1 + np.abs(center)), spread, 1)
+        scaled = (features - center) / spread
+        variances, axes = np.linalg.eigh(scaled.T @ scaled / len(scaled))
+        return cls(center.astype(np.float32), (axes / np.sqrt(variances + 1e-5) / spread[:, None]).astype(np.float32))
+
+    @classmethod
+    def to_unit_range(cls, features: Any) -> "Scaling":
+        """Each feature to [−1, 1]."""
+        low, high = features.min(0), features.max(0)
+        return cls((low + high) / 2, np.diag(2 / np.where(high > low, high - low, 2)))
+
+    def __call__(self, features: Any) -> Any:
+        return (features - self.center) @ self.matrix

@@ -1,0 +1,203 @@
+"""Training an estimator on simulated paths."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from ..arguments import as_count
+from ..errors import AccuracyError, is_traced
+from ..program import trace
+from ..sampling.grid import as_times
+from ..sampling.noise import seed_of
+from ..sampling.paths import staged
+from ..sampling.stepper import as_starts, chunk_size, noise_width
+from ..sde import SDE
+from ..training import train
+from .data import Source, as_prior, check_finite
+from .estimator import Estimator, from_unit
+from .features import Scaling, Summary, Values
+from .network import TRANSFERS, CutNormal, Perceptron, logistic_output
+
+_DEFAULTS: dict[str, tuple[Any, ...]] = {  # hidden, transfer, learning_rate, batch_size, epochs
+    "posterior": ((48, 48), "silu", 4e-3, 256, 16),
+    "paper": ((68,), "logistic", 0.1, 1, 50),
+}
+_MOST_PATHS = 10**7
+
+
+def train_estimator(
+    sde: SDE,
+    prior: dict[str, Any],
+    x0: Any,
+    ts: Any,
+    *,
+    key: Array,
+    method: str = "posterior",
+    paths: int = 40_000,
+    grid: int | None = None,
+    wiener_paths: int = 100,
+    dt: float | None = None,
+    solution: Any = None,
+    hidden: Any = None,
+    transfer: str | None = None,
+    learning_rate: float | None = None,
+    momentum: float = 0.1,
+    batch_size: int | None = None,
+    epochs: int | None = None,
+    patience: int = 10,
+    validation: float = 0.2,
+    progress: bool = False,
+) -> Estimator:
+    """Train a network that maps a path observed at `ts` to the parameters named in `prior`.
+
+    `method="posterior"` feeds time averages of scaled increments to a network that predicts each parameter's
+    posterior, whose mean is the estimate. `method="paper"` is that of Xie et al.: raw values in, logistic units out,
+    squared error, and SGD on one path at a time. Intervals are calibrated on the validation paths.
+
+    Args:
+        prior: `{name: (low, high)}`, independent uniform ranges. Other parameters keep the model's values.
+        x0: the state at `ts[0]`, or a batch of states from which each path draws its own.
+        paths: how many paths to simulate, each with its own parameters and noise.
+        grid: instead of `paths`, cross this many values of each parameter with `wiener_paths` shared Wiener paths.
+        dt: the longest Euler–Maruyama step. By default it is chosen from trial paths.
+        solution: an exact solution `(t, w, x0, params)` in terms of the Wiener process w, to use in place of steps.
+        hidden: the widths of the hidden layers.
+        transfer: "logistic", "linear", "tanh", "sine", "gaussian" or "silu".
+        momentum: of the paper's SGD.
+        patience: stop after this many epochs without a lower validation loss.
+        validation: the share of the paths that is held out.
+
+    Raises:
+        AccuracyError: if paths blow up, or training diverges.
+
+    Example:
+        >>> sde, ts, key = jd.models.ornstein_uhlenbeck(), np.linspace(0, 1, 21), jax.random.key(0)
+        >>> estimator = jd.train_estimator(sde, {"sigma": (0.5, 2.0)}, 0.0, ts, key=key, paths=2000)
+        >>> estimator(jd.simulate(sde, 0.0, ts, key=key, paths=5, dt=0.01)).params["sigma"].shape
+        (5,)
+    """
+    if method not in _DEFAULTS:
+        raise ValueError(f'`method` must be "posterior" or "paper", got {method!r}.')
+    sde, seed, times = staged(sde), seed_of(key), as_times(ts, 2)
+    if is_traced(sde, seed, times, prior, x0):
+        raise TypeError("`train_estimator` can't run under jit or vmap; the estimator that it returns can.")
+    given = hidden, transfer, learning_rate, batch_size, epochs
+    hidden, unit_name, rate, batch, rounds = (
+        d if v is None else v for v, d in zip(given, _DEFAULTS[method], strict=True)
+    )
+    widths = [as_count(width, "hidden") for width in np.atleast_1d(hidden).tolist()]
+    batch, rounds, patience = as_count(batch, "batch_size"), as_count(rounds, "epochs"), as_count(patience, "patience")
+    if unit_name not in TRANSFERS:
+        raise ValueError(f"`transfer` must be one of {list(TRANSFERS)}, got {unit_name!r}.")
+    if not (0 < validation < 1 and rate > 0):
+        raise ValueError(f"`validation` must be in (0, 1) and `learning_rate` above 0, got {validation} and {rate}.")
+    ranges, points, rng = as_prior(sde, prior), as_starts(sde, x0).reshape(-1, sde.dim), np.random.default_rng(seed)
+    targets, streams = _design(rng, sum(low.size for low, _ in ranges.values()), paths, grid, wiener_paths)
+    starts = points[rng.integers(len(points), size=len(targets))]
+    source = _source(sde, times, seed, solution, points[0])
+    summary, features, box = _features(source, from_unit(ranges, targets), starts, streams, dt, method)
+
+    held = int(np.clip(round(validation * len(targets)), 1, len(targets) - 1))
+    scaling = (Scaling.to_unit_range if method == "paper" else Scaling.whiten)(features[held:])
+    inputs, targets = scaling(features), targets.astype(np.float32)
+    data, check = (inputs[held:], targets[held:]), (inputs[:held], targets[:held])
+    if method == "paper":
+        network = Perceptron.random(rng, [inputs.shape[1], *widths, targets.shape[1]], unit_name)
+        loss, optimiser, unit = _squared_error, _sgd(rate, momentum), np.ones(targets.shape[1], np.float32)
+    else:
+        slope = (data[0].T @ data[1] / len(data[0])).astype(np.float32)  # Least squares, as the inputs are white.
+        unit = np.maximum((data[1] - data[0] @ slope).std(0), np.float32(1e-4))
+        sizes = [inputs.shape[1], *widths, 2 * len(unit)]
+        network = Perceptron.random(rng, sizes, unit_name, np.hstack([slope / unit, 0 * slope]))
+        loss, optimiser = _Surprise(unit), _adam(rate, rounds * max(len(data[0]) // batch, 1))  # type: ignore[assignment]
+    options: Any = dict(
+        epochs=rounds, batch_size=batch, key=key, validation=check, patience=patience, progress=progress
+    )
+    result = train(network, loss, optimiser, data, **options)
+    if not result.ok:
+        raise AccuracyError("Training diverged: lower `learning_rate`.")
+    if method == "paper":
+        unit = unit * np.float32(np.sqrt(2 * float(result.loss) / len(unit)) / 0.4)
+    reach = np.asarray(1.5 * np.linalg.norm(inputs, axis=1).max())
+    parts: Any = ranges, times, summary, scaling, result.model, unit, None, reach, box, result.history
+    estimator = Estimator(*parts)
+    ranks = np.quantile(_ranks(estimator, *check), np.linspace(0, 1, 201), axis=0).astype(np.float32)
+    return dataclasses.replace(estimator, ranks=ranks)
+
+
+def _design(rng: Any, count: int, paths: Any, grid: Any, wiener_paths: Any) -> tuple[Any, Any]:
+    """Parameters in [−1, 1] and the number of each one's Wiener path, in random order."""
+    cells = None if grid is None else as_count(grid, "grid", 2) ** count
+    total = as_count(paths, "paths", 10) if cells is None else cells * as_count(wiener_paths, "wiener_paths")
+    if total > _MOST_PATHS:
+        raise ValueError(f"Training would take {total:.3g} paths, and the limit is {_MOST_PATHS:.0e}.")
+    if cells is None:
+        return rng.uniform(-1, 1, (total, count)), np.arange(total, dtype=np.int32)
+    stream, cell = np.divmod(rng.permutation(total), cells)
+    return np.linspace(-1, 1, grid)[np.stack(np.unravel_index(cell, (grid,) * count), 1)], stream.astype(np.int32)
+
+
+def _source(sde: SDE, times: Any, seed: Any, solution: Any, point: Any) -> Source:
+    if solution is None:
+        return Source(sde, times, seed, None, None)
+    wiener = SDE(lambda t, x, p: 0 * x, lambda t, x, p: 1.0, noise_width(sde)).staged()
+    exact = trace(solution, np.asarray(times[0]), np.zeros(wiener.dim, times.dtype), point, sde.params)
+    return Source(sde, times, seed, exact, wiener)
+
+
+def _features(source: Source, params: Any, starts: Any, streams: Any, dt: Any, method: str) -> tuple[Any, Any, Any]:
+    """The summary, the features of all paths, and the box of familiar states. Only one chunk of paths is held."""
+    total, size = len(streams), chunk_size(len(streams), source.sde.dim, len(source.times))
+    chunks = np.resize(np.arange(total), (-(-total // size), size))
+    pick = lambda rows: ({name: value[rows] for name, value in params.items()}, starts[rows], streams[rows])
+    if dt is None:
+        dt = source.choose_step(*pick(chunks[0])) if source.wiener is None else np.diff(source.times).max()
+    summary: Any = Values() if method == "paper" else None
+    features, ends = [], []
+    for rows in chunks:
+        paths = check_finite(source.draw(*pick(rows), dt))
+        summary = Summary.fit(source.times, paths) if summary is None else summary
+        features.append(_summarise(summary, paths))
+        ends.append([(axis.min(), axis.max()) for axis in np.moveaxis(paths, -1, 0)])
+    low, high = np.min(ends, (0, 2)), np.max(ends, (0, 2))
+    return summary, np.concatenate(features)[:total], np.stack([low - (high - low), high + (high - low)])
+
+
+@eqx.filter_jit
+def _summarise(summary: Any, paths: Array) -> Array:
+    return summary(paths)
+
+
+@eqx.filter_jit
+def _ranks(estimator: Estimator, inputs: Array, targets: Array) -> Array:
+    return estimator.predict(inputs)[1].cdf(targets)
+
+
+class _Surprise(eqx.Module):
+    unit: Any
+
+    def __call__(self, network: Perceptron, batch: Any) -> Array:
+        return CutNormal.from_outputs(network(batch[0]), self.unit).surprise(batch[1]).mean()
+
+
+def _squared_error(network: Perceptron, batch: Any) -> Array:
+    """Half the squared error of the logistic outputs themselves, as in classical backpropagation."""
+    return 0.5 * jnp.sum((0.4 * (logistic_output(network(batch[0])) - batch[1])) ** 2, -1).mean()
+
+
+@functools.cache
+def _sgd(rate: float, momentum: float) -> optax.GradientTransformation:
+    return optax.sgd(rate, momentum)
+
+
+@functools.cache
+def _adam(rate: float, steps: int) -> optax.GradientTransformation:
+    return optax.flatten(
+        optax.chain(optax.clip_by_global_norm(1.0), optax.adam(optax.cosine_decay_schedule(rate, steps)))
+    )
