@@ -64,7 +64,7 @@ def test_format_1_still_loads(x64, tmp_path):
     with jax.enable_x64(x64):
         jd.save(tmp_path / "again.npz", jd.load(FIXTURE))
         loaded = jd.load(tmp_path / "again.npz")
-        assert {"u", "fit", "moments"} <= set(loaded)
+        assert set(loaded) == set(ANSWERS)
         for name, result in loaded.items():
             ask, answer, atol = ANSWERS[name]
             np.testing.assert_allclose(np.ravel(ask(result)), answer, atol=atol)
