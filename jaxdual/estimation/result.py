@@ -179,7 +179,7 @@ class Estimate(eqx.Module):
         if found:
             lines.append(f"The model does not fit the data: {'; '.join(found)}. The estimates may be biased.")
         else:
-            lines.append("The residuals show no sign of misfit.")
+            lines.append(f"No test rejects the model, at a level of {diagnostics.LEVEL:.0%} for all together.")
         if self.omitted:
             lines.append(self.omission)
         if self.transitions < 20 * len(self.names):

@@ -15,17 +15,17 @@ import jaxdual as jd
 
 DAY = 1 / 252
 CASES = {  # one guess for both libraries, our method, and pymle's density
-    "cir": (dict(kappa=0.5, theta=0.05, sigma=0.1), "dual", "ExactDensity"),
-    "ckls": (dict(kappa=0.5, theta=0.05, sigma=0.1, gamma=0.75), "euler", "EulerDensity"),
+    "cir": (dict(kappa=0.5, theta=5.0, sigma=0.5), "dual", "ExactDensity"),
+    "ckls": (dict(kappa=0.5, theta=5.0, sigma=0.5, gamma=0.75), "euler", "EulerDensity"),
 }
-PANEL = dict(kappa=1.0, theta=0.06, sigma=0.15), 1 / 12  # the true CIR model and the spacing of the simulated series
+PANEL = dict(kappa=1.0, theta=6.0, sigma=1.5), 1 / 12  # the true CIR model and the spacing of the simulated series
 
 
 def rates():
-    """pymle's 14,802 daily ten-year Treasury yields, as decimals."""
+    """pymle's 14,802 daily ten-year Treasury yields, in percent."""
     from pymle.data.loader import load_10yr_CMrate
 
-    return load_10yr_CMrate()["Rate"].to_numpy() / 100
+    return load_10yr_CMrate()["Rate"].to_numpy()
 
 
 def ours(name, gap, xs, plan=None):
@@ -43,9 +43,9 @@ def pymle(name, gap, xs):
     guess, _, density = CASES[name]
     kappa, theta, sigma, *gamma = guess.values()
     if name == "cir":
-        model, start, bounds = CIR(), [kappa, theta, sigma], [(1e-3, 10), (1e-3, 1), (1e-3, 1)]
+        model, start, bounds = CIR(), [kappa, theta, sigma], [(1e-3, 10), (1e-3, 20), (1e-3, 5)]
     else:  # its drift is a + bX
-        model, start, bounds = CKLS(), [kappa * theta, -kappa, sigma, *gamma], [(0, 1), (-10, 0), (1e-3, 5), (0, 3)]
+        model, start, bounds = CKLS(), [kappa * theta, -kappa, sigma, *gamma], [(0, 50), (-10, 0), (1e-3, 5), (0, 3)]
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
         estimator = AnalyticalMLE(xs, bounds, gap, getattr(TransitionDensity, density)(model))
         found = estimator.estimate_params(np.array(start))

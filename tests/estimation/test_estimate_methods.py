@@ -131,7 +131,7 @@ def test_one_entry_of_an_array_can_be_fixed():
 def test_the_summary_says_when_the_model_does_not_fit():
     sde, ts = jd.models.ornstein_uhlenbeck(), 0.1 * np.arange(8000)
     clean = exact_series.ou(ts)
-    assert "no sign of misfit" in jd.estimate(sde, ts, clean, "exact").summary()
+    assert "No test rejects" in jd.estimate(sde, ts, clean, "exact").summary()
     noisy = clean + 0.3 * clean.std() * np.random.default_rng(1).normal(size=8000)
     text = " ".join(jd.estimate(sde, ts, noisy, "exact").summary().split())
     assert "does not fit" in text and "measurement noise" in text
