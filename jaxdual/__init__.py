@@ -1,30 +1,53 @@
 """Expectations, networks and parameter estimates for stochastic differential equations."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from . import models
+from . import metrics, models
+from .dual import Expectation, Generator, Moments, Plan, expectation, generator, moments
+from .embedding import Fit, Network, embed, finetune
 from .errors import AccuracyError
+from .estimation import Estimate, estimate
+from .neural import Estimator, Posterior, train_estimator
+from .sampling import MonteCarlo, monte_carlo, simulate
 from .sde import SDE
+from .storage import load, save
+from .sweeping import sweep
 
-_HOMES = {
-    "dual": ["expectation", "moments", "generator", "Expectation", "Moments", "Plan"],
-    "embedding": ["embed", "finetune", "Network", "Fit"],
-    "sampling": ["simulate", "monte_carlo", "MonteCarlo"],
-    "neural": ["train_estimator", "Estimator"],
-    "estimation": ["estimate", "Estimate"],
-    "storage": ["save", "load"],
-    "sweeping": ["sweep"],
-}
+if TYPE_CHECKING:
+    from . import plot as plot
+
+__all__ = [
+    "SDE",
+    "AccuracyError",
+    "Estimate",
+    "Estimator",
+    "Expectation",
+    "Fit",
+    "Generator",
+    "Moments",
+    "MonteCarlo",
+    "Network",
+    "Plan",
+    "Posterior",
+    "embed",
+    "estimate",
+    "expectation",
+    "finetune",
+    "generator",
+    "load",
+    "metrics",
+    "models",
+    "moments",
+    "monte_carlo",
+    "save",
+    "simulate",
+    "sweep",
+    "train_estimator",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("plot", "metrics"):
-        return importlib.import_module(f".{name}", __name__)
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f".{home}", __name__), name)
-    raise AttributeError(name)
-
-
-__all__ = ["SDE", "AccuracyError", "models"]
+    if name == "plot":  # Loaded on first use, since it imports matplotlib.
+        return importlib.import_module(".plot", __name__)
+    raise AttributeError(f"module 'jaxdual' has no attribute {name!r}")

@@ -60,7 +60,7 @@ def evolve(matrix, u, t, steps):
     eye, parts = sp.eye_array(len(u), format="csc"), []
     for residue, pole in zip(residues, poles, strict=True):
         if pole.imag > -1e-9:
-            factors = scipy.sparse.linalg.splu(t / steps * matrix - pole * eye, permc_spec="MMD_AT_PLUS_A")
+            factors = scipy.sparse.linalg.splu(t / steps * matrix - pole * eye, "MMD_AT_PLUS_A", diag_pivot_thresh=0)
             parts.append((residue * (2 if pole.imag > 1e-9 else 1), factors))
     for _ in range(steps):
         u = sum((weight * factors.solve(u + 0j)).real for weight, factors in parts)
@@ -68,7 +68,10 @@ def evolve(matrix, u, t, steps):
 
 
 def solve(axes, drift, covariance, f, t, x, *, half=3, steps=30, varies=False):
-    """E[f(X_t) | X_0 = x] at points `(n, dim)`. The functions take a time (but `f`) and points `(dim, n)`."""
+    """E[f(X_t) | X_0 = x] at points `(n, dim)`. The functions take a time (but `f`) and points `(dim, n)`.
+
+    Time is stepped implicitly in `steps` steps, or explicitly if that is `None`.
+    """
     at = lambda s: operator(axes, lambda y: drift(s, y), lambda y: covariance(s, y), half)
     if len(axes) == 1:  # Cell averages, so that a kink or jump between two nodes costs no order.
         cells = np.gradient(axes[0]) * (np.arange(len(axes[0])) % (len(axes[0]) - 1) > 0)
@@ -80,6 +83,9 @@ def solve(axes, drift, covariance, f, t, x, *, half=3, steps=30, varies=False):
         jacobian = lambda s, u: still + (drift(t - s, np.zeros((1, 1))) - drift(0.0, np.zeros((1, 1)))).item() * push
         field = lambda s, u: jacobian(s, u) @ u
         u = scipy.integrate.solve_ivp(field, (0, t), u, "Radau", [t], jac=jacobian, rtol=1e-8, atol=1e-9).y[:, 0]
+    elif steps is None:
+        matrix = at(0.0).tocsr()
+        u = scipy.integrate.solve_ivp(lambda s, u: matrix @ u, (0, t), u, "DOP853", [t], rtol=1e-8, atol=1e-8).y[:, 0]
     else:
         u = evolve(at(0.0), u, min(t, 2e3), steps)
     return interpolate(axes, u, x)

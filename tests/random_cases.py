@@ -255,7 +255,7 @@ class Case:
         if family.dim == 1:
             coarse, fine = on(4001, 40), on(8001, 60)
             return fine + (fine - coarse) / 3, np.abs(fine - coarse).max() / 3 + 2e-6 * (self.observable == "step")
-        coarse, fine = on(91, 14), on(128, 20)
+        coarse, fine = on(91, None), on(128, None)
         return fine, np.abs(fine - coarse).max() / 2
 
     def verdict(self):

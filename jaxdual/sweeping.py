@@ -1,0 +1,133 @@
+"""`vmap` in chunks that fit memory, over every device of every host."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend.core as core
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tqdm.auto import tqdm
+
+from .arguments import as_count
+from .errors import is_traced
+from .program import Program, trace
+
+MAX_RESULT_BYTES = 2**34
+# A CPU is fastest on a chunk that stays in its cache, and an accelerator on the largest that it can hold.
+_CPU_BYTES = 2**24
+
+
+def sweep(fn: Callable[[Any], Any], values: Any, *, chunk: int | None = None, progress: bool | None = None) -> Any:
+    """`jax.vmap(fn)(values)`, computed a chunk at a time and shared among all devices.
+
+    After `jax.distributed.initialize`, every process makes the same call and receives the whole result. A member that
+    fails, as a verb does with `ok` false and NaN, leaves the others as they would be alone.
+
+    Args:
+        values: a pytree of arrays, or of lists of numbers, with a common first axis of any length.
+        chunk: members on one device at a time. By default it follows from the arrays that `fn` holds.
+        progress: whether to show a bar. By default one appears on a terminal, after a second.
+
+    Returns:
+        The pytree that `fn` returns, with a first axis over the members.
+
+    Raises:
+        ValueError: if the first axes differ, or the results would take over 16 GiB.
+
+    Example:
+        >>> mean = lambda kappa: jd.expectation(jd.models.ornstein_uhlenbeck(kappa), lambda x: x[0], 1.0)(1.0)
+        >>> np.round(jd.sweep(mean, [0.0, 1.0, 2.0]), 4).tolist()
+        [1.0, 0.3679, 0.1353]
+    """
+    if not callable(fn):
+        raise TypeError(f"`fn` must be a function of one member of `values`, got {fn!r:.80}.")
+    values = jax.tree.map(_as_array, values, is_leaf=_is_column)
+    lengths = {leaf.shape[0] if leaf.ndim else 0 for leaf in jax.tree.leaves(values)}
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(f"`values` needs arrays with one common, non-empty first axis; got lengths {sorted(lengths)}.")
+    (count,), devices = lengths, jax.devices()
+    member = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), values)
+    program = trace(fn, member)
+    if (size := count * sum(_bytes(atom) for atom in program.code.jaxpr.outvars)) > MAX_RESULT_BYTES:
+        raise ValueError(f"The results would take {size / 2**30:.0f} GiB (limit 16). Return less from `fn`.")
+    most = _fitting(program) if chunk is None else as_count(chunk, "chunk")
+    if is_traced(program, values, jnp.add(False, False)):
+        return jax.lax.map(program, values, batch_size=min(most, count))
+
+    rounds = math.ceil(count / (most * len(devices)))
+    stride = math.ceil(count / (rounds * len(devices))) * len(devices)
+    mesh, values = Mesh(np.array(devices), ("members",)), jax.tree.map(_to_host, values)
+    program = jax.device_put(jax.tree.map(_to_host, program), NamedSharding(mesh, PartitionSpec()))
+    parts: list[Any] = []
+    hidden = True if jax.process_index() else None if progress is None else not progress
+    with tqdm(total=count, disable=hidden, delay=0 if progress else 1, leave=False) as bar:
+        for start in range(0, count, stride):
+            rows = np.minimum(np.arange(start, start + stride), count - 1)
+            batch = jax.device_put(
+                jax.tree.map(lambda a, rows=rows: a[rows], values), NamedSharding(mesh, PartitionSpec("members"))
+            )
+            parts.append(_sharded(mesh)(program, batch))
+            if len(parts) > 1:  # One chunk is in flight while the one before it is fetched.
+                parts[-2] = jax.tree.map(_to_host, parts[-2])
+                bar.update(stride)
+    parts[-1] = jax.tree.map(_to_host, parts[-1])
+    return jax.tree.map(
+        lambda *pieces: jax.device_put((jnp if _is_key(pieces[0]) else np).concatenate(pieces)[:count]), *parts
+    )
+
+
+@functools.cache
+def _sharded(mesh: Mesh) -> Callable[[Program, Any], Any]:
+    whole, split = PartitionSpec(), PartitionSpec("members")
+    each = lambda program, batch: jax.vmap(program)(batch)
+    # diffrax's loops don't say which of their values vary across devices, so that check is off.
+    shards = jax.shard_map(each, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
+    return jax.jit(shards, out_shardings=NamedSharding(mesh, whole))
+
+
+def _fitting(program: Program) -> int:
+    """How many members a device takes at once, if each holds a few arrays like its largest."""
+
+    def largest(jaxpr: Any) -> int:
+        own = (_bytes(variable) for eqn in jaxpr.eqns for variable in eqn.outvars)
+        return max([*own, *map(largest, core.subjaxprs(jaxpr)), 8])
+
+    memory = jax.local_devices()[0].memory_stats()
+    budget = memory["bytes_limit"] // 16 if memory else _CPU_BYTES
+    return 2 ** max(0, int(math.log2(budget / largest(program.code.jaxpr))))
+
+
+def _bytes(atom: Any) -> int:
+    return math.prod(getattr(atom.aval, "shape", ())) * getattr(getattr(atom.aval, "dtype", None), "itemsize", 8)
+
+
+def _is_column(node: Any) -> bool:
+    return (
+        isinstance(node, list)
+        and all(map(np.isscalar, jax.tree.leaves(node)))
+        and not isinstance(node[:1] and node[0], dict)
+    )
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _as_array(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    array = np.asarray(leaf)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"`values` must hold numbers, got {leaf!r:.80}.")
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _to_host(leaf: Any) -> Any:
+    """A NumPy copy of an array that is whole on this host. A random key has no NumPy form, and stays a key."""
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(np.asarray(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+    return np.asarray(leaf)
