@@ -61,15 +61,14 @@ def sweep(fn: Callable[[Any], Any], values: Any, *, chunk: int | None = None, pr
     rounds = math.ceil(count / (most * len(devices)))
     stride = math.ceil(count / (rounds * len(devices))) * len(devices)
     mesh, values = Mesh(np.array(devices), ("members",)), jax.tree.map(_to_host, values)
-    program = jax.device_put(jax.tree.map(_to_host, program), NamedSharding(mesh, PartitionSpec()))
+    program = _spread(jax.tree.map(_to_host, program), NamedSharding(mesh, PartitionSpec()))
     parts: list[Any] = []
     hidden = True if jax.process_index() else None if progress is None else not progress
     with tqdm(total=count, disable=hidden, delay=0 if progress else 1, leave=False) as bar:
         for start in range(0, count, stride):
             rows = np.minimum(np.arange(start, start + stride), count - 1)
-            batch = jax.device_put(
-                jax.tree.map(lambda a, rows=rows: a[rows], values), NamedSharding(mesh, PartitionSpec("members"))
-            )
+            batch = jax.tree.map(lambda a, rows=rows: a[rows], values)
+            batch = _spread(batch, NamedSharding(mesh, PartitionSpec("members")))
             parts.append(_sharded(mesh)(program, batch))
             if len(parts) > 1:  # One chunk is in flight while the one before it is fetched.
                 parts[-2] = jax.tree.map(_to_host, parts[-2])
@@ -87,6 +86,11 @@ def _sharded(mesh: Mesh) -> Callable[[Program, Any], Any]:
     # diffrax's loops don't say which of their values vary across devices, so that check is off.
     shards = jax.shard_map(each, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
     return jax.jit(shards, out_shardings=NamedSharding(mesh, whole))
+
+
+def _spread(tree: Any, sharding: NamedSharding) -> Any:
+    """Each process hands its own devices their part."""
+    return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, sharding, a.__getitem__), tree)
 
 
 def _fitting(program: Program) -> int:

@@ -18,7 +18,7 @@ EPSILONS = [0.2, 0.5, np.nan, 1.0, 1.3, 1.7, 2.0]
 
 def member(values):
     sde = jd.models.van_der_pol(values["epsilon"])
-    u = jd.expectation(sde, lambda x: x[1] ** 2, 0.1, order=12, center=0.0, radius=1.5)
+    u = jd.expectation(sde, lambda x: x[1] ** 2, 0.1, order=17, center=0.0, radius=1.5)
     return u(jnp.array([1.0, -1.0])), u.ok, jax.random.uniform(values["key"])
 
 

@@ -34,12 +34,14 @@ class Axis(NamedTuple):
     bend: Array  # d²x/dξ² over dx/dξ
     tables: Array  # the basis and its first two derivatives, (3, order + 1, nodes)
     tests: Array  # what the coefficients are read with: the dual basis under the Gaussian weight
+    stop: Array
 
 
 def grid(frame: Frame, focus: Array, order: int, nodes: int, kinks: tuple[Array, ...]) -> list[Axis]:
     """A Gauss rule of `nodes` points between each pair of neighbouring kinks, on each axis.
 
-    `focus` holds the centre of the weight on each axis, and minus its logarithm at the further wall.
+    `focus` holds the centre of the weight on each axis, minus its logarithm at the further wall, and 1 if drift
+    stops at the walls.
     """
     dtype = frame.origin.dtype
     points, weights = (np.asarray(a, dtype) for a in np.polynomial.legendre.leggauss(nodes))
@@ -64,7 +66,7 @@ def grid(frame: Frame, focus: Array, order: int, nodes: int, kinks: tuple[Array,
         rule, centre = jnp.pad((halves * weights).ravel() / 2, 1), own.coordinate("legendre", focus[0, axis])
         weighted = tables[0] * jnp.exp(-focus[1, axis] * ((xi - centre) / (1 + jnp.abs(centre))) ** 2)
         tests = jnp.linalg.solve((weighted * rule) @ tables[0].T, weighted)
-        axes.append(Axis(x, rule, jnp.asarray(walls), slope, bend, tables, tests))
+        axes.append(Axis(x, rule, jnp.asarray(walls), slope, bend, tables, tests, focus[2, axis]))
     return axes
 
 
@@ -96,7 +98,7 @@ def fields(problem: Problem, t: Any, frame: Frame, axes: list[Axis]) -> Fields:
         speed = drift[..., i] / slope[i] - spread(i, i) * on(i, axis.bend)
         # Where the drift leaves the box it is stopped in the layer of the last node, which keeps the scheme stable.
         normal = 2 * on(i, axis.walls)
-        outflow = jnp.maximum(speed * normal, 0) * 2 / len(axis.tables[0]) ** 2
+        outflow = axis.stop * jnp.maximum(speed * normal, 0) * 2 / len(axis.tables[0]) ** 2
         found[counts(i)] = speed * weight() - (spread(i, i) + outflow) * weight(i)
         found[counts(i, i)] = spread(i, i) * weight()
     for i, j in itertools.permutations(range(dim), 2) if _correlated(problem) else ():

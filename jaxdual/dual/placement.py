@@ -10,6 +10,11 @@ from .polynomial import namespace
 from .region import Region
 
 
+# Whether the projection is weighted, and whether drift stops at the walls. Stopping is stable at any time, but makes a
+# kink on an axis without noise. Without it the polynomials extrapolate, which is smooth and serves for short times.
+STYLES = (True, True), (True, False), (False, True)
+
+
 def including(found: Survey, box: Any) -> Survey:
     """The survey as if the process also spread from the corners of `box`, where that lies beyond its reach."""
     xp, (low, high) = namespace(found, box), found.extents[1]
@@ -32,8 +37,10 @@ def hermite(found: Survey, region: Region, stretch: float = 1.0) -> Any:
     return xp.stack([origin, stretch * xp.maximum(0.09 * half, farthest / 5.5)]).astype(region.center.dtype)
 
 
-def legendre(found: Survey, region: Region, stretch: float = 1.0, boldness: float = 1.0, focus: Any = None) -> Any:
-    """`(9, dim)`: the map's origin and scale, the walls, the check's nearer walls, the weight, and the flow's turns."""
+def legendre(
+    found: Survey, region: Region, stretch: float = 1.0, boldness: float = 1.0, style: tuple[bool, bool] = STYLES[0]
+) -> Any:
+    """`(10, dim)`: the map's origin and scale, the walls, the check's nearer walls, `box.grid`'s focus, and the turns."""
     xp, probes = namespace(found, region), region.probes()
     early, median, late = found.quantiles
     first, last = probes.min(0), probes.max(0)
@@ -50,15 +57,16 @@ def legendre(found: Survey, region: Region, stretch: float = 1.0, boldness: floa
     scale = xp.where(lopsided, xp.minimum(xp.abs(early - origin), xp.abs(late - origin)), central)
     scale = stretch * xp.maximum(scale, 1e-4 * (core + region.radius / 10))
     start, end = xp.arcsinh((low - origin) / scale), xp.arcsinh((high - origin) / scale)
-    span = boldness**3 * xp.maximum(end[2] - start[2], xp.arcsinh(region.radius / 10 / scale))
+    span = boldness**2 * xp.maximum(end[2] - start[2], xp.arcsinh(region.radius / 10 / scale))
+    if len(median) > 1:  # The weight has faded near the walls, so they stand back even where paths hardly move.
+        middle, half = (start[0] + end[0]) / 2, (end[0] - start[0]) / 2 * np.array([[1], [1.3], [1.5]])
+        start, end = xp.minimum(start, middle - half), xp.maximum(end, middle + half)
     # The check's walls are off centre, so that a symmetry can't make it agree.
     angles = start[2] - 0.04 * span, end[2] + 0.04 * span, start[1] - 0.01 * span, end[1] + 0.02 * span
     walls = [xp.clip(origin + scale * xp.sinh(angle), region.lower, region.upper) for angle in angles]
     middle = origin + scale * xp.sinh((start[0] + end[0]) / 2)
-    focus = strongest_focus() * (len(median) > 1) if focus is None else focus
-    return xp.stack([origin, scale, *walls, middle, focus + 0 * scale, found.turns + 0 * scale]).astype(real_dtype())
-
-
-def strongest_focus() -> float:
-    """The weight's fall toward the walls, in e-folds, whose rounding error the working precision can afford."""
-    return -0.4 * float(np.log(np.finfo(real_dtype()).eps))
+    # The weight falls by as many e-folds as the working precision can afford.
+    fall, stop, turns = (
+        v + 0 * scale for v in (-0.4 * np.log(np.finfo(real_dtype()).eps) * style[0], style[1], found.turns)
+    )
+    return xp.stack([origin, scale, *walls, middle, fall, stop, turns]).astype(real_dtype())

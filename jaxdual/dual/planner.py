@@ -245,28 +245,31 @@ class Search:
             before = miss_at(stretch)
 
     def climb_box(self, plans: Iterator[Plan], last: bool) -> None:
-        task, strongest, before = self.task, placement.strongest_focus(), np.inf
-        stretch, boldness, focus = 1.0, 1.0, strongest * (task.known.dim > 1)
+        task, before = self.task, np.inf
+        stretch, boldness, style = 1.0, 1.0, placement.STYLES[0]
         for plan in plans:
 
             @functools.cache
-            def misses(s: float, b: float, k: float, plan: Plan = plan) -> np.ndarray:
+            def misses(s: float, b: float, k: Any, plan: Plan = plan) -> np.ndarray:
                 return self.attempt(plan, placement.legendre(task.survey(b), task.region, s, b, k))
 
             # The walls are at fault if the check that moves them is well the worse.
             cheap = plan.lattice.size <= 2000 and not task.known.varies
             for _ in range(4 if cheap else 1):
-                order_miss, wall_miss = misses(stretch, boldness, focus)
-                if wall_miss > max(1, 2 * order_miss) and boldness < 4:
-                    boldness *= 1.3
-            if cheap or not np.isfinite(misses(stretch, boldness, focus).max()):
-                miss = misses(stretch, boldness, focus).max()
-                if miss > 1 and misses(stretch, boldness, strongest - focus).max() < miss / 2:
-                    focus = strongest - focus
+                order_miss, wall_miss = misses(stretch, boldness, style)
+                if not (
+                    wall_miss > max(1, 2 * order_miss) and misses(stretch, 1.3 * boldness, style)[1] < wall_miss / 2
+                ):
+                    break
+                boldness *= 1.3
+            for other in placement.STYLES if cheap or not np.isfinite(misses(stretch, boldness, style).max()) else ():
+                miss = misses(stretch, boldness, style).max()
+                if miss > 1 and misses(stretch, boldness, other).max() < miss / 2:
+                    style = other
             if cheap:
-                stretch = self.descend(lambda s, b=boldness, k=focus: misses(s, b, k).max(), stretch, 0.4, 3)
-                boldness = self.descend(lambda b, s=stretch, k=focus: misses(s, b, k).max(), boldness, 1 / 1.3, 1)
-            miss = misses(stretch, boldness, focus).max()
+                stretch = self.descend(lambda s, b=boldness, k=style: misses(s, b, k).max(), stretch, 0.4, 3)
+                boldness = self.descend(lambda b, s=stretch, k=style: misses(s, b, k).max(), boldness, 1 / 1.3, 1)
+            miss = misses(stretch, boldness, style).max()
             # Go on to a costly order only if the last one gained enough to make it worth a try.
             if self.miss <= 1 or (plan.lattice.size > 3000 and not miss < min(before, 300)):
                 return

@@ -211,7 +211,7 @@ def _frames(placement: Array) -> tuple[Frame, Frame]:
 @jax.default_matmul_precision("highest")
 def _projections(observable: Program, placement: Array, kinks: Any, orders: tuple[int, int]) -> tuple[Array, Array]:
     def project(order: int, frame: Frame) -> Array:
-        return box.project(observable, box.grid(frame, placement[6:8], order, _nodes(order, len(kinks), True), kinks))
+        return box.project(observable, box.grid(frame, placement[6:9], order, _nodes(order, len(kinks), True), kinks))
 
     first, rest = _frames(placement)
     return project(orders[0], first), jax.lax.map(functools.partial(project, orders[1]), rest)
@@ -228,7 +228,7 @@ def _box_solve(
     orders: tuple[int, int],
     dense: bool,
 ) -> Expansions:
-    (order, lower_order), (first, rest), turns = orders, _frames(placement), placement[8, 0]
+    (order, lower_order), (first, rest), turns = orders, _frames(placement), placement[9, 0]
     dim, finite = problem.dim, np.array(problem.finite)
     spans, late = jnp.where(finite, problem.times - problem.t0, 0), jnp.asarray(~finite)
     factorised = dense and dim > 1 and pace is None
@@ -242,7 +242,7 @@ def _box_solve(
         )
 
     def solve(n: int, frame: Frame, v: Array) -> Array:
-        axes = box.grid(frame, placement[6:8], n, _nodes(n, dim, dim == 1 and pace is None), kinks)
+        axes = box.grid(frame, placement[6:9], n, _nodes(n, dim, dim == 1 and pace is None), kinks)
         fields = lambda t: box.fields(problem, t, frame, axes)
         operator = lambda t: functools.partial(box.apply, axes, fields(t))
         if pace is not None:

@@ -89,7 +89,7 @@ def hazards(problem: Problem) -> Array:
     )
     # The growth of f: as a power between the two radii, and of its logarithm just before it overflows.
     degree = jnp.maximum(jnp.nan_to_num((sizes[-3:].max(0) - sizes[-13:-10].max(0)) / np.log(1024)), 0)
-    last = jnp.argmax(sizes == jnp.inf, 0)[None]
+    last = jnp.argmax(sizes > 0.95 * np.log(jnp.finfo(unit.dtype).max), 0)[None]
     before, earlier = (jnp.take_along_axis(sizes, jnp.maximum(last - k, 0), 0)[0] for k in (1, 2))
     exponent = jnp.where((last[0] > 1) & (earlier > 0.5), jnp.log2(before / earlier), 0)
     return jax.vmap(at)(_times(problem)).any(0)

@@ -23,7 +23,9 @@ OBSERVABLES = {
     "x^2": lambda x: x[0] ** 2,
 }
 with open(pathlib.Path(__file__).with_name("moments.csv")) as file:
-    TABLE = {k: list(g) for k, g in itertools.groupby(csv.DictReader(file), lambda r: (r["model"], r["observable"], r["t"]))}
+    TABLE = {
+        k: list(g) for k, g in itertools.groupby(csv.DictReader(file), lambda r: (r["model"], r["observable"], r["t"]))
+    }
 square = OBSERVABLES["x^2"]
 
 

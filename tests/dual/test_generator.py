@@ -47,7 +47,9 @@ def test_hermite_basis_is_the_gaussian_projection():
     center, width, order = 0.3, 0.6, 9
     z, weights = hermite_e.hermegauss(40)
     x, eye = center + width * z, np.eye(order + 1)
-    basis = lambda k: np.array([hermite_e.hermeval(z, hermite_e.hermeder(e, k)) * width ** (n - k) for n, e in enumerate(eye)])
+    basis = lambda k: np.array(
+        [hermite_e.hermeval(z, hermite_e.hermeder(e, k)) * width ** (n - k) for n, e in enumerate(eye)]
+    )
     images = (x - x**3) * basis(1) + 0.5 * basis(2)
     expected = (basis(0) * weights) @ images.T / ((basis(0) ** 2) @ weights)[:, None]
     generator = jd.generator(jd.models.double_well(), order=order, center=center, width=width)
@@ -65,7 +67,9 @@ FUNCTIONS = {
     "updates": lambda x, p: jnp.zeros(3).at[0].set(x[1] ** 2.0).at[jnp.array([2, 2])].add(p * x[:2]),
     "reductions": lambda x, p: jnp.sum(x**2) * x - jnp.prod(x) + jnp.cumsum(x) / p - jnp.mean(jnp.outer(x, x), 0),
     "gathers": lambda x, p: x[np.array([2, 0, 0])] * jnp.roll(x, 1) + jnp.pad(x[1:], (0, 1)),
-    "parameter branches": lambda x, p: jnp.where(p > 0, x, -x) * jnp.exp(p) + jax.lax.cond(p > 1, jnp.square, jnp.negative, x),
+    "parameter branches": lambda x, p: (
+        jnp.where(p > 0, x, -x) * jnp.exp(p) + jax.lax.cond(p > 1, jnp.square, jnp.negative, x)
+    ),
     "einsum": lambda x, p: jnp.einsum("ij,j,k->i", jnp.diag(x) + p * A, x, x) + jnp.cross(x, A[0]),
     "stacks": lambda x, p: jnp.stack([c * (c - 1) for c in x]) + jnp.concatenate(jnp.split(x, [1])[::-1]),
     "roots": lambda x, p: jnp.sqrt(1 + x**2) ** 2 + jax.nn.softplus(p) * x,

@@ -27,7 +27,9 @@ def test_members_agree_with_single_calls_and_a_failure_spoils_no_other(value):
 
 
 def test_derivatives_in_time_and_of_second_order(value):
-    np.testing.assert_allclose(jax.jacfwd(value, 1)(1.0, 0.1), (value(1.0, 0.1001) - value(1.0, 0.0999)) / 2e-4, rtol=1e-6)
+    np.testing.assert_allclose(
+        jax.jacfwd(value, 1)(1.0, 0.1), (value(1.0, 0.1001) - value(1.0, 0.0999)) / 2e-4, rtol=1e-6
+    )
     kappa = lambda k: jd.expectation(models.ornstein_uhlenbeck(k), lambda x: x[0], 2.0)(1.0)
     np.testing.assert_allclose(jax.jit(jax.hessian(kappa))(0.5), 4 * np.exp(-1), rtol=1e-10)
 
