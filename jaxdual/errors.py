@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -23,7 +24,7 @@ def is_traced(*trees: Any) -> bool:
 
 def nan_unless(ok: Any, value: Array) -> Array:
     """`value` where `ok`, and elsewhere NaN with NaN derivatives (a `where` would report a gradient of 0)."""
-    return value * jnp.where(ok, 1, jnp.nan).astype(value.dtype)
+    return value * (jnp if is_traced(ok) else np).where(ok, 1, np.nan).astype(value.dtype)
 
 
 def float64_advice() -> str:

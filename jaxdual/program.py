@@ -5,6 +5,8 @@ unseen. A `Program` is traced anew on every call of a verb and keyed on its oper
 """
 
 import dataclasses
+import functools
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -36,6 +38,13 @@ class Program(eqx.Module):
         constants = [jnp.asarray(c) for c in self.constants]
         return jax.tree.unflatten(self.code.outputs, jax.core.eval_jaxpr(jaxpr, constants, *leaves))
 
+    @property
+    def reads_first(self) -> bool:
+        """Whether the result depends on the first argument, which for a model is the time."""
+        jaxpr = self.code.jaxpr
+        used = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
+        return any(atom is jaxpr.invars[0] for atom in used)
+
 
 def numbers(tree: Any) -> list[Any]:
     """The leaves that a program takes as inputs. Others, such as strings and flags, are part of its structure."""
@@ -59,7 +68,7 @@ def trace(function: Callable[..., Any], *args: Any) -> Program:
     equations = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in _live(closed.jaxpr)]
     outvars = [lift(atom) for atom in closed.jaxpr.outvars]
     jaxpr = closed.jaxpr.replace(constvars=variables, eqns=equations, outvars=outvars)
-    return Program(tuple(constants), Code(jaxpr, _key(jaxpr), jax.tree.structure(shapes)))
+    return Program(tuple(constants), Code(jaxpr, key_of(jaxpr), jax.tree.structure(shapes)))
 
 
 def _live(jaxpr: Any) -> list[Any]:
@@ -87,19 +96,39 @@ def _is_number(leaf: Any) -> bool:
     return eqx.is_array(leaf) or isinstance(leaf, float | jax.ShapeDtypeStruct)
 
 
-def _key(item: Any) -> Hashable:
+class _Key(tuple):
+    """A tuple that is hashed once, however deep it is."""
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+_KEYS: weakref.WeakKeyDictionary[Any, _Key] = weakref.WeakKeyDictionary()  # JAX reuses the jaxpr of a jitted function.
+
+
+def _jaxpr_key(item: Any) -> _Key:
+    jaxpr = getattr(item, "jaxpr", item)
+    names = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    name = lambda atom: key_of(np.asarray(atom.val)) if isinstance(atom, core.Literal) else names[atom]
+    parts: list[Hashable] = [tuple(v.aval for v in names), key_of(getattr(item, "consts", ()))]
+    for eqn in jaxpr.eqns:
+        parts.append((eqn.primitive, tuple(map(name, eqn.invars)), key_of(sorted(eqn.params.items()))))
+        names |= {v: len(names) + i for i, v in enumerate(eqn.outvars)}
+    return _Key((*parts, tuple(map(name, jaxpr.outvars))))
+
+
+def key_of(item: Any) -> Hashable:
     """A hashable description of a jaxpr, or of one of its equations' parameters."""
+    if item is None or isinstance(item, str | int):
+        return item
     if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
-        jaxpr = getattr(item, "jaxpr", item)
-        names = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-        name = lambda atom: _key(np.asarray(atom.val)) if isinstance(atom, core.Literal) else names[atom]
-        parts: list[Hashable] = [tuple(v.aval for v in names), _key(getattr(item, "consts", ()))]
-        for eqn in jaxpr.eqns:
-            parts.append((eqn.primitive, tuple(map(name, eqn.invars)), _key(sorted(eqn.params.items()))))
-            names |= {v: len(names) + i for i, v in enumerate(eqn.outvars)}
-        return (*parts, tuple(map(name, jaxpr.outvars)))
+        return _KEYS.get(item) or _KEYS.setdefault(item, _jaxpr_key(item))
     if isinstance(item, tuple | list):
-        return tuple(map(_key, item))
+        return tuple(map(key_of, item))
     if eqx.is_array(item) and not isinstance(item, jax.core.Tracer):
         return item.shape, str(item.dtype), np.asarray(item).tobytes()
     if type(item).__name__ == "WrappedFun":  # A custom derivative rule: a new object each time, so go by its source.

@@ -133,12 +133,16 @@ class SDE(eqx.Module):
         noise, slope = self.noise_at(t, x), jax.jacfwd(self.noise_at, 1)(t, x)
         return drift + 0.5 * (noise * jnp.diag(slope) if noise.ndim == 1 else jnp.sum(slope * noise.T, (1, 2)))
 
+    def checked_params(self) -> Any:
+        """The parameters as arrays. Raises if one is known to be NaN or out of bounds."""
+        self._check_params()
+        return jax.tree.map(lambda p: np.asarray(p, real_dtype()) if isinstance(p, float) else p, self.params)
+
     def staged(self) -> "SDE":
         """The checked model with its functions traced to `Program`s: the form in which verbs hand it to `jit`."""
-        self._check_params()
+        params = self.checked_params()
         if isinstance(self.drift, Program):
             return self
-        params = jax.tree.map(lambda p: np.asarray(p, real_dtype()) if isinstance(p, float) else p, self.params)
         args = jax.ShapeDtypeStruct((), real_dtype()), jax.ShapeDtypeStruct((self.dim,), real_dtype()), params
         drift = trace(lambda t, x, p: self._with(params=p).drift_at(t, x), *args)
         diffusion = trace(lambda t, x, p: self._with(params=p).noise_at(t, x), *args)

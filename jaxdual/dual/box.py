@@ -16,8 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import roots_legendre
 
 from ..program import Program
+from .host import matmul, namespace, on_host
 from .problem import Problem
 from .series import Frame, polynomials
 
@@ -29,59 +31,76 @@ class Axis(NamedTuple):
 
     x: Array
     weights: Array
-    walls: Array  # the outward normal at the walls and 0 elsewhere, halved like the weights
     slope: Array  # dx/dξ
     bend: Array  # d²x/dξ² over dx/dξ
     tables: Array  # the basis and its first two derivatives, (3, order + 1, nodes)
     tests: Array  # what the coefficients are read with: the dual basis under the Gaussian weight
-    stop: Array
+    stop: Array  # 1 if drift stops at the walls
+    faces: Array  # whether each wall is a face of the domain
+
+    @property
+    def normal(self) -> np.ndarray:
+        """Outward at the walls, and 0 elsewhere."""
+        return np.concatenate([[-1], np.zeros(len(self.x) - 2), [1]]).astype(self.x.dtype)
 
 
-def grid(frame: Frame, focus: Array, order: int, nodes: int, kinks: tuple[Array, ...]) -> list[Axis]:
-    """A Gauss rule of `nodes` points between each pair of neighbouring kinks, on each axis.
+def _grids(placement: Array, domain: Array, kinks: Array, orders: tuple[int, int], nodes: int) -> Axis:
+    """Gauss rules of `nodes` points between neighbouring kinks, with leading axes for the three solves and the state.
 
-    `focus` holds the centre of the weight on each axis, minus its logarithm at the further wall, and 1 if drift
-    stops at the walls.
+    `placement` is `placement.legendre`'s. A check's tables and tests are zero past its order.
     """
-    dtype = frame.origin.dtype
-    points, weights = (np.asarray(a, dtype) for a in np.polynomial.legendre.leggauss(nodes))
-    n = np.arange(order + 1)
-    derivative = np.sqrt(np.outer(2 * n + 1, 2 * n + 1)) * ((n[:, None] > n) & ((n[:, None] + n) % 2 == 1))
-    powers = np.stack([np.linalg.matrix_power(derivative, k) for k in range(3)]).astype(dtype)
+    xp, dtype, frame = namespace(placement, domain, kinks), placement.dtype, frames(placement)
+    own, eps = Frame(*(part[..., None] for part in frame)), np.finfo(dtype).eps
+    points, weights = (a.astype(dtype) for a in roots_legendre(nodes))
     # The walls are read a hair inside, where x log x and 1/x are still numbers.
-    wall = np.asarray([1 - 64 * np.finfo(dtype).eps], dtype)
-    axes = []
-    for axis, breaks in enumerate(kinks):
-        own = Frame(*(part[axis] for part in frame))
-        inner = jnp.sort(jnp.clip(jnp.nan_to_num(own.coordinate("legendre", breaks)), -wall, wall))
-        edges = jnp.concatenate([-wall, inner, wall])[:, None]
-        centres, halves = (edges[1:] + edges[:-1]) / 2, (edges[1:] - edges[:-1]) / 2
-        xi = jnp.concatenate([-wall, (centres + halves * points).ravel(), wall])
-        middle, half = own.span()
-        angle = middle + half * xi
-        x = jnp.clip(own.origin + own.scale * jnp.sinh(angle), *_just_inside(own))
-        walls = np.concatenate([[-0.5], np.zeros(len(xi) - 2), [0.5]]).astype(dtype)
-        slope, bend = own.scale * half * jnp.cosh(angle), half * jnp.tanh(angle)
-        tables = powers @ polynomials("legendre", order, xi)
-        rule, centre = jnp.pad((halves * weights).ravel() / 2, 1), own.coordinate("legendre", focus[0, axis])
-        weighted = tables[0] * jnp.exp(-focus[1, axis] * ((xi - centre) / (1 + jnp.abs(centre))) ** 2)
-        tests = jnp.linalg.solve((weighted * rule) @ tables[0].T, weighted)
-        axes.append(Axis(x, rule, jnp.asarray(walls), slope, bend, tables, tests, focus[2, axis]))
-    return axes
+    wall = xp.full((*frame.origin.shape, 1), 1 - 64 * eps, dtype)
+    inner = xp.sort(xp.clip(xp.nan_to_num(frame.coordinate("legendre", kinks)), -wall, wall))
+    edges = xp.concatenate([-wall, inner, wall], -1)[..., None]
+    halves, flat = xp.diff(edges, axis=-2) / 2, (*frame.origin.shape, -1)
+    xi = xp.concatenate([-wall, (edges[..., :-1, :] + halves * (points + 1)).reshape(flat), wall], -1)
+    rule = xp.concatenate([0 * wall, (halves * weights).reshape(flat) / 2, 0 * wall], -1)
+    middle, half = own.span()
+    angle, gap = middle + half * xi, lambda wall: eps * (abs(wall) + 1e-3 * own.scale)
+    x = xp.clip(own.origin + own.scale * xp.sinh(angle), own.lower + gap(own.lower), own.upper - gap(own.upper))
+
+    n = np.arange(orders[0] + 1)
+    kept = (n <= np.array([orders[0], orders[1], orders[1]])[:, None])[:, None, :, None]
+    derivative = np.sqrt(np.outer(2 * n + 1, 2 * n + 1)) * ((n[:, None] > n) & ((n[:, None] + n) % 2 == 1))
+    powers = np.stack([np.eye(len(n)), derivative, derivative @ derivative]).astype(dtype)
+    values, centre = polynomials("legendre", orders[0], xi) * kept, frame.coordinate("legendre", placement[6, :, None])
+    weighted = values * xp.exp(-placement[7, :, None] * ((xi - centre) / (1 + abs(centre))) ** 2)[..., None, :]
+    mass = matmul(weighted * rule[..., None, :], values.swapaxes(-1, -2)) + np.eye(len(n), dtype=dtype) * ~kept
+    tables, faces = (
+        matmul(powers, values[:, :, None]),
+        xp.stack([frame.lower <= domain[0], frame.upper >= domain[1]], -1),
+    )
+    slope, bend = own.scale * half * xp.cosh(angle), half * xp.tanh(angle)
+    return Axis(x, rule, slope, bend, tables, xp.linalg.solve(mass, weighted), placement[8] + 0 * frame.origin, faces)
 
 
-def _just_inside(frame: Frame) -> tuple[Array, Array]:
-    gap = lambda wall: jnp.finfo(wall.dtype).eps * (jnp.abs(wall) + 1e-3 * frame.scale)
-    return frame.lower + gap(frame.lower), frame.upper - gap(frame.upper)
+grids = on_host(_grids, 3, 4)
+
+
+def frames(placement: Any) -> Frame:
+    """The solution's frame, then those of its checks. Theirs are stretched, so that their nodes differ too."""
+    origin, scale, lower, upper = placement[np.array([(0, 0, 0), (1, 1, 1), (2, 2, 4), (3, 3, 5)])]
+    return Frame(origin, scale * np.array([[1], [1.1], [0.93]], placement.dtype), lower, upper)
+
+
+def split(grid: Axis, order: int | None = None) -> list[Axis]:
+    """The axes of one solve's grid, with the polynomials up to `order`."""
+    rows = slice(None if order is None else order + 1)
+    grid = grid._replace(tables=grid.tables[:, :, rows], tests=grid.tests[:, rows])
+    return [Axis(*(part[axis] for part in grid)) for axis in range(len(grid.x))]
 
 
 def project(observable: Program, axes: list[Axis]) -> Array:
-    """The observable's coefficients, shape `(outputs, states)`."""
+    """The observable's coefficients, with an axis of outputs and then one for each of the state's."""
     values = jax.vmap(observable)(_points(axes)).T.reshape(-1, *(len(axis.x) for axis in axes))
-    return _along(values, [axis.tests.T * axis.weights[:, None] for axis in axes]).reshape(len(values), -1)
+    return _along(values, [axis.tests.T * axis.weights[:, None] for axis in axes])
 
 
-def fields(problem: Problem, t: Any, frame: Frame, axes: list[Axis]) -> Fields:
+def fields(problem: Problem, t: Any, order: Any, axes: list[Axis]) -> Fields:
     """The generator's coefficients in ξ, by Itô's formula, times the quadrature weights, with the walls' terms."""
     dim, shape = len(axes), [len(axis.x) for axis in axes]
     drift, covariance, rate = (a.reshape(*shape, *a.shape[1:]) for a in problem.coefficients(t, _points(axes)))
@@ -89,7 +108,7 @@ def fields(problem: Problem, t: Any, frame: Frame, axes: list[Axis]) -> Fields:
     slope = [on(i, axis.slope) for i, axis in enumerate(axes)]
 
     def weight(wall: int | None = None) -> Any:
-        return math.prod([on(i, a.walls if i == wall else a.weights) for i, a in enumerate(axes)])
+        return math.prod([on(i, a.normal / 2 if i == wall else a.weights) for i, a in enumerate(axes)])
 
     counts = lambda *along: tuple(along.count(i) for i in range(dim))
     found = {counts(): -rate * weight()} if problem.discounted else {}
@@ -97,16 +116,14 @@ def fields(problem: Problem, t: Any, frame: Frame, axes: list[Axis]) -> Fields:
     for i, axis in enumerate(axes):
         speed = drift[..., i] / slope[i] - spread(i, i) * on(i, axis.bend)
         # Where the drift leaves the box it is stopped in the layer of the last node, which keeps the scheme stable.
-        normal = 2 * on(i, axis.walls)
-        outflow = axis.stop * jnp.maximum(speed * normal, 0) * 2 / len(axis.tables[0]) ** 2
+        normal = on(i, axis.normal)
+        outflow = axis.stop * jnp.maximum(speed * normal, 0) * 2 / (order + 1) ** 2
         found[counts(i)] = speed * weight() - (spread(i, i) + outflow) * weight(i)
         found[counts(i, i)] = spread(i, i) * weight()
     for i, j in itertools.permutations(range(dim), 2) if _correlated(problem) else ():
         found[counts(i, j)] = 2 * spread(i, j) * weight()
         # A face of the domain reflects along its normal. Other walls take the conormal, which is always stable.
-        face = jnp.where(
-            axes[i].walls < 0, (frame.lower <= problem.region.lower)[i], (frame.upper >= problem.region.upper)[i]
-        )
+        face = jnp.where(axes[i].normal < 0, *axes[i].faces)
         found[counts(j)] -= spread(i, j) * weight(i) * on(i, ~face)
     return found
 

@@ -46,3 +46,7 @@ def known_values(tree: Any) -> Any:
         return jax.lax.stop_gradient(leaf) if value is None else jax.device_get(value)
 
     return jax.tree.map(strip, tree)
+
+
+def without_derivatives(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)

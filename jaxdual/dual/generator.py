@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .host import namespace
 from .lattice import MAX_STATES, Lattice, Stencil, fingerprints, jumps
-from .polynomial import multiply, namespace
+from .polynomial import multiply
 
 MAX_ENTRIES = 40 * MAX_STATES
 MAX_DENSE = 10_000

@@ -18,8 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..errors import is_traced
-from ..program import Program
-from .polynomial import NotPolynomial, Polynomials, add_at, degree, multiply, namespace
+from ..program import Program, key_of
+from .host import namespace
+from .polynomial import NotPolynomial, Polynomials, add_at, degree, multiply
 
 
 class Dense(NamedTuple):
@@ -253,6 +254,17 @@ def _evaluate(jaxpr: Any, eqn: Any, values: Sequence[Any]) -> list[Any]:
         return [np.asarray(result) for result in _single(jaxpr, eqn)(*values)]
 
 
+_SOURCES: dict[Any, list[np.ndarray]] = {}
+
+
+def _sources(jaxpr: Any, eqn: Any, numbered: list[np.ndarray]) -> list[np.ndarray]:
+    """`_evaluate`, remembered for small arrays, since a model is read again on every call."""
+    if sum(array.size for array in numbered) > 1000 or len(_SOURCES) > 10_000:
+        return _evaluate(jaxpr, eqn, numbered)
+    key = eqn.primitive, key_of([sorted(eqn.params.items()), numbered])
+    return _SOURCES.get(key) or _SOURCES.setdefault(key, _evaluate(jaxpr, eqn, numbered))
+
+
 def _move(jaxpr: Any, eqn: Any, args: list[Value]) -> list[Polynomials]:
     """An operation that only moves elements is run on their serial numbers, to see where each goes."""
     numbered, parts, count = [], [], 0
@@ -272,7 +284,7 @@ def _move(jaxpr: Any, eqn: Any, args: list[Value]) -> list[Polynomials]:
             targets = np.asarray(pull([numbered[0] + 1])[0], int) - 1
         return [_lift(args[0]) + _lift(args[2]).scatter(targets, eqn.outvars[0].aval.shape)]
     pool = Polynomials.total((count,), parts) if len(parts) > 1 else parts[0]
-    sources = _evaluate(jaxpr, eqn, numbered)
+    sources = _sources(jaxpr, eqn, numbered)
     if any(np.isnan(source).any() for source in sources):
         raise NotPolynomial("an index out of range")
     return [pool.gather(source.astype(int)) for source in sources]

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from ..arguments import real_dtype
+from .host import namespace
 from .pilot import Survey
-from .polynomial import namespace
 from .region import Region
-
 
 # Whether the projection is weighted, and whether drift stops at the walls. Stopping is stable at any time, but makes a
 # kink on an axis without noise. Without it the polynomials extrapolate, which is smooth and serves for short times.

@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..errors import is_traced
+from .host import namespace
 
 Monomial = tuple[tuple[int, int], ...]  # (variable, power), sorted by variable
 
@@ -20,16 +22,22 @@ class NotPolynomial(Exception):
     """Carries the name of the operation that has no polynomial form."""
 
 
-def namespace(*arrays: Any) -> Any:
-    """NumPy for known values, which compiles nothing, and `jax.numpy` for traced ones."""
-    return jnp if is_traced(arrays) else np
-
-
 def add_at(size: int, where: np.ndarray, values: Any) -> Any:
     """A vector of `size` sums, with each value added at its place."""
     if is_traced(values):
-        return jnp.zeros(size, values.dtype).at[where].add(values)
+        return values if np.array_equal(where, np.arange(size)) else _scattered(size, where, values)
     return np.bincount(where, values, size)
+
+
+def pick(values: Any, terms: np.ndarray) -> Any:
+    if is_traced(values):
+        return values if np.array_equal(terms, np.arange(len(values))) else _gathered(values, terms)
+    return values[terms]
+
+
+# Jitted, because indexing is slow to trace and a model is read on every call.
+_gathered = jax.jit(lambda values, terms: values[terms])
+_scattered = jax.jit(lambda size, where, values: jnp.zeros(size, values.dtype).at[where].add(values), static_argnums=0)
 
 
 def degree(monomial: Monomial) -> int:
@@ -75,7 +83,7 @@ class Polynomials:
         places = {key: place for place, key in enumerate(sorted(set(keys)))}
         values = [part.values for part in parts]
         where = np.array([places[key] for key in keys], int)
-        merged = add_at(len(places), where, namespace(*values).concatenate(values))
+        merged = add_at(len(places), where, namespace(*values).concatenate(values) if values[1:] else values[0])
         elements = np.array([element for element, _ in places], int)
         result = cls(shape, elements, [monomial for _, monomial in places], merged, all(p.fixed for p in parts))
         return result.take(np.flatnonzero(merged)) if result.fixed else result
@@ -98,7 +106,7 @@ class Polynomials:
 
     def take(self, terms: np.ndarray) -> "Polynomials":
         monomials = [self.monomials[term] for term in terms]
-        return Polynomials(self.shape, self.elements[terms], monomials, self.values[terms], self.fixed)
+        return Polynomials(self.shape, self.elements[terms], monomials, pick(self.values, terms), self.fixed)
 
     def gather(self, sources: np.ndarray) -> "Polynomials":
         """An array shaped like `sources`, each element a copy of the element named there, or zero if none is."""
@@ -149,7 +157,7 @@ class Polynomials:
         left, right = _matches(keys, other_keys)
         pairs = [(self.monomials[i], other.monomials[j]) for i, j in zip(left.tolist(), right.tolist(), strict=True)]
         products = {pair: multiply(*pair) for pair in set(pairs)}
-        elements, values = offsets[left] + other_offsets[right], self.values[left] * other.values[right]
+        elements, values = offsets[left] + other_offsets[right], pick(self.values, left) * pick(other.values, right)
         terms = Polynomials(shape, elements, [products[pair] for pair in pairs], values, self.fixed and other.fixed)
         return Polynomials.total(shape, [terms])
 

@@ -15,9 +15,10 @@ from ..arguments import as_real, per_axis, real_dtype
 from ..errors import is_traced
 from ..program import Program, numbers, trace
 from ..sde import SDE
+from .host import namespace
 from .interpreter import Dense, Interpreter
 from .lattice import Stencil
-from .polynomial import NotPolynomial, Polynomials, add_at, degree, multiply, namespace
+from .polynomial import NotPolynomial, Polynomials, add_at, degree, multiply
 from .region import Region
 
 
@@ -41,9 +42,7 @@ class Problem(eqx.Module):
     @property
     def varies(self) -> bool:
         """Whether the model reads the time."""
-        jaxpr = self.model.code.jaxpr
-        used = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
-        return any(atom is jaxpr.invars[0] for atom in used)
+        return self.model.reads_first
 
     def bare(self) -> "Problem":
         """Without the observable and the earlier times, so that what is compiled for it serves any of them."""
@@ -76,14 +75,14 @@ def pose(
         raise ValueError(f"`t` must be a number or a 1-D array, and `t0` a number; got {times.shape} and {t0.shape}.")
     if not is_traced(times, t0) and not np.all(times >= t0):
         raise ValueError(f"`t` must not be NaN or before `t0` = {t0} (a negative time), got {times}.")
-    sde = sde.staged()
+    params = sde.checked_params()
     time, state, shapes = np.zeros((), real_dtype()), np.zeros(sde.dim, real_dtype()), []
     rate = (
         discount if callable(discount) else lambda t, x, p: as_real(0.0 if discount is None else discount, "discount")
     )
 
     def model(t: Array, x: Array, params: Any) -> tuple[Array, Array, Array]:
-        at, killing = sde.replace(params), jnp.asarray(rate(t, x, params), x.dtype)
+        at, killing = sde._with(params=params), jnp.asarray(rate(t, x, params), x.dtype)
         if killing.size != 1:
             raise ValueError(f"`discount` must be a number, or return one, got shape {killing.shape}.")
         return at.ito_drift_at(t, x), at.noise_at(t, x), killing.reshape(())
@@ -96,8 +95,8 @@ def pose(
         return value.astype(x.dtype).ravel()
 
     problem = Problem(
-        trace(model, time, state, sde.params),
-        tuple(numbers(sde.params)),
+        trace(model, time, state, params),
+        tuple(numbers(params)),
         trace(observable, state),
         t0,
         times.reshape(-1),
@@ -167,15 +166,16 @@ class Reading:
             lower[axis], upper[axis] = xp.maximum(lower[axis], low), xp.minimum(upper[axis], high)
         return xp.asarray([lower, upper], real_dtype())
 
-    def kinks(self, dim: int) -> tuple[tuple[Any, ...], ...]:
-        """For the model and for the observable, the known positions of kinks on each axis."""
+    def kinks(self, dim: int) -> tuple[Any, ...]:
+        """For the model and for the observable, the known positions of kinks: `(dim, most)`, padded with infinity."""
 
-        def on_axis(interpreter: Interpreter, axis: int) -> Any:
-            found = [position for along, position in interpreter.kinks if along == axis]
-            found = found if is_traced(found) else sorted(set(map(float, found)))
-            return namespace(found).asarray(found[: 32 if dim == 1 else 3], real_dtype())
+        def table(interpreter: Interpreter) -> Any:
+            rows = [[position for along, position in interpreter.kinks if along == axis] for axis in range(dim)]
+            rows = rows if is_traced(rows) else [sorted(set(map(float, row)) - {np.inf, -np.inf}) for row in rows]
+            most = min(max(map(len, rows)), 32 if dim == 1 else 3)
+            return namespace(rows).asarray([(row + [np.inf] * most)[:most] for row in rows], real_dtype())
 
-        return tuple(tuple(on_axis(interpreter, axis) for axis in range(dim)) for interpreter in self.interpreters)
+        return tuple(map(table, self.interpreters))
 
 
 def read(problem: Problem, origin: Any = None, t: Any = None) -> Reading:

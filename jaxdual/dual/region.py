@@ -7,7 +7,7 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from .polynomial import namespace
+from .host import namespace
 
 
 class Region(eqx.Module):

@@ -1,10 +1,11 @@
 """Expansions that know their error, and give a value only where it meets the tolerance."""
 
-import functools
+import dataclasses
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
+import equinox.internal
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +14,8 @@ from scipy.special import gammaln
 
 from ..arguments import as_points
 from ..errors import AccuracyError, float64_advice, is_traced, nan_unless
+from .derivatives import without_derivatives
+from .host import each, matmul, namespace, on_host
 from .plan import Plan
 from .region import Region
 from .series import Series, recurrence
@@ -36,7 +39,6 @@ class Expansion(eqx.Module):
     ok: Array
     layout: Plan = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
-    raw_outputs: ClassVar[Any] = None
 
     def _outputs(self, raw: Array, sign: int = -1) -> Array:
         """The outputs from the expectations that were solved for. With `sign` 1, sizes from sizes."""
@@ -82,7 +84,9 @@ class Expansion(eqx.Module):
         return as_points(x, self.dim)
 
     def _each(self, function: Any, x: Any) -> Any:
-        return _each(self, x, function)
+        small = x.size * self.series.cost <= self.dim * _BLOCK // 8 and not self.ok.ndim
+        values, passed = (_each_on_host if small else _each_compiled)(self, x, function)
+        return values if is_traced(values) else jax.device_put(values), passed
 
     def __repr__(self) -> str:
         head = f"{type(self).__name__} of shape {self.shape}, {self.layout}"
@@ -99,7 +103,8 @@ class Expansion(eqx.Module):
 
     def judged(self, initial: Series, atol: Any, sound: Any) -> tuple[Self, Array]:
         """With `tolerance`, `bound` and `ok` filled in; and by what factor each check misses the tolerance."""
-        return _judged(self, initial, atol, sound)
+        *verdict, misses = _judged(*without_derivatives((self, initial)), atol, sound)
+        return dataclasses.replace(self, **dict(zip(("tolerance", "bound", "ok"), verdict, strict=True))), misses
 
 
 class Expectation(Expansion):
@@ -137,7 +142,7 @@ class Moments(Expansion):
         raw = raw.reshape(*raw.shape[:-1], -1, dim * (dim + 3) // 2)
         mean, (i, j) = raw[..., :dim], np.triu_indices(dim)
         covariance = raw[..., dim:] + sign * mean[..., i] * mean[..., j]
-        outputs = jnp.concatenate([mean + (center if sign < 0 else jnp.abs(center)), covariance], -1)
+        outputs = namespace(raw, center).concatenate([mean + (center if sign < 0 else abs(center)), covariance], -1)
         return outputs.reshape(*raw.shape[:-2], -1)
 
     def _arranged(self, flat: Array) -> Any:
@@ -146,14 +151,13 @@ class Moments(Expansion):
         return values[..., : self.dim], values[..., np.maximum(places, places.T)]
 
 
-@functools.partial(jax.jit, static_argnums=2)
 def _each(u: Expansion, x: Array, function: Any) -> tuple[Any, Array]:
     """`function` on the points in blocks that bound the memory. A batch from `vmap` gives a leading axis."""
     if u.ok.ndim:
         return jax.vmap(lambda member: _each(member, x, function))(u)
     flat, block = x.reshape(-1, u.dim), max(64, _BLOCK // u.series.cost)
     if len(flat) <= block:
-        values, passed = function(u, flat) if len(flat) else (jnp.zeros((0, len(u.bound))), jnp.ones(0, bool))
+        values, passed = function(u, flat) if len(flat) else (flat[:, :1] * u.bound, np.ones(0, bool))
     else:
         blocks = jnp.pad(flat, ((0, -len(flat) % block), (0, 0)), "edge").reshape(-1, block, u.dim)
         results = jax.lax.map(lambda x: function(u, x), blocks)
@@ -161,67 +165,79 @@ def _each(u: Expansion, x: Array, function: Any) -> tuple[Any, Array]:
     return u._arranged(values.reshape(*x.shape[:-1], len(u.bound))), passed
 
 
-def _unchecked(u: Expansion, x: Array) -> tuple[Array, Array]:
-    return u._outputs(u.series(x)), jnp.ones(len(x), bool)
+_each_on_host, _each_compiled = on_host(_each, 2), jax.jit(_each, static_argnums=2)
+
+
+def _unchecked(u: Expansion, x: Array) -> tuple[Array, Any]:
+    return u._outputs(u.series(x)), np.ones(len(x), bool)
 
 
 def _checked(u: Expansion, x: Array) -> tuple[Array, Array]:
-    values, inside = u._outputs(u.series(x)), u.region.contains(x)
+    xp, values = namespace(x), u._outputs(u.series(x))
 
     def outside(u: Expansion, x: Array, values: Array) -> Array:
-        allowed = jnp.maximum(u.tolerance, u.rtol * jnp.abs(values))
-        return jnp.all(_error(u, x)[0] <= allowed, -1) & u.region.in_domain(x)
+        return (_error(u, x)[0] <= xp.maximum(u.tolerance, u.rtol * abs(values))).all(-1) & u.region.in_domain(x)
 
-    lifted = jnp.isinf(u.rtol) & u.region.in_domain(x)
-    passed = inside | lifted
-    passed |= jax.lax.cond(passed.all(), lambda *_: passed, outside, *jax.lax.stop_gradient((u, x, values)))
+    passed, known = (
+        u.region.contains(x) | (xp.isinf(u.rtol) & u.region.in_domain(x)),
+        without_derivatives((u, x, values)),
+    )
+    if xp is jnp:
+        passed |= jax.lax.cond(_everywhere(passed), lambda *_: passed, outside, *known)
+    elif not passed.all():
+        passed |= outside(*known)
     return nan_unless(u.ok & passed[:, None], values), passed
 
 
+def _everywhere(flags: Array) -> Array:
+    """Whether all hold, in every member of a `vmap` too, so that a branch on it remains a branch."""
+    return equinox.internal.unvmap_all(flags.all())
+
+
 def _gaps(u: Expansion, x: Array) -> tuple[Array, Array]:
-    """The values, and their error by each check, shape `(checks, points, outputs)`."""
+    """The values, and their distance from each check's, shape `(checks, points, outputs)`."""
     values = u._outputs(u.series(x))
-    rounding = u.precision * u._outputs(u.series(x, absolute=True), 1)
-    gaps = SAFETY * jnp.abs(u._outputs(jax.vmap(lambda check: check(x))(u.checks)) - values) + rounding
-    return values, jnp.where(jnp.isnan(gaps), jnp.inf, gaps)
+    gaps = SAFETY * abs(u._outputs(u.checks(x)) - values)
+    return values, namespace(gaps).where(gaps >= 0, gaps, np.inf)
+
+
+def _rounding(u: Expansion, x: Array) -> Array:
+    return u.precision * u._outputs(u.series(x, absolute=True), 1)
 
 
 def _error(u: Expansion, x: Array) -> tuple[Array, Array]:
     """The largest gap at each point and a few neighbours toward the region, since two curves also cross by chance."""
-    targets = u.region.probes(4)[np.array([0, 1, 2, 3, 4])]
-    shares = np.array([0, 0.03, 0.06, 0.1, 0.15], x.dtype)
-    nearby = lambda pair: _gaps(u, x + pair[0] * (pair[1] - x))[1].max(0)
-    error = jax.lax.map(nearby, (shares, targets)).max(0)
+    shares, targets = np.array([0, 0.04, 0.09, 0.15], x.dtype), u.region.probes(4)[:4]
+    error = each(lambda pair: _gaps(u, x + pair[0] * (pair[1] - x))[1].max(0), (shares, targets)).max(0)
     within = u.region.in_domain(x)
     if u.layout.basis == "legendre":
-        within &= jnp.all(jnp.abs(u.series.frame.coordinate("legendre", x)) <= 1 + 1e-5, -1)
-    return jnp.where(within[:, None], error, jnp.inf), within
+        within &= (abs(u.series.frame.coordinate("legendre", x.T)) <= 1 + 1e-5).all(0)
+    return namespace(x).where(within[:, None], error + _rounding(u, x), np.inf), within
 
 
-@jax.jit
-def _judged(original: Expansion, initial: Series, atol: Any, sound: Any) -> tuple[Any, Array]:
-    u, initial = jax.lax.stop_gradient((original, initial))
-    x = u.region.probes()
-    if (parts := math.ceil(len(x) * u.series.cost / (8 * _BLOCK))) == 1:
-        values, gaps = _gaps(u, x)
-        size, bounds = jnp.abs(values).max(0), gaps.max(1)
+@on_host
+def _judged(u: Expansion, initial: Series, atol: Any, sound: Any) -> tuple[Array, ...]:
+    xp, x = namespace(u), u.region.probes(max(128, 8 * u.layout.order) if u.dim == 2 else None)
+    parts = math.ceil(len(x) * u.series.cost / (8 * _BLOCK))
+    largest = lambda x: jax.tree.map(lambda a: abs(a).max(-2), _gaps(u, x))
+    if parts == 1:
+        size, bounds = largest(x)
     else:
-        blocks = x[np.resize(np.arange(len(x)), (parts, -(-len(x) // parts)))]
-        largest = lambda x: jax.tree.map(lambda a: jnp.abs(a).max(-2), _gaps(u, x))
-        size, bounds = (part.max(0) for part in jax.lax.map(largest, blocks))
-    few = x[:: max(1, len(x) // 64)]
+        size, bounds = (a.max(0) for a in each(largest, x[np.resize(np.arange(len(x)), (parts, -(-len(x) // parts)))]))
+    few = x[np.linspace(0, len(x) - 1, 24).astype(int)]
     if u.dim > 3 and u.layout.basis == "monomial":  # Points can't cover a ball of many dimensions.
         raw = SAFETY * _largest_on_ball(u.series.coefficients - u.checks.coefficients[0], u.series.lattice.indices)
-        sizes = jnp.abs(u.series(few)).max(0)
-        bounds = jnp.maximum(bounds, jax.jvp(lambda raw: u._outputs(raw, 1), (sizes,), (raw,))[1])
+        sizes = abs(u.series(few)).max(0)
+        bounds = xp.maximum(bounds, u._outputs(sizes + raw, 1) - u._outputs(sizes, 1))
+    bounds = bounds + _rounding(u, few).max(0)
     if atol is None:
-        own = u._outputs(jnp.abs(initial(few)).max(0), 1)
-        atol = jnp.finfo(x.dtype).eps ** 0.75 * jnp.tile(own, len(size) // len(own))
-    lifted = jnp.isinf(u.rtol)
-    tolerance = atol + jnp.where(lifted, 1e-4, u.rtol) * size
-    misses = jnp.where(bounds == 0, 0, jnp.nan_to_num(bounds / tolerance, nan=jnp.inf, posinf=jnp.inf)).max(1)
-    ok = sound & jnp.isfinite(u.series.coefficients).all() & (lifted | (misses.max() <= 1))
-    return eqx.tree_at(lambda u: (u.tolerance, u.bound, u.ok), original, (tolerance, bounds.max(0), ok)), misses
+        own = u._outputs(abs(initial(few)).max(0), 1)
+        atol = np.finfo(x.dtype).eps ** 0.75 * xp.tile(own, len(size) // len(own))
+    lifted = xp.isinf(u.rtol)
+    tolerance = atol + xp.where(lifted, 1e-4, u.rtol) * size
+    misses = xp.where(bounds == 0, 0, xp.nan_to_num(bounds / tolerance, nan=np.inf, posinf=np.inf)).max(1)
+    ok = sound & xp.isfinite(u.series.coefficients).all() & (lifted | (misses.max() <= 1))
+    return tolerance, bounds.max(0), xp.asarray(ok), misses
 
 
 def _largest_on_ball(coefficients: Array, indices: np.ndarray) -> Array:
@@ -230,7 +246,7 @@ def _largest_on_ball(coefficients: Array, indices: np.ndarray) -> Array:
     rows, axes = np.nonzero(indices > 1)
     logs = np.bincount(rows, gammaln(indices[rows, axes] + 1.0), len(indices)) - gammaln(degrees + 1.0)
     weights = np.exp(logs)[:, None] * (degrees[:, None] == np.unique(degrees))
-    return jnp.sqrt(coefficients**2 @ weights.astype(coefficients.dtype)).sum(-1)
+    return (matmul(coefficients**2, weights.astype(coefficients.dtype)) ** 0.5).sum(-1)
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """Functions as sums over a lattice, equation (11) of Sugishita and Ohkubo, in any of the three bases."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .host import matmul, namespace
 from .lattice import Lattice
 
 BASES = ("monomial", "hermite", "legendre")
@@ -28,15 +30,17 @@ class Frame(NamedTuple):
 
     def span(self) -> tuple[Array, Array]:
         """The midpoint and half-width of asinh z between the walls."""
-        low, high = (jnp.arcsinh((wall - self.origin) / self.scale) for wall in (self.lower, self.upper))
+        low, high = (namespace(self).arcsinh((wall - self.origin) / self.scale) for wall in (self.lower, self.upper))
         return (high + low) / 2, (high - low) / 2
 
     def coordinate(self, basis: str, x: Array) -> Array:
-        z = (x - self.origin) / self.scale
+        """For `x` of shape `(dim, points)`. Like the frame, it may have leading axes."""
+        own = Frame(*(part[..., None] for part in self))
+        z = (x - own.origin) / own.scale
         if basis != "legendre":
             return z
-        middle, half = self.span()
-        return (jnp.arcsinh(z) - middle) / half
+        middle, half = own.span()
+        return (namespace(z).arcsinh(z) - middle) / half
 
 
 def recurrence(basis: str, order: int) -> tuple[np.ndarray, np.ndarray]:
@@ -48,19 +52,24 @@ def recurrence(basis: str, order: int) -> tuple[np.ndarray, np.ndarray]:
     return 1 / coupling[1:], coupling[:-1] / coupling[1:]
 
 
-def polynomials(basis: str, order: int, z: Array) -> Array:
-    """p₀(z), …, p_order(z) on a new first axis."""
+def polynomials(basis: str, order: int, z: Any) -> Any:
+    """p₀(z), …, p_order(z) on a new axis before the last."""
 
     def step(pair: tuple[Array, Array], factors: Array) -> tuple[tuple[Array, Array], Array]:
-        following = factors[0] * z * pair[1] - factors[1] * pair[0]
-        return (pair[1], following), following
+        return (pair[1], factors[0] * z * pair[1] - factors[1] * pair[0]), pair[1]
 
-    factors, one = np.column_stack(recurrence(basis, order)).astype(z.dtype), jnp.ones_like(z)
-    return jnp.concatenate([one[None], jax.lax.scan(step, (0 * one, one), factors, unroll=order <= 6)[1]])
+    xp, factors = namespace(z), np.column_stack(recurrence(basis, order + 1)).astype(z.dtype)
+    pair, rows = (xp.zeros_like(z), xp.ones_like(z)), []
+    if xp is jnp and order > 6:
+        return jnp.moveaxis(jax.lax.scan(step, pair, factors)[1], 0, -2)
+    for factor in factors:
+        pair, row = step(pair, factor)
+        rows.append(row)
+    return xp.stack(rows, -2)
 
 
 class Series(eqx.Module):
-    """`coefficients` of shape `(outputs, states)` on a lattice, in a frame."""
+    """`coefficients` of shape `(outputs, states)` on a lattice, in a frame. Both may have leading axes."""
 
     coefficients: Array
     frame: Frame
@@ -68,18 +77,19 @@ class Series(eqx.Module):
     lattice: Lattice = eqx.field(static=True)
 
     def __call__(self, x: Array, absolute: bool = False) -> Array:
-        """Values `(points, outputs)` at `x` of shape `(points, dim)`, or with `absolute` the sum of the terms' sizes."""
-        lattice, coefficients = self.lattice, self.coefficients
-        table = polynomials(self.basis, lattice.order, self.frame.coordinate(self.basis, x).T)
+        """Values `(points, outputs)` at `x` of shape `(points, dim)`, or the sums of the terms' `absolute` values."""
+        lattice, coefficients, size = self.lattice, self.coefficients, self.lattice.order + 1
+        table = polynomials(self.basis, lattice.order, self.frame.coordinate(self.basis, x.T))
         if absolute:
-            table, coefficients = jnp.abs(table), jnp.abs(coefficients)
+            table, coefficients = abs(table), abs(coefficients)
         if lattice.truncation != "axis":
-            powers, axes = _factors(lattice)
-            return jnp.matmul(coefficients, jnp.prod(table[powers, axes], 0), precision="highest").T
-        values = jnp.matmul(coefficients.reshape(-1, lattice.order + 1), table[:, -1], precision="highest")
+            factors = (table[..., axes, powers, :] for powers, axes in zip(*_factors(lattice), strict=True))
+            return matmul(coefficients, math.prod(factors)).swapaxes(-1, -2)
+        lead = coefficients.shape[:-2]
+        values = matmul(coefficients.reshape(*lead, -1, size), table[..., -1, :, :])
         for axis in reversed(range(lattice.dim - 1)):
-            values = jnp.sum(values.reshape(-1, lattice.order + 1, len(x)) * table[:, axis], 1)
-        return values.T
+            values = (values.reshape(*lead, -1, size, len(x)) * table[..., axis, None, :, :]).sum(-2)
+        return values.swapaxes(-1, -2)
 
     @property
     def cost(self) -> int:

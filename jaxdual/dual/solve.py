@@ -12,10 +12,12 @@ from jax import Array
 from ..arguments import real_dtype
 from ..program import Program, trace
 from . import box, integrate, tails
+from .derivatives import without_derivatives
 from .generator import Generator, bands, entries, rescale
+from .host import namespace
 from .lattice import Lattice, Stencil, fingerprints, reach, rise
 from .plan import Plan
-from .polynomial import Polynomials, add_at, namespace
+from .polynomial import Polynomials, add_at
 from .problem import Problem, Reading, read
 from .series import Frame, Series
 
@@ -24,6 +26,7 @@ MAX_SQUARING = 3_000
 MAX_FACTORISED = 8_000
 _MAX_CLOSURE = 100_000
 _MAX_TURNS = 150
+_SHARED = 700  # states
 
 
 class Expansions(NamedTuple):
@@ -81,7 +84,7 @@ def on_lattice(problem: Problem, plan: Plan, placement: Any, reading: Reading | 
     pace = None
     if problem.varies:
         values = trace(lambda t: read(problem, origin, t).generator.values, np.zeros((), real_dtype()))  # type: ignore[union-attr]
-        pace = tails.pace(jax.lax.stop_gradient(problem.bare()))
+        pace = tails.pace(without_derivatives(problem.bare()))
     dense = not all(problem.finite) or lattice.size <= (600 if closed or dim == 1 else 64)
     shapes = dict(stencil=stencil, lattice=lattice, basis=plan.basis, finite=_pattern(problem), dense=dense)
     return _lattice_solve(values, v, masks, origin, scales, problem.t0, problem.times, pace, **shapes)
@@ -170,7 +173,7 @@ def _lattice_solve(
         solved *= (scales[0, 0] / scales[:, :1, None]) ** lattice.indices.sum(1).astype(v.dtype)
         scales = jnp.broadcast_to(scales[0], scales.shape)
     frames = Frame(jnp.broadcast_to(origin, scales.shape), scales, 0 * scales, 0 * scales)
-    first, rest = (jax.tree.map(lambda a, part=part: a[part], frames) for part in (0, slice(1, None)))
+    first, rest = _part(frames, 0), _part(frames, slice(1, None))
     main = solved[:, 0] if finite is None else _settled(solved[:, 0], ~np.array(finite))
     return Expansions(
         Series(main.reshape(-1, lattice.size), first, basis, lattice),
@@ -192,43 +195,34 @@ def in_box(problem: Problem, plan: Plan, placement: Any, kinks: tuple[Any, Any])
     """Legendre expansions. One check has a lower order, and the other nearer walls as well."""
     _check_size(problem, plan.lattice)
     orders = plan.order, max(0, min(plan.order - 2, round(0.72 * plan.order)))
-    pace = tails.pace(jax.lax.stop_gradient(problem.bare())) if problem.varies else None
-    v = _projections(problem.observable, placement, kinks[1], orders)
-    return _box_solve(dataclasses.replace(problem, observable=None), v, placement, pace, kinks[0], orders, plan.dense)
+    pace = tails.pace(without_derivatives(problem.bare())) if problem.varies else None
+    domain = namespace(problem.region).stack([problem.region.lower, problem.region.upper])
+    # Enough points for two polynomials and a smooth coefficient, or many where they are cheap and f may be rough.
+    enough = plan.order * 3 // 2 + 2
+    many = max(enough, {1: 1024, 2: 256, 3: 48}[problem.dim])
+    v = _projections(problem.observable, box.grids(placement, domain, kinks[1], orders, many))
+    grids = box.grids(placement, domain, kinks[0], orders, many if problem.dim == 1 and pace is None else enough)
+    return _box_solve(dataclasses.replace(problem, observable=None), v, placement, grids, pace, orders, plan.dense)
 
 
-def _nodes(order: int, dim: int, fine: bool) -> int:
-    """Gauss points on an axis: enough for products of two polynomials and a coefficient, or many for rough ones."""
-    return max(order * 3 // 2 + 2, {1: 1024, 2: 256, 3: 48}[dim] if fine else 0)
-
-
-def _frames(placement: Array) -> tuple[Frame, Frame]:
-    """The solution's frame, and those of its two checks, from the rows of `placement.legendre`."""
-    return Frame(*placement[:4]), Frame(*placement[np.array([(0, 0), (1, 1), (2, 4), (3, 5)])])
-
-
-@functools.partial(jax.jit, static_argnames="orders")
+@jax.jit
 @jax.default_matmul_precision("highest")
-def _projections(observable: Program, placement: Array, kinks: Any, orders: tuple[int, int]) -> tuple[Array, Array]:
-    def project(order: int, frame: Frame) -> Array:
-        return box.project(observable, box.grid(frame, placement[6:9], order, _nodes(order, len(kinks), True), kinks))
-
-    first, rest = _frames(placement)
-    return project(orders[0], first), jax.lax.map(functools.partial(project, orders[1]), rest)
+def _projections(observable: Program, grids: box.Axis) -> Array:
+    return jax.vmap(lambda grid: box.project(observable, box.split(grid)))(grids)
 
 
 @functools.partial(jax.jit, static_argnames=("orders", "dense"))
 @jax.default_matmul_precision("highest")
 def _box_solve(
     problem: Problem,
-    v: tuple[Array, Array],
+    v: Array,
     placement: Array,
+    grids: box.Axis,
     pace: Array | None,
-    kinks: Any,
     orders: tuple[int, int],
     dense: bool,
 ) -> Expansions:
-    (order, lower_order), (first, rest), turns = orders, _frames(placement), placement[9, 0]
+    (order, lower_order), turns, frames = orders, placement[9, 0], box.frames(placement)
     dim, finite = problem.dim, np.array(problem.finite)
     spans, late = jnp.where(finite, problem.times - problem.t0, 0), jnp.asarray(~finite)
     factorised = dense and dim > 1 and pace is None
@@ -241,16 +235,17 @@ def _box_solve(
             jnp.minimum(turns, _MAX_TURNS),
         )
 
-    def solve(n: int, frame: Frame, v: Array) -> Array:
-        axes = box.grid(frame, placement[6:9], n, _nodes(n, dim, dim == 1 and pace is None), kinks)
-        fields = lambda t: box.fields(problem, t, frame, axes)
-        operator = lambda t: functools.partial(box.apply, axes, fields(t))
+    def solve(size: int, n: Array, grid: box.Axis, v: Array, fields: box.Fields) -> Array:
+        """At order `n`, on arrays of the order `size`."""
+        axes, v = box.split(grid, size), v[:, *[slice(size + 1)] * dim].reshape(len(v), -1)
         if pace is not None:
-            tolerance = step_tolerance(1e-9) * (1 if n == order else 8)
+            operator = lambda t: functools.partial(box.apply, axes, box.fields(problem, t, n, axes))
+            tolerance = step_tolerance(1e-9) * jnp.where(n == order, 1, 8).astype(v.dtype)
             return integrate.varying(operator, v, problem.t0, problem.times, tolerance, pace, dim == 1)
         if not dense:
-            return integrate.taylor(operator(problem.t0), v, spans, int(np.clip(2e8 / v.size, 500, 5000)))
-        matrix = box.dense(axes, fields(problem.t0))
+            operator = functools.partial(box.apply, axes, fields)
+            return integrate.taylor(operator, v, spans, int(np.clip(2e8 / v.size, 500, 5000)))
+        matrix = box.dense(axes, fields)
         if not finite.any():
             solved = jnp.zeros((len(finite), *v.shape), v.dtype)
         elif factorised:
@@ -260,10 +255,21 @@ def _box_solve(
             solved = integrate.squaring(matrix, v, spans)
         return solved if finite.all() else jnp.where(finite[:, None, None], solved, integrate.averaged(matrix, v))
 
-    main, checks = solve(order, first, v[0]), jax.lax.map(lambda member: solve(lower_order, *member), (rest, v[1]))
+    own = np.array([order, lower_order, lower_order], v.dtype)
+    members = own, grids, v, jax.vmap(lambda n, grid: box.fields(problem, problem.t0, n, box.split(grid)))(own, grids)
     lattice, smaller = Lattice(dim, order, "axis"), Lattice(dim, lower_order, "axis")
+    if lattice.size <= _SHARED or pace is not None:  # One program for all three compiles sooner.
+        solved, smaller = jax.lax.map(lambda member: solve(order, *member), members), lattice
+        main, checks = solved[0], solved[1:]
+    else:
+        main = solve(order, *_part(members, 0))
+        checks = jax.lax.map(lambda member: solve(lower_order, *member), _part(members, slice(1, None)))
     return Expansions(
-        Series(_settled(main, late).reshape(-1, lattice.size), first, "legendre", lattice),
-        Series(checks.reshape(2, -1, smaller.size), rest, "legendre", smaller),
-        Series(v[0], first, "legendre", lattice),
+        Series(_settled(main, late).reshape(-1, lattice.size), _part(frames, 0), "legendre", lattice),
+        Series(checks.reshape(2, -1, smaller.size), _part(frames, slice(1, None)), "legendre", smaller),
+        Series(v[0].reshape(-1, lattice.size), _part(frames, 0), "legendre", lattice),
     )
+
+
+def _part(tree: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda a: a[rows], tree)

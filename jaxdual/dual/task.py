@@ -12,9 +12,9 @@ from ..arguments import as_real, real_dtype
 from ..errors import is_traced
 from . import pilot, placement, solve, tails
 from .derivatives import by_forward_mode, known_values
+from .host import namespace
 from .lattice import Lattice
 from .plan import Plan
-from .polynomial import namespace
 from .problem import Problem, Reading, read
 from .region import Region
 from .results import Expansion

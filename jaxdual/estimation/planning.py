@@ -132,9 +132,7 @@ def _region(data: Transitions) -> tuple[Any, Any]:
 
 def _varies(problem: Problem) -> bool:
     """Whether the drift or the diffusion reads the time."""
-    jaxprs = [program.code.jaxpr for program in (problem.sde.drift, problem.sde.diffusion)]  # type: ignore[attr-defined]
-    used = lambda jaxpr: [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
-    return any(atom is jaxpr.invars[0] for jaxpr in jaxprs for atom in used(jaxpr))
+    return problem.sde.drift.reads_first or problem.sde.diffusion.reads_first  # type: ignore[attr-defined]
 
 
 def _check_size(problem: Problem, law: Dual) -> None:
