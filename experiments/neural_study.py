@@ -8,7 +8,6 @@ from neural_models import LINEAR, NONLINEAR, euler_mle, fit, fresh_paths, model,
 from tqdm import tqdm
 
 import jaxdual as jd
-from jaxdual.plot import paths as draw
 
 
 def studies():
@@ -19,9 +18,9 @@ def studies():
         "figure_3": [{"wiener_paths": k, "epochs": 200, "patience": 200} for k in (1, 5)],
         "figure_4": [{"gamma": g, "wiener_paths": k} for g in (0.03, 0.07) for k in (1, 5, 20, 100)],
         "table_1": [{"gamma": 0.07, "hidden": h} for h in [(2,), (30,), (68,), (15, 15), (10, 10, 10)]],
-        "figure_5": [{"gamma": g, "hidden": (30,)} for g in (0.01, 0.03, 0.05, 0.07, 0.1)],
+        "figure_5": [{"gamma": g, "shapes": [(30,), (15, 15), (10, 10, 10)]} for g in (0.01, 0.03, 0.05, 0.07, 0.1)],
         "table_2": [other | {"hidden": h} for h in [(30,), (60,), (50, 50)]],
-        "table_3": [other | {"gamma": g} for g in (0.5, 1.0, 2.0, 3.0)],
+        "table_3": [{"prior": NONLINEAR, "gamma": g, "shapes": [(30,), (60,), (50, 50)]} for g in (0.5, 1.0, 2.0, 3.0)],
         "table_4": [other | {"prior": {"alpha": a, "beta": b}} for a, b in ranges],
         "path_length": [{"steps": n} for n in (10, 50, 200)],
         "transfer": [{"transfer": name} for name in ("logistic", "linear", "tanh", "sine", "gaussian")],
@@ -29,8 +28,11 @@ def studies():
     }
 
 
-def trial(args, gamma=0.03, prior=LINEAR, steps=50, **options):
-    """Train one network of the paper's kind and score it: `(rows, estimator)`."""
+def trial(args, gamma=0.03, prior=LINEAR, steps=50, shapes=None, **options):
+    """Train a network of the paper's kind and score it: `(rows, estimator)`. Of several `shapes`, keep the best."""
+    if shapes:
+        trials = (trial(args, gamma, prior, steps, hidden=hidden) for hidden in shapes)
+        return max(trials, key=lambda result: result[0][-1]["paper"])
     options = {"grid": 101 if len(prior) == 1 else 21, "epochs": 2 if args.quick else args.epochs, **options}
     estimator = fit(gamma, prior, args.seed, steps, method="paper", **options)
     true, xs = fresh_paths(gamma, prior, 5000, args.seed + 1, steps)
@@ -52,6 +54,12 @@ def trial(args, gamma=0.03, prior=LINEAR, steps=50, **options):
     return rows, estimator
 
 
+def training_score(estimator):
+    """R² on the training set, from the loss ½(0.4 e)² of errors e in targets spread evenly over [−1, 1]."""
+    history = estimator.history
+    return 1 - 2 * history.training[max(int(history.best_epoch) - 1, 0)] / 0.4**2 / np.linspace(-1, 1, 101).var()
+
+
 def plot_scores(ax, xs, rows, **labels):
     for label in ("paper", "Bayes limit", "Euler MLE"):
         ax.plot(xs, [row[label] for row in rows], "o-", label=label)
@@ -65,16 +73,18 @@ def picture(name, cases, rows, estimators):
     figure, axes = plt.subplots(1, 4 if name == "figure_5" else 2, figsize=(11, 3), layout="constrained")
     if name == "figure_3":
         for ax, case, estimator in zip(axes, cases, estimators, strict=True):
-            draw.history(estimator.history, ax=ax).set(title=f"{case['wiener_paths']} Wiener paths", yscale="log")
+            jd.plot.history(estimator.history, ax=ax).set(title=f"{case['wiener_paths']} Wiener paths", yscale="log")
     elif name == "figure_4":
         for ax, i in zip(axes, (0, 4), strict=True):
             counts = [case["wiener_paths"] for case in cases[i : i + 4]]
             plot_scores(ax, counts, rows[i : i + 4], xlabel="Wiener paths", title=f"γ = {cases[i]['gamma']}")
+            ax.plot(counts, [training_score(estimator) for estimator in estimators[i : i + 4]], "k:", label="training")
+            ax.legend()
     else:
         plot_scores(axes[0], [case["gamma"] for case in cases], rows, xlabel="γ")
         for ax, case, estimator in zip(axes[1:], cases[::2], estimators[::2], strict=True):
             true, xs = fresh_paths(case["gamma"], LINEAR, 505, wiener_paths=5)
-            draw.estimates(true["alpha"], estimator(xs).params["alpha"], ax=ax).set(title=f"γ = {case['gamma']}")
+            jd.plot.estimates(true["alpha"], estimator(xs).params["alpha"], ax=ax).set(title=f"γ = {case['gamma']}")
     return figure
 
 

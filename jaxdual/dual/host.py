@@ -1,0 +1,44 @@
+"""Small array work is written once, and runs in NumPy where values are known, so that it compiles nothing."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..errors import is_traced
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy for known values, and `jax.numpy` for traced ones."""
+    return jnp if is_traced(arrays) else np
+
+
+def on_host(function: Callable[..., Any], *static: int) -> Callable[..., Any]:
+    """`function` on NumPy copies of known arguments, and under `jit` if any is traced."""
+    jitted = jax.jit(function, static_argnums=static)
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        if is_traced(args):
+            return jitted(*args)
+        with np.errstate(all="ignore"):
+            return function(*(a if i in static else jax.tree.map(np.asarray, a) for i, a in enumerate(args)))
+
+    return run
+
+
+def each(function: Callable[[Any], Any], items: Any) -> Any:
+    """`jax.lax.map`, or a Python loop if nothing is traced."""
+    if is_traced(items):
+        return jax.lax.map(function, items)
+    count = len(jax.tree.leaves(items)[0])
+    results = [function(jax.tree.map(lambda a, i=i: a[i], items)) for i in range(count)]
+    return jax.tree.map(lambda *parts: namespace(parts).stack(parts), *results)
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """At full precision, which an accelerator doesn't use by default."""
+    return jnp.matmul(a, b, precision="highest") if is_traced(a, b) else a @ b
