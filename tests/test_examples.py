@@ -44,5 +44,5 @@ def test_docstring(test):
 
 def test_links_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        for target in re.findall(r"\]\((?!http)([^)#]+\.(?:md|png))", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

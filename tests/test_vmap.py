@@ -12,7 +12,11 @@ def test_sampling_and_expectation_in_one_function():
     def member(kappa):
         sde, f = jd.models.cir(kappa), lambda x: x[0] ** 2
         paths = jd.simulate(sde, 0.5, [0.0, 0.3, 1.0], key=KEY, paths=4, dt=0.05)
-        return paths, jd.monte_carlo(sde, f, 1.0, 0.5, key=KEY, paths=500, dt=0.05).value, jd.expectation(sde, f, 1.0)(0.5)
+        return (
+            paths,
+            jd.monte_carlo(sde, f, 1.0, 0.5, key=KEY, paths=500, dt=0.05).value,
+            jd.expectation(sde, f, 1.0)(0.5),
+        )
 
     batch = jd.sweep(member, KAPPAS)
     for row, kappa in enumerate(KAPPAS):

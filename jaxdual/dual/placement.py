@@ -33,7 +33,7 @@ def hermite(found: Survey, region: Region, stretch: float = 1.0) -> Any:
     # The region's own centre keeps the generator sparse and symmetries exact, so it is left only for good reason.
     origin = xp.where(xp.abs(middle - region.center) < 0.2 * (high - low) / 2, region.center, middle)
     half, farthest = xp.maximum(high - origin, origin - low), xp.abs(origin - region.center) + region.radius
-    return xp.stack([origin, stretch * xp.maximum(0.09 * half, farthest / 5.5)]).astype(region.center.dtype)
+    return xp.stack([origin, stretch * xp.maximum(0.08 * half, farthest / 5.5)]).astype(region.center.dtype)
 
 
 def legendre(

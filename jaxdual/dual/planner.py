@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from .task import Task
 
 _ORDERS = {
     "monomial": {1: (16, 32, 64), 2: (12, 20, 32), 3: (8, 14, 22)},
-    "hermite": {1: (32, 64, 128), 2: (24, 40, 60, 84), 3: (12, 20, 30, 42)},
+    "hermite": {1: (32, 64, 128), 2: (24, 38, 56, 80), 3: (12, 20, 30, 42)},
     "legendre": {1: (40, 80, 160, 280), 2: (24, 40, 58, 80), 3: (14, 22, 32, 44)},
 }
 _MAX_SEARCHED = 250_000  # states
@@ -62,8 +63,7 @@ def ladder(task: Task, basis: str, wishes: Wishes) -> Iterator[Plan]:
                 raise ValueError(f"`t=inf` needs a dense matrix, and {lattice.size:,} states are too large for memory.")
             yield Plan(basis, lattice, dense=dense)
         return
-    stencil, f = task.centred.generator.stencil, task.centred.observable  # type: ignore[union-attr]
-    degree, monomials = f.degree, tuple(f.monomials)  # type: ignore[union-attr]
+    degree = task.centred.polynomials[1].degree
     free = wishes.order is None
     truncation = wishes.truncation or ("axis" if dim < 3 or not free else "total")
     if basis == "monomial" and wishes.truncation in (None, "reach") and free and task.closure is not None:
@@ -75,19 +75,31 @@ def ladder(task: Task, basis: str, wishes: Wishes) -> Iterator[Plan]:
         else min(_MAX_SEARCHED, solve.MAX_NUMBERS // (4 * np.prod(task.shape, dtype=int)))
     )
     if basis == "monomial" and (truncation == "reach" or (dim > 3 and free and not wishes.truncation)):
-        step = max(1, rise(stencil))
-        for order in range(degree + 2 * step, degree + 12 * step, step) if free else orders:
-            depth = max(order - degree, 0) // step + 3
-            if not free:
-                yield Plan(basis, solve.reached(task.centred, dim, order, depth), depth)
-            elif found := reach(stencil, monomials, dim, order, depth, int(limit)):
-                yield Plan(basis, found[0], depth)
-            else:
-                return
+        yield from _reaching(task, wishes.order, int(limit))
         return
     for order in orders:
         if not free or (order > degree and count(dim, order, truncation) <= limit):
             yield Plan(basis, Lattice(dim, order, truncation))
+
+
+def _reaching(task: Task, order: int | None, limit: int) -> Iterator[Plan]:
+    """Ever more of the monomials that the observable reaches, from the largest set that costs less than compiling it."""
+    stencil, f = task.centred.polynomials
+    step, dim = max(1, rise(stencil)), task.known.dim
+    depth = lambda order: max(order - f.degree, 0) // step + 3
+    if order is not None:
+        yield Plan("monomial", solve.reached(task.centred, dim, order, depth(order)), depth(order))
+        return
+    orders = range(f.degree + 2 * step, f.degree + 16 * step, step)
+    found = ((reach(stencil, tuple(f.monomials), dim, n, depth(n), limit), depth(n)) for n in orders)
+    small = []
+    for (lattice, _), jumps in itertools.takewhile(lambda pair: pair[0], found):  # type: ignore[misc]
+        if lattice.size <= 3000:
+            small = [Plan("monomial", lattice, jumps)]
+            continue
+        yield from (*small, Plan("monomial", lattice, jumps))
+        small = []
+    yield from small
 
 
 def bases(task: Task, wishes: Wishes) -> list[str]:
@@ -118,9 +130,7 @@ def fixed(task: Task, wishes: Wishes) -> Plan:
     names = bases(task, wishes)
     if names == ["hermite", "legendre"] and task.known.dim == 1 and not task.known.varies:
         names = ["legendre"]
-    plans = [
-        plan for plan, _ in zip(ladder(task, names[0], wishes), range(3 if task.known.dim > 3 else 2), strict=False)
-    ]
+    plans = [plan for plan, _ in zip(ladder(task, names[0], wishes), range(2), strict=False)]
     if not plans:
         raise AccuracyError("Every lattice for this problem is too large for memory. Use jd.monte_carlo.")
     return _widened(task, plans[-1], wishes)
@@ -237,9 +247,9 @@ class Search:
                 lambda s, plan=plan: self.attempt(plan, placement.hermite(task.survey(), task.region, s)).max()
             )
             # Past a time that depends on the model, this basis has spurious growing modes at every width.
-            if miss_at(stretch) > 1 and miss_at(0.8 * stretch) > 1 and self.hopeless() and not last:
+            if miss_at(stretch) > 1 and miss_at(stretch * 1.15) > 1 and self.hopeless() and not last:
                 return
-            stretch = self.descend(miss_at, stretch, 0.8, 3)
+            stretch = self.descend(miss_at, stretch, 1.15, 4)
             if miss_at(stretch) <= 1 or not miss_at(stretch) < before / 3:
                 return
             before = miss_at(stretch)

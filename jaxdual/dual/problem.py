@@ -152,9 +152,15 @@ class Reading:
         """Why a polynomial lattice can't serve, if it can't."""
         if self.not_polynomial:
             return self.not_polynomial
-        if any(degree(powers) > 2 and degree(by) == 2 for powers, by in self.generator.stencil):  # type: ignore[union-attr]
+        if any(degree(powers) > 2 and degree(by) == 2 for powers, by in self.polynomials[0]):
             return "the noise grows faster than linearly, so a series may close on something else than the expectation"
         return None
+
+    @property
+    def polynomials(self) -> tuple[Stencil, Polynomials]:
+        """The generator's terms and the observable, of a problem that is known to be polynomial."""
+        assert isinstance(self.generator, Terms) and isinstance(self.observable, Polynomials)
+        return self.generator.stencil, self.observable
 
     def faces(self, region: Region) -> Any:
         """`(2, dim)`: the domain, narrowed to where the model's roots are real and its clamps idle."""

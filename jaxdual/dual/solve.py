@@ -39,8 +39,7 @@ class Expansions(NamedTuple):
 
 def closure(reading: Reading, dim: int) -> Lattice | None:
     """The finite lattice that the dual process never leaves, if there is one."""
-    stencil, start = reading.generator.stencil, reading.observable  # type: ignore[union-attr]
-    assert isinstance(start, Polynomials)
+    stencil, start = reading.polynomials
     # A generator that raises the degree may still close, as for dY = X² dt beside a linear X.
     order = start.degree * (1 + rise(stencil)) ** (2 if dim <= 3 else 1)
     depth, limit = (10_000, _MAX_CLOSURE) if rise(stencil) == 0 else (64, 500)
@@ -55,7 +54,8 @@ def reached(reading: Reading, dim: int, order: int, depth: int | None) -> Lattic
         if lattice is None:
             raise ValueError("`plan` is for a lattice that closes, and this one doesn't: make a new plan.")
         return lattice
-    found = reach(reading.generator.stencil, tuple(reading.observable.monomials), dim, order, depth)  # type: ignore[union-attr]
+    stencil, f = reading.polynomials
+    found = reach(stencil, tuple(f.monomials), dim, order, depth)
     if found is None:
         raise ValueError(f"The lattice of order {order} that `f` reaches is too large for memory. Lower `order`.")
     return found[0]
@@ -65,8 +65,7 @@ def on_lattice(problem: Problem, plan: Plan, placement: Any, reading: Reading | 
     """Monomial or Hermite expansions. The checks are the same lattice with its outer states masked."""
     origin, scale = placement
     reading = reading or read(problem, origin)
-    hermite, dim, start = plan.basis == "hermite", problem.dim, reading.observable
-    assert isinstance(start, Polynomials)
+    hermite, dim, start = plan.basis == "hermite", problem.dim, reading.polynomials[1]
     stencil, values = reading.generator  # type: ignore[misc]
     lattice = reached(reading, dim, plan.order, plan.depth) if plan.lattice.truncation == "reach" else plan.lattice
     _check_size(problem, lattice)
@@ -76,7 +75,7 @@ def on_lattice(problem: Problem, plan: Plan, placement: Any, reading: Reading | 
     if not all(problem.finite) and lattice.size > MAX_SQUARING:
         raise ValueError(f"`t=inf` needs a dense matrix, and {lattice.size:,} states are too large ({MAX_SQUARING:,}).")
     # Other scales round differently, so the checks see rounding too.
-    factors = np.array([1, 0.94, 1.05] if hermite and not closed else [1, 0.9], real_dtype())
+    factors = np.array([1, 0.98, 1.03] if hermite and not closed else [1, 0.9], real_dtype())
     scales = factors[:, None] * scale
     mask = np.ones(lattice.size, bool) if closed else _coarser(reading, lattice, plan.depth)
     masks = np.stack([np.ones_like(mask)] + [mask] * (len(factors) - 1))[:, None].astype(real_dtype())
@@ -105,13 +104,13 @@ def _check_size(problem: Problem, lattice: Lattice) -> None:
 
 def _coarser(reading: Reading, lattice: Lattice, depth: int | None) -> np.ndarray:
     """The states of a check. It stops at least one jump short, or a symmetry could make it agree exactly."""
-    stencil = reading.generator.stencil  # type: ignore[union-attr]
+    stencil = reading.polynomials[0]
     if depth is not None:
         smaller = reached(reading, lattice.dim, lattice.order - max(1, rise(stencil)), depth - 1)
         return np.isin(fingerprints(lattice.indices), fingerprints(smaller.indices))
     jump = max([1, rise(stencil)] + [p - dict(b).get(axis, 0) for a, b in stencil for axis, p in a])
     sizes = lattice.indices.max(1) if lattice.truncation == "axis" else lattice.indices.sum(1)
-    return sizes <= lattice.order - max(jump, lattice.order // 4)
+    return sizes <= lattice.order - max(jump, round(lattice.order / 5))
 
 
 def _initial(f: Polynomials, lattice: Lattice, hermite: bool, scale: Any) -> Any:

@@ -32,11 +32,19 @@ class Summary(eqx.Module):
 
     def __call__(self, paths: Array) -> Array:
         """Float32 features `(series, features)` of paths `(series, n, dim)`."""
-        floor, dim = jnp.exp(jnp.where(self.logged, self.center - 30 * self.spread, 0)), paths.shape[-1]
-        values = jnp.where(self.logged, jnp.log(jnp.maximum(paths, floor)), paths)
-        gaps = jnp.diff(self.times)
-        states = ((values - self.center) / self.spread).astype(jnp.float32)
-        steps = (jnp.diff(values, axis=1) / (self.pace * jnp.sqrt(gaps)[:, None])).astype(jnp.float32)
+        gaps, dim = jnp.diff(self.times), paths.shape[-1]
+
+        def change(start: Array, end: Array) -> Array:
+            """Taken at full precision, so that the logarithm can be in float32, where it vectorises."""
+            plain = ((end - start) / jnp.where(self.logged, jnp.abs(start) + 1e-30 * middle, self.spread)).astype(
+                jnp.float32
+            )
+            return jnp.where(self.logged, jnp.log1p(jnp.clip(plain, 1e-7 - 1, 1e30)), plain)
+
+        unit = jnp.where(self.logged, 1, self.spread)
+        middle = jnp.where(self.logged, jnp.exp(jnp.where(self.logged, self.center, 0)), self.center)
+        states = change(middle, paths) * (unit / self.spread).astype(jnp.float32)
+        steps = change(paths[:, :-1], paths[:, 1:]) * (unit / (self.pace * jnp.sqrt(gaps)[:, None])).astype(jnp.float32)
         weights = jnp.sqrt(gaps / gaps.mean()).astype(jnp.float32)
         clock = (2 * (self.times[:-1] - self.times[0]) / gaps.sum() - 1).astype(jnp.float32)
         z = [4 * (s := states[:, :-1, i] / 4) * (1 + s * s) ** -0.5 for i in range(dim)]  # Bounded, so powers are tame.

@@ -1,22 +1,36 @@
 """Right, or refused: random models, observables, times, regions and units against finite differences."""
 
 import collections
+import multiprocessing
+import os
 
 import harness
-import jax
 import random_cases
 from tqdm import tqdm
 
 
+def judge(seeds):
+    return [(seed, *random_cases.Case(seed).verdict()) for seed in seeds]
+
+
+def verdicts(args):
+    """A process for each family, since its compiled programs serve no other."""
+    families = collections.defaultdict(list)
+    for seed in range(args.seed, args.seed + (6 if args.quick else args.cases)):
+        case = random_cases.Case(seed)
+        families[-case.family.dim, case.name].append(seed)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    with multiprocessing.get_context("spawn").Pool(args.processes, maxtasksperchild=1) as pool:
+        done = pool.imap_unordered(judge, [families[name] for name in sorted(families)])
+        for results in tqdm(done, total=len(families), unit="family"):
+            yield from results
+
+
 def main():
-    args = harness.options(__doc__, cases=600)
-    cases = [random_cases.Case(seed) for seed in range(args.seed, args.seed + (12 if args.quick else args.cases))]
-    records, groups, family = [], collections.defaultdict(collections.Counter), None
-    for case in tqdm(sorted(cases, key=lambda case: (case.family.dim, case.name, case.double)), disable=None):
-        if family not in (None, case.name):
-            jax.clear_caches()  # A family's programs serve no other, and a process can hold only so many.
-        family = case.name
-        verdict, error, uncertainty = case.verdict()
+    args = harness.options(__doc__, cases=520, processes=2)
+    records, groups = [], collections.defaultdict(collections.Counter)
+    for seed, verdict, error, uncertainty in verdicts(args):
+        case = random_cases.Case(seed)
         records.append(dict(case=repr(case), verdict=verdict, error=error, uncertainty=uncertainty))
         posed = "well posed" if case.family.grid else "no expectation"
         counts = groups[posed, "float64" if case.double else "float32", case.family.dim]

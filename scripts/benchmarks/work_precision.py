@@ -17,7 +17,7 @@ POINTS = 2 * np.sqrt((k[:, None] + 0.5) / 100) * np.column_stack([np.cos(2.4 * k
 
 def dual():
     """The whole search for each tolerance; and one solve on a given plan, as under `jit`, for each order."""
-    for atol in (1e-1, 1e-2, 1e-3, 1e-4, 1e-5):
+    for atol in (3e-2, 1e-3, 1e-4):
         solve = lambda atol=atol, **plan: jd.expectation(SDE, f, 1.0, radius=2.0, rtol=0.0, atol=atol, **plan)
         yield "dual, searched", f"atol {atol:g}", lambda solve=solve: solve()(POINTS)
         plan = solve().plan
@@ -32,8 +32,8 @@ def dual():
 def differences(quick):
     """Sixth- and eighth-order stencils on grids drawn toward the centre, stepped implicitly and explicitly."""
     drift = lambda t, y: [y[1], y[1] * (1 - y[0] ** 2) - y[0]]
-    for n in (31,) if quick else (25, 31, 37, 45, 55, 71):
-        for half, steps, wall in [(h, s, w) for h in (3, 4) for s in (3, 6, None) for w in (5.5, 7.0)]:
+    for n in (31,) if quick else (21, 25, 31, 37, 45, 55):
+        for half, steps, wall in [(h, s, w) for h in (3, 4) for s in (4, None) for w in (7.0, 8.5)]:
             axes = [1.5 * np.sinh(np.linspace(-1, 1, n) * np.arcsinh(wall / 1.5))] * 2
             options = dict(half=half, steps=steps)
             solve = lambda axes=axes, o=options: finite_differences.solve(
@@ -53,7 +53,7 @@ def sampling_seconds(quick):
 
 def main():
     args = harness.options(__doc__)
-    truth = jd.expectation(SDE, f, 1.0, radius=2.0, rtol=1e-7)(POINTS)
+    truth = jd.expectation(SDE, f, 1.0, radius=2.0, rtol=1e-6)(POINTS)
     rows = []
     for method, setting, solve in [*dual(), *differences(args.quick)]:
         seconds, values = timing.compiled(solve, 3)
@@ -67,6 +67,7 @@ def main():
         ]
         ax.loglog(*np.array(sorted((row["seconds"], row["error"]) for row in front)).T, "o-", label=method)
         best += sorted((row for row in own if row["error"] <= TARGET), key=lambda row: row["seconds"])[:1]
+    best += [row for row in rows if row["setting"] == f"atol {TARGET:g}" and row not in best]
     errors = np.array([1e-1, 3e-4])
     ax.loglog(sampling * (TARGET / errors) ** 2, errors, "--", label="Monte Carlo, extrapolated")
     ax.axhline(TARGET, color="gray", linewidth=0.6)
@@ -75,7 +76,8 @@ def main():
     best.append(dict(method="Monte Carlo", setting="extrapolated", seconds=sampling, error=TARGET))
     fastest = min(row["seconds"] for row in best)
     harness.table(
-        [row | dict(ratio=row["seconds"] / fastest) for row in best], f"The fastest setting within {TARGET:g}"
+        [row | dict(ratio=row["seconds"] / fastest) for row in best],
+        f"The fastest setting within {TARGET:g}, and ours that vouch for it",
     )
     harness.write(args, "work_precision", dict(best=best, all=rows), figure)
 
