@@ -86,8 +86,8 @@ class SDE(eqx.Module):
             old = _member(params, name)
             if isinstance(value, list | tuple) and not isinstance(old, list | tuple):
                 value = jnp.asarray(value, real_dtype())
-            params = eqx.tree_at(lambda p, name=name: _member(p, name), params, value)
-        if jax.tree.structure(params) != jax.tree.structure(self.params):
+            params = eqx.tree_at(lambda p, name=name: _member(p, name), params, value)  # type: ignore[misc]
+        if jax.tree.structure(params) != jax.tree.structure(self.params):  # type: ignore[operator]
             raise ValueError(f"New parameters must be structured like the old: {jax.tree.structure(self.params)}.")
         changed = self._with(params=_as_params(params))
         changed._check_params()

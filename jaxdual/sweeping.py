@@ -133,5 +133,5 @@ def _as_array(leaf: Any) -> Any:
 def _to_host(leaf: Any) -> Any:
     """A NumPy copy of an array that is whole on this host. A random key has no NumPy form, and stays a key."""
     if _is_key(leaf):
-        return jax.random.wrap_key_data(np.asarray(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+        return jax.random.wrap_key_data(np.asarray(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))  # type: ignore[arg-type]
     return np.asarray(leaf)

@@ -123,7 +123,7 @@ def fields(problem: Problem, t: Any, order: Any, axes: list[Axis]) -> Fields:
     for i, j in itertools.permutations(range(dim), 2) if _correlated(problem) else ():
         found[counts(i, j)] = 2 * spread(i, j) * weight()
         # A face of the domain reflects along its normal. Other walls take the conormal, which is always stable.
-        face = jnp.where(axes[i].normal < 0, *axes[i].faces)
+        face = jnp.where(axes[i].normal < 0, axes[i].faces[0], axes[i].faces[1])
         found[counts(j)] -= spread(i, j) * weight(i) * on(i, ~face)
     return found
 
@@ -131,11 +131,11 @@ def fields(problem: Problem, t: Any, order: Any, axes: list[Axis]) -> Fields:
 def apply(axes: list[Axis], found: Fields, v: Array) -> Array:
     """The product with each row of `v`, through the grid."""
     v = v.reshape(len(v), *(len(axis.tables[0]) for axis in axes))
-    partial = {(): v}  # derivatives that share their first axes share that work
+    partial: Fields = {(): v}  # derivatives that share their first axes share that work
     for i, axis in enumerate(axes):
         needed = sorted({counts[: i + 1] for counts in found})
-        partial = {key: jnp.tensordot(partial[key[:-1]], axis.tables[key[-1]], (1, 0)) for key in needed}  # type: ignore[misc]
-    values = sum(field * partial[counts] for counts, field in found.items())  # type: ignore[index]
+        partial = {key: jnp.tensordot(partial[key[:-1]], axis.tables[key[-1]], (1, 0)) for key in needed}
+    values = sum(field * partial[counts] for counts, field in found.items())
     return _along(values, [axis.tests.T for axis in axes]).reshape(len(v), -1)
 
 

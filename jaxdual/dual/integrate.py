@@ -169,8 +169,8 @@ class _Series(diffrax.AbstractSolver):
 class _Within(diffrax.AbstractLocalInterpolation):
     """The solution within a step, from the step's own terms."""
 
-    t0: Array
-    t1: Array
+    t0: Array  # type: ignore[misc]
+    t1: Array  # type: ignore[misc]
     terms: Array
     weights: Callable[[Array], Array] = eqx.field(static=True)
 

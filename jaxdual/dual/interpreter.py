@@ -34,10 +34,9 @@ Value = Dense | Polynomials | NotPolynomial
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
-_MOVES = {
-    *("slice squeeze reshape broadcast_in_dim transpose rev concatenate stack unstack tile pad split".split()),
-    *("gather dynamic_slice dynamic_update_slice scatter".split()),
-}
+_RESHAPES = {"squeeze", "reshape", "broadcast_in_dim", "transpose", "rev", "tile", "pad"}
+_CUTS_AND_JOINS = {"slice", "split", "unstack", "concatenate", "stack"}
+_MOVES = _RESHAPES | _CUTS_AND_JOINS | {"gather", "scatter", "dynamic_slice", "dynamic_update_slice"}
 _SAME = {"convert_element_type", "copy", "copy_p", "real", "optimization_barrier", "name"}
 _ARITHMETIC = {"add": operator.add, "add_any": operator.add, "sub": operator.sub, "mul": operator.mul}
 _BRANCHES = {"max", "min", "abs", "gt", "ge", "lt", "le"}

@@ -73,7 +73,7 @@ def survey(problem: Problem, boldness: Any = 1.0) -> Survey:
     drift, variance = problem.marginals(problem.t0, start[:_GROUP])
     rate = jnp.max(jnp.nan_to_num(jnp.abs(drift) / region.radius + variance / region.radius**2, posinf=0))
     zero = jnp.zeros((len(start), 1), dtype)
-    state = (jnp.zeros((), int), start, zero, zero + jnp.minimum(horizon / 24, 0.3 / rate), start, start)
+    state: Any = (jnp.zeros((), int), start, zero, zero + jnp.minimum(horizon / 24, 0.3 / rate), start, start)
     _, x, elapsed, _, low, high = jax.lax.while_loop(lambda s: running(s) & (s[0] < _BUDGET), step, state)
     extents = jnp.stack([low.reshape(3, -1, dim).min(1), high.reshape(3, -1, dim).max(1)], 1)
     extents = jnp.stack([jax.lax.cummin(extents[:, 0]), jax.lax.cummax(extents[:, 1])], 1)
@@ -83,7 +83,7 @@ def survey(problem: Problem, boldness: Any = 1.0) -> Survey:
 
 
 def _frequency(problem: Problem, x: Array) -> Array:
-    """The imaginary part of the drift's Jacobian's eigenvalues, from the traces of J and J², at a typical fast point."""
+    """The imaginary part of the drift's Jacobian's eigenvalues, from the traces of J and J², where it is large."""
     jacobian = jax.vmap(jax.jacfwd(lambda x: problem.model(problem.t0, x, problem.params)[0]))(x)
     diagonal = jnp.diagonal(jacobian, axis1=1, axis2=2)
     square = diagonal.sum(-1) ** 2 / problem.dim - jnp.sum(jacobian * jacobian.mT, (1, 2))

@@ -39,7 +39,9 @@ def hermite(found: Survey, region: Region, stretch: float = 1.0) -> Any:
 def legendre(
     found: Survey, region: Region, stretch: float = 1.0, boldness: float = 1.0, style: tuple[bool, bool] = STYLES[0]
 ) -> Any:
-    """`(10, dim)`: the map's origin and scale, the walls, the check's nearer walls, `box.grid`'s focus, and the turns."""
+    """`(10, dim)`: the map's origin and scale; the walls; the check's nearer walls; the weight's centre and its fall
+    to the further wall; whether drift stops at the walls; and the angle through which the flow turns.
+    """
     xp, probes = namespace(found, region), region.probes()
     early, median, late = found.quantiles
     first, last = probes.min(0), probes.max(0)

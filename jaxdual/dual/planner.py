@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from .plan import Plan
 from .results import Expansion
 from .task import Task
 
-_ORDERS = {
+_ORDERS: dict[str, dict[int, tuple[int, ...]]] = {
     "monomial": {1: (16, 32, 64), 2: (12, 20, 32), 3: (8, 14, 22)},
     "hermite": {1: (32, 64, 128), 2: (24, 38, 56, 80), 3: (12, 20, 30, 42)},
     "legendre": {1: (40, 80, 160, 280), 2: (24, 40, 58, 80), 3: (14, 22, 32, 44)},
@@ -83,7 +83,7 @@ def ladder(task: Task, basis: str, wishes: Wishes) -> Iterator[Plan]:
 
 
 def _reaching(task: Task, order: int | None, limit: int) -> Iterator[Plan]:
-    """Ever more of the monomials that the observable reaches, from the largest set that costs less than compiling it."""
+    """Ever more of the monomials that the observable reaches, from the largest set that is cheap to solve."""
     stencil, f = task.centred.polynomials
     step, dim = max(1, rise(stencil)), task.known.dim
     depth = lambda order: max(order - f.degree, 0) // step + 3
@@ -146,7 +146,8 @@ class Search:
     """Tries plans until one passes, and keeps the best."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self.attempts = task, []  # type: Task, list[Attempt]
+        self.task = task
+        self.attempts: list[Attempt] = []
         self.best: Expansion | None = None
         self.miss = np.inf
 
@@ -198,7 +199,7 @@ class Search:
             "jd.monte_carlo. jd.plot.convergence(error) draws the search.",
         )
 
-    def refuse(self, reason: str, advice: str = "Use jd.monte_carlo.") -> Any:
+    def refuse(self, reason: str, advice: str = "Use jd.monte_carlo.") -> NoReturn:
         error = AccuracyError(f"No answer can be vouched for: {reason}. {advice}{float64_advice()}")
         error.attempts = tuple(self.attempts)
         raise error
@@ -277,8 +278,8 @@ class Search:
                 if miss > 1 and misses(stretch, boldness, other).max() < miss / 2:
                     style = other
             if cheap:
-                stretch = self.descend(lambda s, b=boldness, k=style: misses(s, b, k).max(), stretch, 0.4, 3)
-                boldness = self.descend(lambda b, s=stretch, k=style: misses(s, b, k).max(), boldness, 1 / 1.3, 1)
+                stretch = self.descend(lambda s, b=boldness, k=style: misses(s, b, k).max(), stretch, 0.4, 3)  # type: ignore[misc]
+                boldness = self.descend(lambda b, s=stretch, k=style: misses(s, b, k).max(), boldness, 1 / 1.3, 1)  # type: ignore[misc]
             miss = misses(stretch, boldness, style).max()
             # Go on to a costly order only if the last one gained enough to make it worth a try.
             if self.miss <= 1 or (plan.lattice.size > 3000 and not miss < min(before, 300)):

@@ -151,7 +151,7 @@ class Moments(Expansion):
         return values[..., : self.dim], values[..., np.maximum(places, places.T)]
 
 
-def _each(u: Expansion, x: Array, function: Any) -> tuple[Any, Array]:
+def _each(u: Expansion, x: Array, function: Any) -> tuple[Any, Any]:
     """`function` on the points in blocks that bound the memory. A batch from `vmap` gives a leading axis."""
     if u.ok.ndim:
         return jax.vmap(lambda member: _each(member, x, function))(u)
@@ -259,7 +259,7 @@ def _monomials(series: Series, center: Array) -> Array:
     full = full.at[:, *indices.T].set(series.coefficients)
     for shift, scale in zip(center - frame.origin, frame.scale, strict=True):
 
-        def step(pair: Any, factors: Array, shift: Array = shift, scale: Array = scale) -> Any:
+        def step(pair: Any, factors: Any, shift: Array = shift, scale: Array = scale) -> Any:
             times_z = (shift * pair[1] + jnp.pad(pair[1][:-1], (1, 0))) / scale
             return (pair[1], factors[0] * times_z - factors[1] * pair[0]), pair[1]
 

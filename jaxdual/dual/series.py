@@ -55,7 +55,7 @@ def recurrence(basis: str, order: int) -> tuple[np.ndarray, np.ndarray]:
 def polynomials(basis: str, order: int, z: Any) -> Any:
     """p₀(z), …, p_order(z) on a new axis before the last."""
 
-    def step(pair: tuple[Array, Array], factors: Array) -> tuple[tuple[Array, Array], Array]:
+    def step(pair: tuple[Array, Array], factors: Any) -> tuple[tuple[Array, Array], Array]:
         return (pair[1], factors[0] * z * pair[1] - factors[1] * pair[0]), pair[1]
 
     xp, factors = namespace(z), np.column_stack(recurrence(basis, order + 1)).astype(z.dtype)

@@ -151,7 +151,7 @@ def _lattice_solve(
         members = generators(values)
         return lambda v: masks * jax.vmap(Generator.apply)(members, v)
 
-    def by_squaring(generator: Generator, v: Array, mask: Array, stretch: Array) -> Array:
+    def by_squaring(generator: Generator, v: Array, mask: Array, stretch: Any) -> Array:
         matrix, spans = mask.T * generator.dense(), times - t0
         if finite is not None:  # As long as rounding allows, judged by a rate that the scale doesn't change.
             rate = jax.lax.stop_gradient(jnp.sqrt(jnp.abs(matrix * matrix.T).max()))
@@ -242,8 +242,9 @@ def _box_solve(
             tolerance = step_tolerance(1e-9) * jnp.where(n == order, 1, 8).astype(v.dtype)
             return integrate.varying(operator, v, problem.t0, problem.times, tolerance, pace, dim == 1)
         if not dense:
-            operator = functools.partial(box.apply, axes, fields)
-            return integrate.taylor(operator, v, spans, int(np.clip(2e8 / v.size, 500, 5000)))
+            return integrate.taylor(
+                functools.partial(box.apply, axes, fields), v, spans, int(np.clip(2e8 / v.size, 500, 5000))
+            )
         matrix = box.dense(axes, fields)
         if not finite.any():
             solved = jnp.zeros((len(finite), *v.shape), v.dtype)

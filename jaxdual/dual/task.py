@@ -31,6 +31,8 @@ class Task:
     atol: Any
     local: bool
     valid: Any
+    _surveys: dict[float, pilot.Survey] = dataclasses.field(default_factory=dict, init=False)
+    _hazards: dict[bool, Any] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
     def known(self) -> Problem:
@@ -70,33 +72,27 @@ class Task:
 
     def hazards(self, in_box: bool) -> Any:
         """Flags for `tails.HAZARDS`. A polynomial observable with at most linear noise can only meet the first."""
-        if self.local or self.rtol is None or self.closure is not None and not in_box:
+        if self.local or self.rtol is None or (self.closure is not None and not in_box):
             return np.zeros(len(tails.HAZARDS), bool)
-        observable = self.known.observable if in_box else None
-        flags = _fetched(tails.hazards(dataclasses.replace(self._bare, observable=observable)))
-        return flags & np.array([self.closure is None, in_box, in_box])
+        if in_box not in self._hazards:
+            problem = dataclasses.replace(self._bare, observable=self.known.observable if in_box else None)
+            self._hazards[in_box] = _fetched(tails.hazards(problem)) & np.array([self.closure is None, in_box, in_box])
+        return self._hazards[in_box]
 
     @functools.cached_property
     def _bare(self) -> Problem:
         return dataclasses.replace(self.known.bare(), region=self.region)
 
-    @functools.cached_property
-    def _cache(self) -> dict[Any, Any]:
-        return {}
-
     def survey(self, boldness: float = 1.0) -> pilot.Survey:
-        if boldness not in self._cache:
+        if boldness not in self._surveys:
             found = _fetched(pilot.survey(self._bare, np.asarray(boldness, real_dtype())))
             finite = np.array(self.known.finite)
-            if not finite.all():  # Only the finite times are stepped through.
-                last = np.max(self.known.times[finite], initial=self.known.t0) if not is_traced(self.known.t0) else 0
-                found = found._replace(turns=found.turns * (last - self.known.t0))
-            else:
-                found = found._replace(turns=found.turns * (self.known.times.max() - self.known.t0))
+            spans = self.known.times - self.known.t0  # Only the finite times are stepped through.
+            found = found._replace(turns=found.turns * namespace(spans).where(finite, spans, 0).max())
             if not self.local and (not finite.all() or (not is_traced(found) and found.settled)):
                 found = placement.including(found, _fetched(pilot.equilibria(self._bare)))
-            self._cache[boldness] = found
-        return self._cache[boldness]
+            self._surveys[boldness] = found
+        return self._surveys[boldness]
 
     def place(self, plan: Plan) -> Any:
         """The plan's own placement, or the default one."""
@@ -132,15 +128,13 @@ class Task:
         else:
             centred = np.array_equal(where[0], self.region.center)
             expansions = solve.on_lattice(self.problem, plan, where, self.centred if centred else None)
-        if ("hazards", in_box) not in self._cache:
-            self._cache["hazards", in_box] = self.hazards(in_box)
-        sound = self.valid & ~self._cache["hazards", in_box].any() & (in_box or self.faces[1])
+        sound = self.valid & ~self.hazards(in_box).any() & (in_box or self.faces[1])
         if is_traced(self.known):
             sound &= (self.known.times >= self.known.t0).all() & (self.region.radius > 0).all()
         eps, real = np.finfo(real_dtype()).eps, lambda value: namespace(value).asarray(value, real_dtype())
         precision = max(4 * eps, 30 * solve.step_tolerance(1e-11) if self.known.varies else 0)
         layout = Plan(plan.basis, expansions.main.lattice, plan.depth, plan.dense)
-        rtol, blank = real(math.inf if self.rtol is None else self.rtol), np.zeros((), real_dtype())
+        rtol, blank = real(math.inf if self.rtol is None else self.rtol), real(0)
         result = self.kind(
             expansions.main,
             expansions.checks,
@@ -150,7 +144,7 @@ class Task:
             rtol,
             blank,
             blank,
-            np.True_,
+            blank,
             layout,
             self.shape,
         )

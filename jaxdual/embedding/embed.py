@@ -59,7 +59,7 @@ def embed(
         max_hidden: widths double, up to this, until the wanted error is met. The default is 128 if `hidden` is left
             out, and otherwise no growth.
         ranges: `{name: (lower, upper)}` for a parametric network, which is called as `network(x, name=value)`.
-        solves: how many parameter values are fitted (8, 36, or 24 for each parameter). As many again check the fit.
+        solves: how many parameter values are fitted (8, or 32 for each of several). As many again check the fit.
         method: "orthogonal", or "taylor" for one sigmoid layer without output bias, started from U[−1, 1).
         order: the N of equation (18), for "taylor".
         focus: the weight is 1/(1 + focus·ρ²)², with ρ = 1 on the rim. The default is 20, or 0 if an error is wanted.
@@ -169,7 +169,7 @@ def _fit(
     if taylor is None:
         match = Orthogonal.of(samples, center, radius, run.activation)
         relative = goal.relative_error * jnp.min(jnp.maximum(jnp.ptp(samples.values, axis=0) / match.spread, 1))
-        enough = jnp.minimum(enough, (0.8 * jnp.minimum(goal.error / jnp.max(match.spread), relative)) ** 2)
+        enough = jnp.minimum(enough, (0.4 * jnp.minimum(goal.error / jnp.max(match.spread), relative)) ** 2)
     problem = Projected(match, ridge, run.widths)
 
     def descend(draws: Array) -> tuple[Array, Array, Array]:

@@ -43,7 +43,13 @@ def ball_rule(dim: int, count: int, variant: int = 0) -> tuple[np.ndarray, np.nd
 
 
 def box_rule(dim: int, count: int, variant: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """About `count` nodes in [−1, 1]^dim and their weights: Gauss–Legendre up to two dimensions, then quasi-random."""
+    """About `count` nodes in [−1, 1]^dim and their weights: Gauss–Legendre up to two dimensions, then quasi-random.
+
+    Variant 0 is for fitting. In several dimensions it is quasi-random and crowds toward the faces, since on a product
+    grid a unit could bend unseen between the few values that each axis has.
+    """
+    if dim > 1 and variant == 0:
+        return np.cos(np.pi * kronecker(count, dim)), np.full(count, 1 / count)
     if dim > 2:
         return 2 * kronecker(count, dim, variant * 10**5) - 1, np.full(count, 1 / count)
     nodes, weights = special.roots_legendre(math.ceil(count ** (1 / dim) - 1e-9) + variant)

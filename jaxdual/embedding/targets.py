@@ -38,7 +38,7 @@ class Target:
             if not callable(u) or isinstance(u, Expectation):
                 raise TypeError("With `ranges`, `u` must be a function from those parameters to an expectation.")
             self.names, self.ranges = _as_ranges(ranges)
-            default = {1: 8, 2: 36}.get(len(self.names), 24 * len(self.names))
+            default = 8 if len(self.names) == 1 else 32 * len(self.names)
             solves = as_count(default if solves is None else solves, "solves", 2)
             self.fitted, self.checked = self._solve(u, solves, 0), self._solve(u, solves, 1)
         self.expansions = [v for v, _, _ in self.fitted]

@@ -44,7 +44,7 @@ class Estimator(eqx.Module):
     scaling: Scaling
     network: Perceptron
     unit: Array  # The error of a linear fit, or for the paper's network its own.
-    ranks: Array  # Quantiles of the predicted cdf at the true parameters, on held-out paths: the calibration.
+    ranks: Any  # Quantiles of the predicted cdf at the true parameters, on held-out paths: the calibration.
     reach: Array  # The longest scaled feature vector that counts as familiar.
     box: Array  # The lowest and highest states that count as familiar.
     history: History
@@ -94,7 +94,7 @@ def from_unit(prior: dict[str, Any], values: Any) -> dict[str, Any]:
 
 
 @eqx.filter_jit
-def _answer(estimator: Estimator, paths: Array, level: Array) -> Posterior:
+def _answer(estimator: Estimator, paths: Array, level: Any) -> Posterior:
     batch, paths = paths.shape[:-2], paths.reshape(-1, *paths.shape[-2:])
     knots = jnp.linspace(0, 1, len(estimator.ranks), dtype=jnp.float32)
     shares = jax.vmap(jnp.interp, (None, None, 1), 1)(jnp.stack([1 - level, 1 + level]) / 2, knots, estimator.ranks)

@@ -18,8 +18,8 @@ class Summary(eqx.Module):
     times: Array
     logged: Array
     center: Array
-    spread: Array
-    pace: Array
+    spread: Any
+    pace: Any
 
     @classmethod
     def fit(cls, times: Any, paths: Any) -> "Summary":
@@ -51,7 +51,7 @@ class Summary(eqx.Module):
         u, columns = [steps[..., i] for i in range(dim)], []
         for i in range(dim):
             others = [j for j in range(dim) if j != i and (dim <= 4 or (j - i) % dim in (1, dim - 1))]
-            basis = [1.0, z[i], z[i] ** 2, z[i] ** 3, clock]
+            basis: list[Any] = [1.0, z[i], z[i] ** 2, z[i] ** 3, clock]
             basis += [term for j in others for term in (z[j], z[j] ** 2, z[i] * z[j], z[i] * z[j] ** 2)]
             power = jnp.mean(u[i] ** 2, 1) + 1e-12
             columns += [jnp.log(power), states[:, 0, i], states[:, -1, i]]
@@ -73,7 +73,7 @@ class Scaling(eqx.Module):
     """An affine map of the features."""
 
     center: Array
-    matrix: Array
+    matrix: Any
 
     @classmethod
     def whiten(cls, features: Any) -> "Scaling":

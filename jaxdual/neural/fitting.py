@@ -87,7 +87,7 @@ def train_estimator(
     sde, seed, times = staged(sde), seed_of(key), as_times(ts, 2)
     if is_traced(sde, seed, times, prior, x0):
         raise TypeError("`train_estimator` can't run under jit or vmap; the estimator that it returns can.")
-    given = hidden, transfer, learning_rate, batch_size, epochs
+    given: tuple[Any, ...] = hidden, transfer, learning_rate, batch_size, epochs
     hidden, unit_name, rate, batch, rounds = (
         d if v is None else v for v, d in zip(given, _DEFAULTS[method], strict=True)
     )
@@ -170,7 +170,7 @@ def _features(source: Source, params: Any, starts: Any, streams: Any, dt: Any, m
 
 
 @eqx.filter_jit
-def _summarise(summary: Any, paths: Array) -> Array:
+def _summarise(summary: Any, paths: Any) -> Array:
     return summary(paths)
 
 

@@ -105,7 +105,7 @@ def monte_carlo(
         seed,
         observable,
         rate,
-        np.asarray(bool(shared)),
+        np.asarray(bool(shared)),  # type: ignore[arg-type]
         count if fixed else np.asarray(count, np.int32),
     )
     value, stderr, failed, ok = _average(job, starts, slots, group, size)

@@ -65,7 +65,7 @@ def simulate(
     check_streams(starts.size // sde.dim * count)
     grid = make_grid(times, dt, fixed=is_traced(sde, starts, seed))
     shape = (*starts.shape[:-1], *([] if paths is None else [count]))
-    states, failed = _simulate(sde, scheme, grid, seed, starts, np.asarray(bool(shared)), shape)
+    states, failed = _simulate(sde, scheme, grid, seed, starts, np.asarray(bool(shared)), shape)  # type: ignore[arg-type]
     if not is_traced(failed) and failed:
         warnings.warn(blow_up_message(int(failed), math.prod(shape)) + " They hold NaN.", RuntimeWarning, stacklevel=2)
     return states

@@ -39,9 +39,9 @@ class _Drawn(diffrax.AbstractBrownianPath):
     """The Wiener path over one step, already drawn."""
 
     increment: Any
-    levy_area: type = eqx.field(static=True)  # type: ignore[assignment]
-    t0: float = eqx.field(static=True, default=-jnp.inf)  # type: ignore[assignment]
-    t1: float = eqx.field(static=True, default=jnp.inf)  # type: ignore[assignment]
+    levy_area: type = eqx.field(static=True)  # type: ignore[assignment, misc]
+    t0: float = eqx.field(static=True, default=-jnp.inf)  # type: ignore[assignment, misc]
+    t1: float = eqx.field(static=True, default=jnp.inf)  # type: ignore[assignment, misc]
 
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
         return self.increment if use_levy else self.increment.W
@@ -68,7 +68,7 @@ class _Step(eqx.Module):
         return split(jnp.where(h > 0, moved - x, 0))
 
     def _advance(self, drift: Any, noise: Any, t: Any, h: Any, x: Array, normals: Array) -> Array:
-        kind = _INCREMENTS[self.draws - 1]
+        kind: Any = _INCREMENTS[self.draws - 1]
         names = [field.name for field in dataclasses.fields(kind) if field.name != "dt"]
         parts = {name: jnp.sqrt(h * _VARIANCES[name]) * row for name, row in zip(names, normals, strict=True)}
         path = _Drawn(kind(dt=h, **parts), kind)

@@ -105,7 +105,7 @@ def test_the_width_grows_until_the_error_is_met():
 
 def test_a_parametric_network_against_the_closed_form():
     family = lambda kappa, t: jd.expectation(OU.replace(kappa=kappa), square, t)
-    fit = jd.embed(family, 16, ranges={"kappa": (0.5, 2), "t": (0.2, 1)}, solves=25, key=KEY)
+    fit = jd.embed(family, 16, ranges={"kappa": (0.5, 2), "t": (0.2, 1)}, key=KEY)
     x, kappa, t = np.random.default_rng(0).uniform([-1, 0.5, 0.2], [1, 2, 1], (5000, 3)).T
     error = rms(fit.network(x, kappa=kappa, t=t) - second_moment(x, t, kappa))
     assert fit.relative_error < 1e-3 and fit.error == pytest.approx(error, rel=0.15)

@@ -23,7 +23,7 @@ def test_ball_rules(powers, rtol):
 
 @pytest.mark.parametrize("dim, rtol", [(2, 1e-12), (3, 0.05)])
 def test_box_rules(dim, rtol):
-    nodes, weights = box_rule(dim, 100)
+    nodes, weights = box_rule(dim, 100, 1)
     assert weights @ (nodes[:, 0] + nodes[:, 1]) ** 2 == pytest.approx(2 / 3, rel=rtol)
 
 
