@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from .errors import is_traced
 
@@ -55,3 +56,18 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     if value < least:
         raise ValueError(f"`{name}` must be at least {least}, got {value}.")
     return int(value)
+
+
+def as_key(key: Any) -> Array:
+    """`key`, if it is one JAX random key of either style."""
+    typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ()
+    if not typed and not (getattr(key, "dtype", None) == np.uint32 and key.shape == (2,)):
+        raise TypeError(f"`key` must be one random key, such as jax.random.key(0), got {key!r:.80}.")
+    return key
+
+
+def non_negative(value: Any, name: str) -> Any:
+    number = as_real(value, name)
+    if number.shape != () or (not is_traced(number) and number < 0):
+        raise ValueError(f"`{name}` must be one number that is not negative, got {value!r:.80}.")
+    return number

@@ -19,7 +19,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    """The operations of a traced function. Two are equal if they compute the same from the same inputs."""
+    """The operations of a traced function, whose first inputs are its constants. Equal if they compute the same."""
 
     jaxpr: core.Jaxpr = dataclasses.field(compare=False, repr=False)
     key: Hashable = dataclasses.field(repr=False)
@@ -34,16 +34,16 @@ class Program(eqx.Module):
 
     def __call__(self, *args: Any) -> Any:
         jaxpr = self.code.jaxpr
-        leaves = [jnp.asarray(a, v.aval.dtype) for a, v in zip(numbers(args), jaxpr.invars, strict=True)]  # type: ignore[attr-defined]
-        constants = [jnp.asarray(c) for c in self.constants]
-        return jax.tree.unflatten(self.code.outputs, jax.core.eval_jaxpr(jaxpr, constants, *leaves))
+        pairs = zip([*self.constants, *numbers(args)], jaxpr.invars, strict=True)
+        inputs = [jnp.asarray(a, v.aval.dtype) for a, v in pairs]  # type: ignore[attr-defined]
+        return jax.tree.unflatten(self.code.outputs, jax.core.eval_jaxpr(jaxpr, [], *inputs))
 
     @property
     def reads_first(self) -> bool:
         """Whether the result depends on the first argument, which for a model is the time."""
         jaxpr = self.code.jaxpr
         used = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
-        return any(atom is jaxpr.invars[0] for atom in used)
+        return any(atom is jaxpr.invars[len(self.constants)] for atom in used)
 
 
 def numbers(tree: Any) -> list[Any]:
@@ -67,7 +67,9 @@ def trace(function: Callable[..., Any], *args: Any) -> Program:
 
     equations = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in _live(closed.jaxpr)]
     outvars = [lift(atom) for atom in closed.jaxpr.outvars]
-    jaxpr = closed.jaxpr.replace(constvars=variables, eqns=equations, outvars=outvars)
+    jaxpr = closed.jaxpr.replace(
+        constvars=[], invars=[*variables, *closed.jaxpr.invars], eqns=equations, outvars=outvars
+    )
     return Program(tuple(constants), Code(jaxpr, key_of(jaxpr), jax.tree.structure(shapes)))
 
 

@@ -21,7 +21,7 @@ _GAINS = (1.0, 2.4, 3.2)
 class Survey(NamedTuple):
     quantiles: Array  # (3, dim): 16%, 50% and 84% of the particles at the end
     extents: Array  # (3, 2, dim): the lowest and highest positions ever, for each gain of the noise
-    turns: Array  # the rate at which the flow rotates
+    frequency: Array  # the rate at which the flow rotates
     settled: Array  # whether the time is too long, against the model's own, to be stepped through
 
 
@@ -78,11 +78,11 @@ def survey(problem: Problem, boldness: Any = 1.0) -> Survey:
     extents = jnp.stack([low.reshape(3, -1, dim).min(1), high.reshape(3, -1, dim).max(1)], 1)
     extents = jnp.stack([jax.lax.cummin(extents[:, 0]), jax.lax.cummax(extents[:, 1])], 1)
     quantiles = jnp.sort(x[:_GROUP], 0)[np.array([15, 48, 80])]
-    turns = _frequency(problem, jnp.concatenate([x[:_GROUP], start[:_GROUP]]))
-    return Survey(quantiles, extents, turns, jnp.mean(elapsed[:_GROUP]) < horizon / 2)
+    rate = frequency(problem, jnp.concatenate([x[:_GROUP], start[:_GROUP]]))
+    return Survey(quantiles, extents, rate, jnp.mean(elapsed[:_GROUP]) < horizon / 2)
 
 
-def _frequency(problem: Problem, x: Array) -> Array:
+def frequency(problem: Problem, x: Array) -> Array:
     """The imaginary part of the drift's Jacobian's eigenvalues, from the traces of J and J², where it is large."""
     jacobian = jax.vmap(jax.jacfwd(lambda x: problem.model(problem.t0, x, problem.params)[0]))(x)
     diagonal = jnp.diagonal(jacobian, axis1=1, axis2=2)

@@ -40,7 +40,7 @@ def legendre(
     found: Survey, region: Region, stretch: float = 1.0, boldness: float = 1.0, style: tuple[bool, bool] = STYLES[0]
 ) -> Any:
     """`(10, dim)`: the map's origin and scale; the walls; the check's nearer walls; the weight's centre and its fall
-    to the further wall; whether drift stops at the walls; and the angle through which the flow turns.
+    to the further wall; whether drift stops at the walls; and the rate at which the flow turns.
     """
     xp, probes = namespace(found, region), region.probes()
     early, median, late = found.quantiles
@@ -67,7 +67,7 @@ def legendre(
     walls = [xp.clip(origin + scale * xp.sinh(angle), region.lower, region.upper) for angle in angles]
     middle = origin + scale * xp.sinh((start[0] + end[0]) / 2)
     # The weight falls by as many e-folds as the working precision can afford.
-    fall, stop, turns = (
-        v + 0 * scale for v in (-0.4 * np.log(np.finfo(real_dtype()).eps) * style[0], style[1], found.turns)
+    fall, stop, frequency = (
+        v + 0 * scale for v in (-0.4 * np.log(np.finfo(real_dtype()).eps) * style[0], style[1], found.frequency)
     )
-    return xp.stack([origin, scale, *walls, middle, fall, stop, turns]).astype(real_dtype())
+    return xp.stack([origin, scale, *walls, middle, fall, stop, frequency]).astype(real_dtype())

@@ -11,7 +11,7 @@ from jax import Array
 
 from ..arguments import real_dtype
 from ..program import Program, trace
-from . import box, integrate, tails
+from . import box, integrate, pilot, tails
 from .derivatives import without_derivatives
 from .generator import Generator, bands, entries, rescale
 from .host import namespace
@@ -221,10 +221,13 @@ def _box_solve(
     orders: tuple[int, int],
     dense: bool,
 ) -> Expansions:
-    (order, lower_order), turns, frames = orders, placement[9, 0], box.frames(placement)
+    (order, lower_order), frames = orders, box.frames(placement)
     dim, finite = problem.dim, np.array(problem.finite)
     spans, late = jnp.where(finite, problem.times - problem.t0, 0), jnp.asarray(~finite)
     factorised = dense and dim > 1 and pace is None
+    # The plan may come from other parameters, so the flow's rate of turning is also read here.
+    rate = jnp.maximum(placement[9, 0], pilot.frequency(problem, problem.region.probes(16)) if factorised else 0)
+    turns = jax.lax.stop_gradient(rate * spans.max())
     if factorised and not problem.discounted:
         # Stop after many turns. If the solution is constant by then it stays so, and if not the checks disagree.
         longest = jax.lax.stop_gradient(spans.max()) * jnp.minimum(1, _MAX_TURNS / turns)

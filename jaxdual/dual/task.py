@@ -87,8 +87,6 @@ class Task:
         if boldness not in self._surveys:
             found = _fetched(pilot.survey(self._bare, np.asarray(boldness, real_dtype())))
             finite = np.array(self.known.finite)
-            spans = self.known.times - self.known.t0  # Only the finite times are stepped through.
-            found = found._replace(turns=found.turns * namespace(spans).where(finite, spans, 0).max())
             if not self.local and (not finite.all() or (not is_traced(found) and found.settled)):
                 found = placement.including(found, _fetched(pilot.equilibria(self._bare)))
             self._surveys[boldness] = found

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arguments import as_count, as_real, per_axis
+from ..arguments import as_count, as_real, non_negative, per_axis
 from ..errors import is_traced
 from ..sde import SDE
 from . import planner
@@ -153,7 +153,7 @@ def _answer(
     local: bool,
 ) -> Any:
     problem, shape = pose(sde, f, t, t0, center, radius, discount)
-    rtol, atol = _tolerance(rtol, "rtol"), _tolerance(atol, "atol")
+    rtol, atol = (None if v is None else non_negative(v, name) for v, name in ((rtol, "rtol"), (atol, "atol")))
     _choice(basis, "basis", (None, *BASES))
     _choice(
         truncation,
@@ -187,15 +187,6 @@ def _answer(
 def _under_a_transformation(task: Task) -> bool:
     """Whether values are unknown. Inside `jit` even an operation on constants is only recorded."""
     return is_traced(task.known, task.rtol, task.atol, task.valid, jnp.add(False, False))
-
-
-def _tolerance(value: Any, name: str) -> Any:
-    if value is None:
-        return None
-    value = as_real(value, name)
-    if value.ndim or (not is_traced(value) and value < 0):
-        raise ValueError(f"`{name}` must be one number, not negative, got {value}.")
-    return value
 
 
 def _choice(value: Any, name: str, choices: tuple[Any, ...]) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arguments import as_count, as_real, real_dtype
+from ..arguments import as_count, as_key, non_negative, real_dtype
 from ..errors import is_traced, nan_unless
 from ..least_squares import levenberg_marquardt
 from .matching import Orthogonal, Taylor
@@ -209,21 +209,6 @@ def _descend_by_gradient(problem: Projected, start: Array, optimiser: Any, steps
     each = min(steps, 10)
     result = train(start, lambda flat, data: data.cost(flat), optimiser, problem, epochs=steps // each, steps=each)
     return result.model, jnp.where(result.ok, result.loss, jnp.inf), result.history.epochs_run * each
-
-
-def as_key(key: Any) -> Array:
-    """`key`, if it is one JAX random key of either style."""
-    typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ()
-    if not typed and not (eqx.is_array(key) and key.dtype == np.uint32 and key.shape == (2,)):
-        raise TypeError(f"`key` must be one random key, such as jax.random.key(0), got {key!r:.80}.")
-    return key
-
-
-def non_negative(value: Any, name: str) -> Any:
-    number = as_real(value, name)
-    if number.shape != () or (not is_traced(number) and number < 0):
-        raise ValueError(f"`{name}` must be one number that is not negative, got {value!r:.80}.")
-    return number
 
 
 def _limit(value: Any, name: str) -> Any:

@@ -7,9 +7,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from ..arguments import as_count, as_points, as_real, real_dtype
+from ..arguments import as_count, as_key, as_points, as_real, non_negative, real_dtype
 from ..errors import is_traced, nan_unless
-from .embed import MAX_JACOBIAN, as_key, non_negative
+from .embed import MAX_JACOBIAN
 from .network import Fit, Network, dot, error_measures
 from .prior import Chart, trained
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..arguments import as_key
 from ..errors import is_traced
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
@@ -22,10 +23,7 @@ _OFFSET = np.array([0x243F6A88, 0x85A308D3], np.uint32)  # Digits of π: keeps t
 
 def seed_of(key: Any) -> Any:
     """The two words that key the generator, from one JAX key."""
-    typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    words = jax.random.key_data(key) if typed else key
-    if getattr(words, "dtype", None) != np.uint32 or words.shape not in ((2,), (4,)):
-        raise TypeError(f"`key` must be one JAX key, such as jax.random.key(0), got {key!r:.80}.")
+    words = key if as_key(key).shape else jax.random.key_data(key)
     return (words if is_traced(words) else np.asarray(words))[-2:] ^ _OFFSET
 
 

@@ -105,3 +105,11 @@ def test_mistakes_are_named_before_a_solve_compiles(call, cause, compilations):
 def test_points_of_the_wrong_shape():
     with pytest.raises(ValueError, match=r"\(\.\.\., 2\)"):
         jd.expectation(models.heston(), first, 1.0)([1.0, 2.0, 3.0])
+
+
+def test_a_plan_for_a_short_time_does_not_erase_a_later_oscillation():
+    sde, options = jd.SDE(lambda t, x, p: jnp.array([x[1], -x[0]]), lambda t, x, p: 0.02, 2), dict(atol=1e-2)
+    plan = jd.expectation(sde, first, 0.5, basis="legendre", order=16, **options).plan
+    u = jax.jit(lambda t: jd.expectation(sde, first, t, plan=plan, **options))(120.0)
+    assert not u.ok or abs(u([1.0, 0.0]) - np.cos(120)) < 1e-2
+    assert abs(u.evaluate([0.3, 0.0]) - 0.3 * np.cos(120)) < 0.05
