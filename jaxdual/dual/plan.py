@@ -20,6 +20,8 @@ class Plan:
         dense: whether a Legendre operator is formed and factorised, rather than applied on its grid.
         placement: origins, widths and walls, which change no shape. Without it they are derived from the model.
             Inside `jit` a traced array, such as `u.placement`, may take the place of these tuples.
+        checked: false lets a lattice skip its coarser solves, as in an optimiser's inner loop with `rtol=None`. The
+            error estimate is then infinite.
     """
 
     basis: str
@@ -27,6 +29,7 @@ class Plan:
     depth: int | None = None
     dense: bool = True
     placement: Any = dataclasses.field(default=None, repr=False)
+    checked: bool = True
 
     @property
     def order(self) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ..arguments import real_dtype
+from ..errors import is_traced
 from ..program import Program, trace
 from . import box, integrate, pilot, tails
 from .derivatives import without_derivatives
@@ -76,6 +77,7 @@ def on_lattice(problem: Problem, plan: Plan, placement: Any, reading: Reading | 
         raise ValueError(f"`t=inf` needs a dense matrix, and {lattice.size:,} states are too large ({MAX_SQUARING:,}).")
     # Other scales round differently, so the checks see rounding too.
     factors = np.array([1, 0.98, 1.03] if hermite and not closed else [1, 0.9], real_dtype())
+    factors = factors if plan.checked else factors[:1]
     scales = factors[:, None] * scale
     mask = np.ones(lattice.size, bool) if closed else _coarser(reading, lattice, plan.depth)
     masks = np.stack([np.ones_like(mask)] + [mask] * (len(factors) - 1))[:, None].astype(real_dtype())
@@ -171,12 +173,14 @@ def _lattice_solve(
     if basis == "monomial":  # One scale for all, so that coefficients can be compared.
         solved *= (scales[0, 0] / scales[:, :1, None]) ** lattice.indices.sum(1).astype(v.dtype)
         scales = jnp.broadcast_to(scales[0], scales.shape)
+    if len(v) == 1:  # No check was solved, so one stands in that nothing can pass.
+        solved, scales = jnp.concatenate([solved, jnp.full_like(solved, jnp.nan)], 1), jnp.tile(scales, (2, 1))
     frames = Frame(jnp.broadcast_to(origin, scales.shape), scales, 0 * scales, 0 * scales)
     first, rest = _part(frames, 0), _part(frames, slice(1, None))
     main = solved[:, 0] if finite is None else _settled(solved[:, 0], ~np.array(finite))
     return Expansions(
         Series(main.reshape(-1, lattice.size), first, basis, lattice),
-        Series(solved[:, 1:].swapaxes(0, 1).reshape(len(v) - 1, -1, lattice.size), rest, basis, lattice),
+        Series(solved[:, 1:].swapaxes(0, 1).reshape(len(scales) - 1, -1, lattice.size), rest, basis, lattice),
         Series(v[0], first, basis, lattice),
     )
 
@@ -200,7 +204,13 @@ def in_box(problem: Problem, plan: Plan, placement: Any, kinks: tuple[Any, Any])
     enough = plan.order * 3 // 2 + 2
     many = max(enough, {1: 1024, 2: 256, 3: 48}[problem.dim])
     v = _projections(problem.observable, box.grids(placement, domain, kinks[1], orders, many))
-    grids = box.grids(placement, domain, kinks[0], orders, many if problem.dim == 1 and pace is None else enough)
+    grids = box.grids(
+        _after(v, placement) if is_traced(placement, domain, kinks) else placement,
+        domain,
+        kinks[0],
+        orders,
+        many if problem.dim == 1 and pace is None else enough,
+    )
     return _box_solve(dataclasses.replace(problem, observable=None), v, placement, grids, pace, orders, plan.dense)
 
 
@@ -256,7 +266,11 @@ def _box_solve(
             solved = integrate.resolvent(matrix, v, spans, jnp.ceil((order / 6 + turns * 0.7) * n / order))
         else:
             solved = integrate.squaring(matrix, v, spans)
-        return solved if finite.all() else jnp.where(finite[:, None, None], solved, integrate.averaged(matrix, v))
+        return (
+            solved
+            if finite.all()
+            else jnp.where(finite[:, None, None], solved, integrate.averaged(_after(solved, matrix), v))
+        )
 
     own = np.array([order, lower_order, lower_order], v.dtype)
     members = own, grids, v, jax.vmap(lambda n, grid: box.fields(problem, problem.t0, n, box.split(grid)))(own, grids)
@@ -266,6 +280,7 @@ def _box_solve(
         main, checks = solved[0], solved[1:]
     else:
         main = solve(order, *_part(members, 0))
+        members = *members[:3], jax.tree.map(functools.partial(_after, main), members[3])
         checks = jax.lax.map(lambda member: solve(lower_order, *member), _part(members, slice(1, None)))
     return Expansions(
         Series(_settled(main, late).reshape(-1, lattice.size), _part(frames, 0), "legendre", lattice),
@@ -276,3 +291,12 @@ def _box_solve(
 
 def _part(tree: Any, rows: Any) -> Any:
     return jax.tree.map(lambda a: a[rows], tree)
+
+
+def _after(earlier: Array, value: Array) -> Array:
+    """`value`, but not before `earlier` is done.
+
+    On a CPU a batched factorisation holds one of XLA's threads while it waits for the others. As many of them at once
+    as there are cores wait for ever.
+    """
+    return value + jnp.where(jnp.isnan(earlier.ravel()[0]), jnp.nan, 0).astype(value.dtype)

@@ -60,11 +60,23 @@ def hazards(problem: Problem) -> Array:
     open_ = region.in_domain(out(far))
     slope = lambda near, far: jnp.log(far / near) / np.log(1e3)
 
+    def runs_away(near_drift: Array, drift: Array) -> Array:
+        """Whether every variable of a ray moves outward, and one of them faster than linearly."""
+        outward = drift * rays > 0
+        return jnp.all(outward | (rays == 0), -1) & jnp.any(
+            outward & ((slope(near_drift, drift) > 1.1) | jnp.isinf(drift)), -1
+        )
+
     def at(t: Array) -> Array:
         (near_drift, near_noise), (drift, noise) = problem.marginals(t, out(far / 1e3)), problem.marginals(t, out(far))
         outward = drift * rays
-        faster = (outward > 0) & ((slope(near_drift, drift) > 1.1) | jnp.isinf(drift))
-        explodes = open_ & jnp.all((outward > 0) | (rays == 0), -1) & faster.any(-1)
+        # A variable that moves much faster than the ray grows may end the growth, as when a reaction uses up its fuel.
+        hasty = (rays == 0) & (jnp.abs(drift) / unit > jnp.max(outward / unit, -1, keepdims=True) / far)
+        later = lambda distance: jnp.clip(
+            out(distance) + 3 * unit * jnp.sign(drift) * hasty, region.lower, region.upper
+        )
+        near_later, far_later = (problem.marginals(t, later(distance))[0] for distance in (far / 1e3, far))
+        explodes = open_ & runs_away(near_drift, drift) & runs_away(near_later, far_later)
 
         # Along one axis the density falls like a power whose exponent is 2 a x / D less the slope of log D.
         own = lambda values: jnp.sum(jnp.where(rays != 0, values, 0), -1)[: 2 * dim]

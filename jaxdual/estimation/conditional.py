@@ -76,6 +76,9 @@ class Dual(Law):
             placement = np.asarray(plan.placement, self.center.dtype)
         return dataclasses.replace(self, plan=dataclasses.replace(plan, placement=None), placement=placement)
 
+    def unchecked(self) -> "Dual":
+        return dataclasses.replace(self, plan=self.plan and dataclasses.replace(self.plan, checked=False))
+
     def solve(self, sde: SDE) -> tuple[Any, Any]:
         if self.gaps is None:
             return None, None

@@ -20,6 +20,10 @@ Innovation = tuple[Array, Array]  # the observation less its conditional mean (d
 class Law(eqx.Module):
     """The conditional mean and covariance of each transition, as functions of the parameters."""
 
+    def unchecked(self) -> "Law":
+        """The same law, for when `error` will not be asked for."""
+        return self
+
     def solve(self, sde: SDE) -> tuple[Any, Any]:
         """Work shared by all transitions: the arrays that depend on the parameters, and the rest."""
         return None, None

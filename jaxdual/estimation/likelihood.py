@@ -38,7 +38,7 @@ class Criterion(eqx.Module):
 
     def quadratic(self, law: Law, model: Model, data: Transitions, vector: Array) -> Quadratic:
         """What the optimiser sees. The compiler drops the rest of the assessment."""
-        found = self.assess(law, model, data, vector)
+        found = self.assess(law.unchecked(), model, data, vector)
         return found.cost, found.gradient, found.curvature
 
 

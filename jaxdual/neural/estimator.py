@@ -15,6 +15,8 @@ from ..training import History
 from .features import Scaling, Summary, Values
 from .network import CutNormal, Perceptron, logistic_output
 
+_PIECE = 2**19  # numbers
+
 
 class Posterior(eqx.Module):
     """For each series: `params`, the `lower` and `upper` ends of their intervals, and `ok`.
@@ -65,7 +67,14 @@ class Estimator(eqx.Module):
             )
         if not is_traced(level) and not 0 < level < 1:
             raise ValueError(f"`level` must lie between 0 and 1, got {level}.")
-        answer = _answer(self, paths, level if is_traced(level) else np.asarray(level, np.float32))
+        share = level if is_traced(level) else np.asarray(level, np.float32)
+        if paths.ndim == 3 and paths.size > _PIECE and not is_traced(self, paths, share):
+            # Copying a large array to the device costs a third of the work. In pieces it overlaps with the rest.
+            size = max(1, _PIECE // paths[0].size)
+            pieces = [_answer(self, paths[first : first + size], share) for first in range(0, len(paths), size)]
+            answer = jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *pieces)
+        else:
+            answer = _answer(self, paths, share)
         if not is_traced(answer) and (odd := np.sum(~np.asarray(answer.ok))):
             message = f"{odd} of {answer.ok.size} series are unlike the training paths, and have `ok` false."
             warnings.warn(f"{message} Check the units, the start and the prior.", RuntimeWarning, stacklevel=2)

@@ -49,16 +49,17 @@ class Summary(eqx.Module):
         clock = (2 * (self.times[:-1] - self.times[0]) / gaps.sum() - 1).astype(jnp.float32)
         z = [4 * (s := states[:, :-1, i] / 4) * (1 + s * s) ** -0.5 for i in range(dim)]  # Bounded, so powers are tame.
         u, columns = [steps[..., i] for i in range(dim)], []
+        mean = lambda values: jnp.matmul(values, np.full(len(gaps), 1 / len(gaps), np.float32), precision="highest")
         for i in range(dim):
             others = [j for j in range(dim) if j != i and (dim <= 4 or (j - i) % dim in (1, dim - 1))]
             basis: list[Any] = [1.0, z[i], z[i] ** 2, z[i] ** 3, clock]
             basis += [term for j in others for term in (z[j], z[j] ** 2, z[i] * z[j], z[i] * z[j] ** 2)]
-            power = jnp.mean(u[i] ** 2, 1) + 1e-12
+            power = mean(u[i] ** 2) + 1e-12
             columns += [jnp.log(power), states[:, 0, i], states[:, -1, i]]
-            columns += [jnp.mean(g * weights * u[i], 1) for g in basis]
-            columns += [jnp.mean(g * u[i] ** 2, 1) / power for g in basis[1:]]
-            columns += [jnp.mean(g * weights**2, 1) for g in basis[1:4] + basis[5:]]
-            columns += [jnp.mean(u[i] * u[j], 1) for j in others if j > i]
+            columns += [mean(g * weights * u[i]) for g in basis]
+            columns += [mean(g * u[i] ** 2) / power for g in basis[1:]]
+            columns += [mean(g * weights**2) for g in basis[1:4] + basis[5:]]
+            columns += [mean(u[i] * u[j]) for j in others if j > i]
         return jnp.stack(columns, -1)
 
 

@@ -164,7 +164,7 @@ JOBS = [
 
 def child(name, size):
     call, modes, peer = globals()[name](size == "large")
-    clock = lambda function: timing.compiled(function, 3 if row["cold"] < 3 or size == "small" else 1)[0]
+    clock = lambda function: timing.compiled(function, 3 if size == "small" else 1)[0]
     row = dict(verb=name, size=size, cold=timing.once(lambda: call(1.0))[0])
     row |= dict(eager=clock(lambda: call(1.01)), GiB=timing.peak_gib())
     traced = dict(

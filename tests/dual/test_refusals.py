@@ -113,3 +113,14 @@ def test_a_plan_for_a_short_time_does_not_erase_a_later_oscillation():
     u = jax.jit(lambda t: jd.expectation(sde, first, t, plan=plan, **options))(120.0)
     assert not u.ok or abs(u([1.0, 0.0]) - np.cos(120)) < 1e-2
     assert abs(u.evaluate([0.3, 0.0]) - 0.3 * np.cos(120)) < 0.05
+
+
+def test_fast_growth_that_uses_up_its_fuel_is_no_explosion():
+    drift = lambda t, x, p: jnp.array([1 - 2.5 * x[0] + x[0] ** 2 * x[1], 1.5 * x[0] - x[0] ** 2 * x[1]])
+    u = jd.expectation(jd.SDE(drift, lambda t, x, p: 0.0, 2), first, 0.1, center=1.0, radius=0.5)
+    flow = scipy.integrate.solve_ivp(lambda t, x: np.asarray(drift(t, x, None)), (0, 0.1), [1.0, 1.0], rtol=1e-9)
+    np.testing.assert_allclose(u([1.0, 1.0]), flow.y[0, -1], rtol=1e-4)
+    with pytest.raises(jd.AccuracyError, match="explode"):  # Here the second variable only looks on.
+        jd.expectation(
+            jd.SDE(lambda t, x, p: jnp.array([x[0] ** 2, -(x[0] ** 3)]), lambda t, x, p: 0.1, 2), first, 0.01
+        )

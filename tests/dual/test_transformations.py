@@ -70,3 +70,10 @@ def test_the_solve_is_keyed_on_monomials_not_on_wording(compilations):
     with compilations() as names:
         jd.expectation(jd.SDE(lambda t, x, p: x * (2 - x * x), lambda t, x, p: 0.5, 1), lambda x: x[0], 0.2, **options)
     assert not [name for name in names if "solve" in name]
+
+
+def test_factorised_boxes_under_vmap():
+    angle = lambda omega, **options: jd.expectation(models.pendulum(omega), lambda x: x[0], 0.3, **options)
+    plan = angle(1.0, order=30, basis="legendre").plan
+    values = jax.jit(jax.vmap(lambda omega: angle(omega, plan=plan)(X)))(jnp.array([0.9, 1.0, 1.1]))
+    np.testing.assert_allclose(values[2], angle(1.1, plan=plan)(X), rtol=1e-8)

@@ -46,3 +46,8 @@ def test_mistakes(estimator):
         estimator(XS * np.nan)
     with pytest.raises(ValueError, match="empty"):
         jd.train_estimator(SDE, {"mu": (2.0, 2.0)}, 1.0, TS, key=KEY)
+
+
+def test_many_paths_go_in_pieces_with_the_same_answers(estimator):
+    many = estimator(np.tile(XS, (11, 1, 1))).params["mu"].reshape(11, -1)
+    np.testing.assert_allclose(many, np.tile(estimator(XS).params["mu"], (11, 1)), rtol=1e-5)
