@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal import unvmap_any
 from jax import Array
 
 from ..arguments import as_points, real_dtype
@@ -175,6 +176,14 @@ def _meet_faces(sde: SDE, t: Array, free: Any) -> Any:
     """
     if not np.isfinite(sde.domain).any():
         return free
+    # Most steps take no path of a chunk across a face, and then the model need not be read there.
+    ends = map(split, np.asarray(sde.domain, real_dtype()))
+    beyond = jax.tree.map(lambda y, low, high: jnp.any((y < low) | (y > high)), free, *ends)
+    crossed = unvmap_any(jax.tree.reduce(jnp.logical_or, beyond))
+    return jax.lax.cond(crossed, lambda free: _mirrored(sde, t, free), lambda free: free, free)
+
+
+def _mirrored(sde: SDE, t: Array, free: Any) -> Any:
     face = _inside(sde, free)
     noise = jnp.abs(sde.noise_at(t, face))
 
