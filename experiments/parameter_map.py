@@ -13,8 +13,8 @@ def main():
     n = 3 if args.quick else args.points
     epsilon, nu = np.meshgrid(np.linspace(0.2, 2.0, n), np.linspace(0.2, 1.5, n))
     f, start = lambda x: x[1] ** 2, np.array([1.0, -1.0])
-    # A plan made for the hardest corner serves the rest, and each member is still checked by itself.
-    plan = jd.expectation(jd.models.van_der_pol(2.0, 1.5), f, args.t, radius=args.radius).plan
+    # A plan for the hardest corner, with digits to spare, serves the rest. Each member is still checked.
+    plan = jd.expectation(jd.models.van_der_pol(2.0, 1.5), f, args.t, radius=args.radius, rtol=1e-7).plan
 
     def member(params):
         u = jd.expectation(jd.models.van_der_pol(**params), f, args.t, radius=args.radius, plan=plan)

@@ -1,6 +1,8 @@
 """A trained estimator and its answers."""
 
+import os
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import equinox as eqx
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..arguments import as_points
+from ..arguments import as_points, real_dtype
 from ..errors import is_traced, nan_unless
 from ..training import History
 from .features import Scaling, Summary, Values
@@ -69,10 +71,7 @@ class Estimator(eqx.Module):
             raise ValueError(f"`level` must lie between 0 and 1, got {level}.")
         share = level if is_traced(level) else np.asarray(level, np.float32)
         if paths.ndim == 3 and paths.size > _PIECE and not is_traced(self, paths, share):
-            # Copying a large array to the device costs a third of the work. In pieces it overlaps with the rest.
-            size = max(1, _PIECE // paths[0].size)
-            pieces = [_answer(self, paths[first : first + size], share) for first in range(0, len(paths), size)]
-            answer = jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *pieces)
+            answer = _in_pieces(self, paths, share)
         else:
             answer = _answer(self, paths, share)
         if not is_traced(answer) and (odd := np.sum(~np.asarray(answer.ok))):
@@ -100,6 +99,19 @@ def from_unit(prior: dict[str, Any], values: Any) -> dict[str, Any]:
         part = values[..., first : first + low.size].reshape((*values.shape[:-1], *low.shape)).astype(low.dtype)
         named[name], first = (low + (high - low) * (part + 1) / 2).clip(low, high), first + low.size
     return named
+
+
+def _in_pieces(estimator: Estimator, paths: Any, level: Any) -> Posterior:
+    """The kernels are too small for XLA to share among cores, so pieces of a large input go to threads."""
+    size, double = max(1, _PIECE // paths[0].size), real_dtype() == np.float64
+
+    def piece(first: int) -> Posterior:
+        with jax.enable_x64(double):  # A thread doesn't inherit this.
+            return jax.device_get(_answer(estimator, paths[first : first + size], level))
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        pieces = [piece(0), *pool.map(piece, range(size, len(paths), size))]
+    return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *pieces)
 
 
 @eqx.filter_jit
