@@ -88,3 +88,13 @@ def test_blow_ups_are_reported():
 def test_mistakes(x0, ts, dt, word):
     with pytest.raises(ValueError, match=word):
         jd.simulate(jd.models.cir(), x0, ts, key=KEY, dt=dt)
+
+
+@pytest.mark.parametrize("solver", [None, diffrax.Heun(), diffrax.ItoMilstein()], ids=["euler", "heun", "milstein"])
+def test_a_stratonovich_model_on_shared_wiener_paths(solver):
+    """X = x₀ exp(W/2), so shared paths keep the ratio of their starts, and the mean is x₀ exp(1/8)."""
+    sde = jd.SDE(lambda t, x, p: 0 * x, lambda t, x, p: 0.5 * x, 1, calculus="stratonovich")
+    options = dict(key=jax.random.key(0), paths=20_000, dt=0.02, shared=True, solver=solver)
+    ends = np.asarray(jd.simulate(sde, [1.0, 3.0], [0.0, 1.0], **options))[..., -1, 0]
+    np.testing.assert_allclose(ends[1], 3 * ends[0], rtol=1e-10)
+    assert abs(ends[0].mean() - np.exp(1 / 8)) < 4 * ends[0].std() / 20_000**0.5
