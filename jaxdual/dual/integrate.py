@@ -15,6 +15,7 @@ Operator = Callable[[Array], Array]
 
 # With 8 stages, a pole at 1/0.16 makes the rational step L-stable and of order 7.
 STAGES, POLE = 8, 0.16
+_INVERTED = 500  # states: up to here a product with the inverse is faster than two triangular solves
 
 
 def squaring(matrix: Array, v: Array, times: Array) -> Array:
@@ -56,10 +57,10 @@ def resolvent(matrix: Array, v: Array, times: Array, steps: Array) -> Array:
     With R = (I − γhG)⁻¹, the generating function of the Laguerre polynomials gives exp(θhG) = Σ Lₖ(θ/γ) (I − R)ᵏ R.
     """
     horizon, fractions = _unit_interval(times)
-    factors = jax.scipy.linalg.lu_factor(jnp.eye(len(matrix), dtype=v.dtype) - POLE * horizon / steps * matrix)
+    solve = _solver(jnp.eye(len(matrix), dtype=v.dtype) - POLE * horizon / steps * matrix)
 
     def following(h: Array, k: Array, term: Array) -> Array:
-        solved = jax.scipy.linalg.lu_solve(factors, term.T).T
+        solved = solve(term)
         return jnp.where(k == 1, solved, term - solved)
 
     def weights(fraction: Array) -> Array:
@@ -72,6 +73,18 @@ def resolvent(matrix: Array, v: Array, times: Array, steps: Array) -> Array:
     # The controller divides the interval evenly, but rounds their number up: hence a first step a shade too long.
     first = (1 + 4 * jnp.finfo(v.dtype).eps) / steps
     return _integrate(None, solver, v, fractions, diffrax.ConstantStepSize(), first, 1000)
+
+
+def _solver(matrix: Array) -> Operator:
+    """Applies the inverse to each row. A derivative reuses the factors, rather than differentiate them."""
+    fixed = jax.lax.stop_gradient(matrix)
+    if len(matrix) <= _INVERTED:
+        inverse = jnp.linalg.inv(fixed.T)
+        solve = lambda _, v: v @ inverse
+    else:
+        factors = jax.scipy.linalg.lu_factor(fixed)
+        solve = lambda _, v: jax.scipy.linalg.lu_solve(factors, v.T).T
+    return lambda v: jax.lax.custom_linear_solve(lambda v: v @ matrix.T, v, solve)
 
 
 def varying(

@@ -20,7 +20,7 @@ class Plan:
         dense: whether a Legendre operator is formed and factorised, rather than applied on its grid.
         placement: origins, widths and walls, which change no shape. Without it they are derived from the model.
             Inside `jit` a traced array, such as `u.placement`, may take the place of these tuples.
-        checked: false lets a lattice skip its coarser solves, as in an optimiser's inner loop with `rtol=None`. The
+        checked: false skips the coarser solves, as in an optimiser's inner loop with `rtol=None`. The
             error estimate is then infinite.
     """
 
@@ -37,3 +37,11 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"Plan({self.basis}, order {self.order} ({self.lattice.truncation}), {self.lattice.size} states)"
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class SteppedPlan(Plan):
+    """A Hermite plan of a few hundred states that takes so many implicit `steps`, and needs no polynomial model."""
+
+    steps: int = 7

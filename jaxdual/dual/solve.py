@@ -79,9 +79,9 @@ def on_lattice(problem: Problem, plan: Plan, placement: Any, reading: Reading | 
     factors = np.array([1, 0.98, 1.03] if hermite and not closed else [1, 0.9], real_dtype())
     factors = factors if plan.checked else factors[:1]
     scales = factors[:, None] * scale
-    mask = np.ones(lattice.size, bool) if closed else _coarser(reading, lattice, plan.depth)
+    mask = np.ones(lattice.size, bool) if closed else coarser(reading, lattice, plan.depth)
     masks = np.stack([np.ones_like(mask)] + [mask] * (len(factors) - 1))[:, None].astype(real_dtype())
-    v = namespace(start.values, scales).stack([_initial(start, lattice, hermite, s) for s in scales])
+    v = namespace(start.values, scales).stack([initial(start, lattice, hermite, s) for s in scales])
     pace = None
     if problem.varies:
         values = trace(lambda t: read(problem, origin, t).generator.values, np.zeros((), real_dtype()))  # type: ignore[union-attr]
@@ -104,7 +104,7 @@ def _check_size(problem: Problem, lattice: Lattice) -> None:
         )
 
 
-def _coarser(reading: Reading, lattice: Lattice, depth: int | None) -> np.ndarray:
+def coarser(reading: Reading, lattice: Lattice, depth: int | None) -> np.ndarray:
     """The states of a check. It stops at least one jump short, or a symmetry could make it agree exactly."""
     stencil = reading.polynomials[0]
     if depth is not None:
@@ -115,7 +115,7 @@ def _coarser(reading: Reading, lattice: Lattice, depth: int | None) -> np.ndarra
     return sizes <= lattice.order - max(jump, round(lattice.order / 5))
 
 
-def _initial(f: Polynomials, lattice: Lattice, hermite: bool, scale: Any) -> Any:
+def initial(f: Polynomials, lattice: Lattice, hermite: bool, scale: Any) -> Any:
     """Equation (14) for any polynomial: f is the operator "multiply by f" applied to the constant function."""
     stencil = tuple((monomial, ()) for monomial in f.monomials)
     if len({band.term for band in bands(stencil, lattice, False, 1)}) < len(stencil):
@@ -173,15 +173,21 @@ def _lattice_solve(
     if basis == "monomial":  # One scale for all, so that coefficients can be compared.
         solved *= (scales[0, 0] / scales[:, :1, None]) ** lattice.indices.sum(1).astype(v.dtype)
         scales = jnp.broadcast_to(scales[0], scales.shape)
-    if len(v) == 1:  # No check was solved, so one stands in that nothing can pass.
-        solved, scales = jnp.concatenate([solved, jnp.full_like(solved, jnp.nan)], 1), jnp.tile(scales, (2, 1))
+    if finite is not None:
+        solved = solved.at[:, 0].set(_settled(solved[:, 0], ~np.array(finite)))
     frames = Frame(jnp.broadcast_to(origin, scales.shape), scales, 0 * scales, 0 * scales)
+    return gathered(solved, v[0], frames, basis, lattice)
+
+
+def gathered(solved: Array, start: Array, frames: Frame, basis: str, lattice: Lattice) -> Expansions:
+    """From coefficients `(times, solves, outputs, states)`, where the first solve is the main one."""
+    if solved.shape[1] == 1:  # No check was solved, so one stands in that nothing can pass.
+        solved, frames = jnp.concatenate([solved, jnp.full_like(solved, jnp.nan)], 1), _part(frames, np.zeros(2, int))
     first, rest = _part(frames, 0), _part(frames, slice(1, None))
-    main = solved[:, 0] if finite is None else _settled(solved[:, 0], ~np.array(finite))
     return Expansions(
-        Series(main.reshape(-1, lattice.size), first, basis, lattice),
-        Series(solved[:, 1:].swapaxes(0, 1).reshape(len(scales) - 1, -1, lattice.size), rest, basis, lattice),
-        Series(v[0], first, basis, lattice),
+        Series(solved[:, 0].reshape(-1, lattice.size), first, basis, lattice),
+        Series(solved[:, 1:].swapaxes(0, 1).reshape(len(rest.scale), -1, lattice.size), rest, basis, lattice),
+        Series(start, first, basis, lattice),
     )
 
 
@@ -211,7 +217,9 @@ def in_box(problem: Problem, plan: Plan, placement: Any, kinks: tuple[Any, Any])
         orders,
         many if problem.dim == 1 and pace is None else enough,
     )
-    return _box_solve(dataclasses.replace(problem, observable=None), v, placement, grids, pace, orders, plan.dense)
+    return _box_solve(
+        dataclasses.replace(problem, observable=None), v, placement, grids, pace, orders, plan.dense, plan.checked
+    )
 
 
 @jax.jit
@@ -220,7 +228,7 @@ def _projections(observable: Program, grids: box.Axis) -> Array:
     return jax.vmap(lambda grid: box.project(observable, box.split(grid)))(grids)
 
 
-@functools.partial(jax.jit, static_argnames=("orders", "dense"))
+@functools.partial(jax.jit, static_argnames=("orders", "dense", "checked"))
 @jax.default_matmul_precision("highest")
 def _box_solve(
     problem: Problem,
@@ -230,6 +238,7 @@ def _box_solve(
     pace: Array | None,
     orders: tuple[int, int],
     dense: bool,
+    checked: bool,
 ) -> Expansions:
     (order, lower_order), frames = orders, box.frames(placement)
     dim, finite = problem.dim, np.array(problem.finite)
@@ -275,7 +284,10 @@ def _box_solve(
     own = np.array([order, lower_order, lower_order], v.dtype)
     members = own, grids, v, jax.vmap(lambda n, grid: box.fields(problem, problem.t0, n, box.split(grid)))(own, grids)
     lattice, smaller = Lattice(dim, order, "axis"), Lattice(dim, lower_order, "axis")
-    if lattice.size <= _SHARED or pace is not None:  # One program for all three compiles sooner.
+    if not checked:  # Checks stand in that nothing can pass.
+        main = solve(order, *_part(members, 0))
+        checks = jnp.full((2, *main.shape[:-1], smaller.size), jnp.nan, main.dtype)
+    elif lattice.size <= _SHARED or pace is not None:  # One program for all three compiles sooner.
         solved, smaller = jax.lax.map(lambda member: solve(order, *member), members), lattice
         main, checks = solved[0], solved[1:]
     else:

@@ -10,11 +10,11 @@ import numpy as np
 
 from ..arguments import as_real, real_dtype
 from ..errors import is_traced
-from . import pilot, placement, solve, tails
+from . import pilot, placement, solve, stepped, tails
 from .derivatives import by_forward_mode, known_values
 from .host import namespace
 from .lattice import Lattice
-from .plan import Plan
+from .plan import Plan, SteppedPlan
 from .problem import Problem, Reading, read
 from .region import Region
 from .results import Expansion
@@ -120,9 +120,10 @@ class Task:
             problem = dataclasses.replace(self.problem, region=self.region)
             kinks = reading.kinks(problem.dim)
             expansions = by_forward_mode(lambda a: solve.in_box(a[0], plan, *a[1:]), (problem, where, kinks))
-        elif is_traced(self.problem, where):
+        elif is_traced(self.problem, where) or isinstance(plan, SteppedPlan):
             problem = dataclasses.replace(self.problem, region=self.region)
-            expansions = by_forward_mode(lambda a: solve.on_lattice(a[0], plan, a[1]), (problem, where))
+            on_lattice: Any = stepped.on_lattice if isinstance(plan, SteppedPlan) else solve.on_lattice
+            expansions = by_forward_mode(lambda a: on_lattice(a[0], plan, a[1]), (problem, where))
         else:
             centred = np.array_equal(where[0], self.region.center)
             expansions = solve.on_lattice(self.problem, plan, where, self.centred if centred else None)

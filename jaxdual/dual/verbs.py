@@ -15,7 +15,7 @@ from . import planner
 from .derivatives import known_values
 from .generator import Generator, in_hermite_basis
 from .lattice import Lattice
-from .plan import Plan
+from .plan import Plan, SteppedPlan
 from .problem import pose, read
 from .results import Expansion, Expectation, Moments
 from .series import BASES
@@ -175,7 +175,11 @@ def _answer(
             or any(w is not None for w in dataclasses.astuple(wishes))
         ):
             raise ValueError("`plan` must be `u.plan` for a model of the same dimension, without `basis` or `order`.")
-        if reason := planner.obstacle(task, plan.basis):
+        if isinstance(plan, SteppedPlan):
+            reason = "its steps are for a model that doesn't depend on time" * problem.varies
+        else:
+            reason = planner.obstacle(task, plan.basis) or ""
+        if reason:
             raise ValueError(f"`plan` doesn't suit this problem: {reason}.")
     if _under_a_transformation(task):
         return task.attempt(plan or planner.fixed(task, wishes))[0]

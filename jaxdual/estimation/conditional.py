@@ -40,7 +40,16 @@ def _pinned(program: Any, pins: tuple[Any, ...]) -> Program:
 
 def closes(plan: Any) -> bool:
     """Whether the plan's lattice holds the whole dual process, so that the moments are exact everywhere."""
-    return plan.lattice.truncation == "reach" and plan.depth is None
+    return isinstance(plan, Plan) and plan.lattice.truncation == "reach" and plan.depth is None
+
+
+def ellipsoid(points: Any, least: Any) -> tuple[Any, Any]:
+    """The centre and half-axes, none shorter than `least`, of an ellipsoid that holds `points` of shape `(dim, n)`."""
+    xp, low, high = jnp if is_traced(points) else np, points.min(1), points.max(1)
+    center = (low + high) / 2
+    half = xp.maximum((high - low) / 2, least)
+    reach = xp.sqrt((((points - center[:, None]) / half[:, None]) ** 2).sum(0).max())
+    return center, half * xp.maximum(reach, 1)
 
 
 class Dual(Law):
@@ -76,7 +85,18 @@ class Dual(Law):
             placement = np.asarray(plan.placement, self.center.dtype)
         return dataclasses.replace(self, plan=dataclasses.replace(plan, placement=None), placement=placement)
 
+    def ranked(self, data: Transitions) -> tuple[Transitions, Any]:
+        """The transitions in the order in which they are read fastest, and the index that undoes that."""
+        return data, slice(None)
+
+    def at_nodes(self, flag: Any) -> "Dual":
+        """If `flag`, the law that reads each transition at its nearest node: interpolation is no fault of a plan."""
+        return dataclasses.replace(
+            self, gaps=self.gaps and dataclasses.replace(self.gaps, distinct=self.gaps.distinct | flag)
+        )
+
     def unchecked(self) -> "Dual":
+        """The same law, for when `error` will not be asked for."""
         return dataclasses.replace(self, plan=self.plan and dataclasses.replace(self.plan, checked=False))
 
     def solve(self, sde: SDE) -> tuple[Any, Any]:
@@ -90,17 +110,17 @@ class Dual(Law):
         weights = jnp.ones((1, 1), mean.dtype) if self.gaps is None else self.gaps.weights(data.gap)[0]
         return data.end - data.start - _mix(weights, mean - data.start[None]), _mix(weights, covariance)
 
-    def error(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
-        errors = self._read(sde, solved, data, _error)
+    def error(self, sde: SDE, solved: Any, data: Transitions) -> tuple[Array, Innovation]:
+        """The covariance, and estimates of the numerical error of `innovation`."""
+        (mean, covariance), errors = self._read(sde, solved, data, _with_error)
         if self.gaps is None:
-            return errors[0][0], errors[1][0]
-        mean, covariance = self._read(sde, solved, data, Moments.evaluate)
+            return covariance[0], (errors[0][0], errors[1][0])
         weights, tail = self.gaps.weights(data.gap)
 
         def total(error: Array, value: Array) -> Array:
             return _mix(jnp.abs(weights), error) + sum(jnp.abs(_mix(term, value)) for term in tail)
 
-        return total(errors[0], mean - data.start[None]), total(errors[1], covariance)
+        return _mix(weights, covariance), (total(errors[0], mean - data.start[None]), total(errors[1], covariance))
 
     def block(self, dim: int, free: int) -> int:
         block = super().block(dim, free)
@@ -108,7 +128,7 @@ class Dual(Law):
             return block
         return min(block, 64, 1 << max(0, 20 - 2 * self.plan.lattice.size.bit_length()))
 
-    def _read(self, sde: SDE, solved: Any, data: Transitions, read: Any) -> Innovation:
+    def _read(self, sde: SDE, solved: Any, data: Transitions, read: Any) -> Any:
         """`read(moments, x)` for each node and transition: shapes `(nodes, dim, n)` and `(nodes, dim, dim, n)`."""
         if self.gaps is None:
             own = lambda t0, gap, x: read(self.moments(sde, (t0 + gap)[None], t0), x)
@@ -117,10 +137,11 @@ class Dual(Law):
         return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), read(found, data.start.T))
 
 
-def _error(found: Moments, x: Array) -> Any:
-    return jax.tree.map(lambda error: jnp.where(found.ok, error, jnp.inf), found.error(x))
+def _with_error(found: Moments, x: Array) -> Any:
+    return found.evaluate(x), jax.tree.map(lambda error: jnp.where(found.ok, error, jnp.inf), found.error(x))
 
 
 def _mix(weights: Array, values: Array) -> Array:
     """Σₖ weights[k, n] · values[k, …, n]."""
-    return jnp.sum(jnp.expand_dims(weights, range(1, values.ndim - 1)) * values, 0)
+    weights = jnp.expand_dims(weights, range(1, values.ndim - 1))
+    return jnp.sum(jnp.where(weights == 0, 0, weights * values), 0)  # A node of no weight may have failed.

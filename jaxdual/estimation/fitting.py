@@ -1,5 +1,6 @@
 """The compiled parts of a fit: a start from Euler's likelihood, the minimisation, and the verdict on it."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,14 +12,15 @@ from jax import Array
 from ..least_squares import Minimum, levenberg_marquardt
 from ..sde import SDE
 from .gmm import ROUNDS, MomentConditions, count_conditions
-from .laws import Euler, Law
-from .likelihood import Assessment, Criterion, Density, Gaussian, apply, sandwich, whitening
+from .laws import Euler, Law, Linearised
+from .likelihood import Assessment, Criterion, Density, Gaussian
 from .parameters import Layout
 from .status import Status
-from .transitions import Transitions, stream
+from .transitions import Transitions
 
 # Costs are negative log-likelihoods, so a point whose cost can still fall by d is √(2d) standard errors from the best.
 _NEAR, _CONVERGED = 0.5, 1e-7
+_SAMPLE = 4096
 MOST_SHIFT = 0.1  # standard errors by which rounding or inaccurate moments may move an estimate
 
 
@@ -67,11 +69,22 @@ def approach(problem: Problem, guess: Array) -> Array:
 
 
 @eqx.filter_jit
+def closer(problem: Problem, start: Array) -> Array:
+    """A better start than Euler's, from the linearised model on a sample of the data, for where plans are costly."""
+    data = problem.data
+    if data.valid.size > _SAMPLE:
+        rows = jnp.flatnonzero(data.valid, size=data.valid.size, fill_value=jnp.argmin(data.valid))
+        data = data.at(rows[jnp.arange(_SAMPLE) * jnp.maximum(data.count // _SAMPLE, 1)])
+    law = Linearised(1e-6 * data.mean((data.end - data.start) ** 2))
+    return _minimise(dataclasses.replace(problem, data=data), Gaussian(), law, start, _NEAR).x
+
+
+@eqx.filter_jit
 def fit(problem: Problem, law: Law, start: Array) -> Outcome:
     """Minimise the problem's criterion under `law`, and judge the result."""
     if problem.criterion != "gmm":
         criterion = Gaussian() if problem.criterion == "gaussian" else Density()
-        return _judge(problem, law, *_converge(problem, criterion, law, start, problem.steps))
+        return _judge(problem, *_converge(problem, criterion, law, start, problem.steps))
 
     def reweigh(state: tuple, first: Array) -> tuple[tuple, tuple]:
         criterion, vector = MomentConditions(problem.degree, state[0]), state[1]
@@ -81,7 +94,7 @@ def fit(problem: Problem, law: Law, start: Array) -> Outcome:
     identity = jnp.eye(count_conditions(problem.sde.dim, problem.degree), dtype=start.dtype)
     rounds = jax.lax.scan(reweigh, (identity, start), jnp.arange(ROUNDS + 1) == 0)[1]  # the first only finds a weight
     vector, found, _ = jax.tree.map(lambda a: a[-1], rounds)
-    return _judge(problem, law, vector, found, rounds[2].sum())
+    return _judge(problem, vector, found, rounds[2].sum())
 
 
 def _minimise(
@@ -119,37 +132,17 @@ def _invert(curvature: Array, free: Array) -> tuple[Array, Array]:
     return inverse, jnp.sum(flat[None] * vectors**2, 1) > 1e-3
 
 
-def _judge(problem: Problem, law: Law, vector: Array, found: Assessment, steps: Array) -> Outcome:
+def _judge(problem: Problem, vector: Array, found: Assessment, steps: Array) -> Outcome:
     at_bound = _pressed(problem, vector, found.gradient)
     inverse, entangled = _invert(found.curvature, ~at_bound)
     covariance = jnp.linalg.multi_dot([inverse, found.score_variance, inverse], precision="highest")
     distance = jnp.sqrt(jnp.abs(jnp.sum(found.gradient[:, None] * inverse * found.gradient[None])))
-    moved = jnp.sqrt(jnp.sum(squared_errors(problem, law, vector, found.solved)))
     faults = {
         Status.DEGENERATE: ~jnp.isfinite(found.cost + jnp.sum(found.gradient) + jnp.sum(found.curvature)),
-        Status.INACCURATE: ~(moved <= MOST_SHIFT),
         Status.UNIDENTIFIED: entangled.any() & (distance <= MOST_SHIFT),
         Status.UNFINISHED: ~(distance <= (MOST_SHIFT if vector.dtype == jnp.float32 else 1e-2)),
     }
     status = jnp.select(list(faults.values()), list(map(jnp.int32, faults)), 0)
     conditions = jnp.array(0) if found.weight is None else jnp.any(found.weight != 0, 1).sum()
     results = found.cost, found.log_likelihood, covariance, found.residuals, problem.data.valid
-    return Outcome(vector, status, steps, *results, at_bound, entangled, moved, conditions)
-
-
-def squared_errors(problem: Problem, law: Law, vector: Array, solved: Any) -> Array:
-    """|δe|² + ½|δC|² for the whitened errors of each transition's moments.
-
-    By the Cauchy–Schwarz inequality, the root of their sum bounds the estimate's shift in standard errors.
-    """
-    sde = problem.model(vector)
-
-    def step(block: Transitions) -> tuple[None, Array]:
-        error = law.error(sde, solved, block)
-        if error is None:
-            return None, jnp.zeros_like(block.gap)
-        root = jnp.abs(whitening(law.innovation(sde, solved, block)[1])[0])
-        squares = jnp.sum(apply(root, error[0]) ** 2, 0) + jnp.sum(sandwich(root, error[1]) ** 2, (0, 1)) / 2
-        return None, block.masked(jnp.where(jnp.isnan(squares), jnp.inf, squares))
-
-    return stream(step, problem.data, law.block(sde.dim, vector.size))[1]
+    return Outcome(vector, status, steps, *results, at_bound, entangled, jnp.zeros_like(distance), conditions)

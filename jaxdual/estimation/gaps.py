@@ -24,6 +24,13 @@ class Gaps(eqx.Module):
     scale: Any
     distinct: Any
 
+    def between(self, low: Any, high: Any) -> "Gaps":
+        """As many nodes, for the gaps from `low` to `high` alone."""
+        xp, size = jnp if is_traced(self, low, high) else np, len(self.nodes)
+        spread = _spread(low, xp.maximum(high, 1.01 * low), self.scale, size, xp)
+        nodes = xp.where(self.distinct, xp.clip(self.nodes, low, high), spread)
+        return Gaps(nodes.astype(self.nodes.dtype), self.scale, self.distinct)
+
     def weights(self, gap: Array) -> tuple[Array, Array]:
         """The nodes' weights `(nodes, n)` in each gap's value, and `(2, nodes, n)` in its last two Chebyshev terms."""
         size = len(self.nodes)
@@ -60,9 +67,13 @@ def choose_gaps(data: Transitions, resolution: Any, size: int = NODES) -> Gaps:
     xp = jnp if is_traced(data) else np
     nodes, distinct = distinct_gaps(data.gap, data.valid, resolution, size)
     scale = data.mean(data.gap)
-    low, high = xp.log1p(data.gap.min() / scale), xp.log1p(data.gap.max() / scale)
-    spread = scale * xp.expm1(low + (high - low) * (_chebyshev(len(nodes)) + 1) / 2)
+    spread = _spread(data.gap.min(), data.gap.max(), scale, len(nodes), xp)
     return Gaps(xp.where(distinct, nodes, spread).astype(nodes.dtype), scale, distinct)
+
+
+def _spread(low: Any, high: Any, scale: Any, size: int, xp: Any) -> Any:
+    low, high = xp.log1p(low / scale), xp.log1p(high / scale)
+    return scale * xp.expm1(low + (high - low) * (_chebyshev(size).astype(scale.dtype) + 1) / 2)
 
 
 def _chebyshev(size: int) -> np.ndarray:

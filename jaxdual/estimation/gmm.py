@@ -33,7 +33,7 @@ class MomentConditions(Criterion):
     weight: Array  # a matrix R with RᵀR = S⁻¹
 
     def assess(self, law: Law, model: Model, data: Transitions, vector: Array) -> Assessment:
-        solved, at = linearise(law, model, vector)
+        at = linearise(law, model, vector)
         dim, center = len(data.start), data.mean(data.start)[:, None]
         spread = jnp.sqrt(data.mean((data.start - center) ** 2))[:, None]
         spread = jnp.where(spread > 0, spread, 1)
@@ -62,7 +62,7 @@ class MomentConditions(Criterion):
         influence = product(self.weight.T, jacobian)
         score_variance = product(influence.T, product(variance, influence))
         quadratic = gauss_newton(product(self.weight, total), jacobian)
-        return Assessment(*quadratic, score_variance, log_likelihood, z, solved, _inverse_root(variance))
+        return Assessment(*quadratic, score_variance, log_likelihood, z, _inverse_root(variance))
 
 
 def _inverse_root(variance: Array) -> Array:

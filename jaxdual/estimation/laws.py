@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .. import models
@@ -20,20 +21,12 @@ Innovation = tuple[Array, Array]  # the observation less its conditional mean (d
 class Law(eqx.Module):
     """The conditional mean and covariance of each transition, as functions of the parameters."""
 
-    def unchecked(self) -> "Law":
-        """The same law, for when `error` will not be asked for."""
-        return self
-
     def solve(self, sde: SDE) -> tuple[Any, Any]:
         """Work shared by all transitions: the arrays that depend on the parameters, and the rest."""
         return None, None
 
     @abc.abstractmethod
     def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation: ...
-
-    def error(self, sde: SDE, solved: Any, data: Transitions) -> Innovation | None:
-        """Estimates of the numerical error of `innovation`, if it has any."""
-        return None
 
     def log_jacobian(self, data: Transitions) -> Any:
         """What the log-likelihood gains where the innovation is that of a transformed state."""
@@ -46,8 +39,8 @@ class Law(eqx.Module):
 
 def linearise(
     law: Law, model: Callable[[Array], SDE], vector: Array
-) -> tuple[Any, Callable[[Transitions], tuple[Innovation, Innovation]]]:
-    """Solve once. Returns the solution and a function from a block to its innovation and that one's derivatives.
+) -> Callable[[Transitions], tuple[Innovation, Innovation]]:
+    """Solve once. Returns a function from a block to its innovation and that one's derivatives.
 
     The derivatives have a leading axis over the parameters.
     """
@@ -60,7 +53,7 @@ def linearise(
         along = lambda *direction: jax.jvp(innovation, (vector, varying), direction)
         return jax.vmap(along, out_axes=(None, 0))(basis, slopes)
 
-    return (varying, rest), at
+    return at
 
 
 class Euler(Law):
@@ -75,6 +68,44 @@ class Euler(Law):
         if self.floor is not None:
             covariance += jnp.diag(self.floor)[..., None]
         return data.end - data.start - drift * data.gap[None], covariance
+
+
+class Linearised(Law):
+    """The exact moments of the model linearised about its mean path, anew at each of a few stages.
+
+    Over a time h the linear model maps a deviation y from the stage's start to c + (I + E) y, with covariance P.
+    Doubling h from a tiny step gives all three, however stiff the model.
+    """
+
+    floor: Array  # on the diagonal of the covariance
+
+    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+        stages, doublings = 4, 16
+        product = lambda a, b: jnp.sum(a[:, :, None] * b[None], 1)
+
+        def push(change: Array, covariance: Array) -> Array:
+            half = covariance + product(change, covariance)
+            return half + product(half, change.swapaxes(0, 1))
+
+        def double(_: Any, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            c, e, p = state
+            return 2 * c + product(e, c), 2 * e + product(e, e), p + push(e, p)
+
+        def local(t: Array, x: Array) -> tuple[Array, ...]:
+            return sde.ito_drift_at(t, x)[:, None], jax.jacfwd(sde.ito_drift_at, 1)(t, x), sde.covariance_at(t, x)
+
+        def stage(state: Innovation, share: Array) -> tuple[Innovation, None]:
+            rates = jax.vmap(local, -1, -1)(data.time + share * data.gap, state[0])
+            first = tuple(rate * data.gap[None, None] / (stages << doublings) for rate in rates)
+            c, e, p = jax.lax.fori_loop(0, doublings, double, first)
+            return (
+                jnp.clip(state[0] + c[:, 0], *np.array(sde.domain, c.dtype)[..., None]),
+                push(e, state[1]) + p,
+            ), None
+
+        shares = (np.arange(stages, dtype=data.gap.dtype) + 0.5) / stages
+        mean, covariance = jax.lax.scan(stage, (data.start, 0 * data.start[:, None] * data.start[None]), shares)[0]
+        return data.end - mean, covariance + jnp.diag(self.floor)[..., None]
 
 
 class OrnsteinUhlenbeck(Law):

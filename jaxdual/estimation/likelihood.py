@@ -26,7 +26,6 @@ class Assessment(eqx.Module):
     score_variance: Array  # the middle of the sandwich
     log_likelihood: Array
     residuals: Array  # (dim, size)
-    solved: Any  # what `Law.solve` returned
     weight: Any = None  # the method of moments' next weight
 
 
@@ -38,7 +37,7 @@ class Criterion(eqx.Module):
 
     def quadratic(self, law: Law, model: Model, data: Transitions, vector: Array) -> Quadratic:
         """What the optimiser sees. The compiler drops the rest of the assessment."""
-        found = self.assess(law.unchecked(), model, data, vector)
+        found = self.assess(law, model, data, vector)
         return found.cost, found.gradient, found.curvature
 
 
@@ -59,7 +58,7 @@ class Gaussian(Criterion):
         return found.cost, found.gradient, found.curvature + ((1 + spread) / (2 * spread**2) - 1) * noise_part
 
     def _scan(self, law: Law, model: Model, data: Transitions, vector: Array) -> tuple[Assessment, Array, Array]:
-        solved, at = linearise(law, model, vector)
+        at = linearise(law, model, vector)
 
         def step(block: Transitions) -> tuple[Any, Array]:
             (e, covariance), (de, dcovariance) = at(block)
@@ -77,7 +76,7 @@ class Gaussian(Criterion):
         cost, gradient, mean_part, noise_part, variance, expected, seen = sums
         constant = (data.count * dim).astype(vector.dtype) * jnp.log(2 * jnp.pi) / 2
         log_likelihood = law.log_jacobian(data) - cost - constant
-        found = Assessment(cost, gradient, mean_part + noise_part, variance, log_likelihood, z, solved)
+        found = Assessment(cost, gradient, mean_part + noise_part, variance, log_likelihood, z)
         # For a scale parameter, seen / expected is the residuals' variance. Others get little weight in this average.
         weight = expected / jnp.where(jnp.diag(noise_part) > 0, jnp.diag(noise_part), 1)
         ratio = jnp.sum(weight * seen) / jnp.sum(weight * expected)
@@ -101,7 +100,7 @@ class Density(Criterion):
 
         (hessian, (cost, gradient, variance)), z = stream(step, data, law.block(1, vector.size))
         curvature = jnp.where(jnp.isfinite(jnp.linalg.cholesky(hessian)).all(), hessian, variance)
-        return Assessment(cost, gradient, curvature, variance, -cost, z, None)
+        return Assessment(cost, gradient, curvature, variance, -cost, z)
 
 
 def whitening(covariance: Array) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """The fit on exact moments: where values are known it plans and checks, and where they are traced it follows a plan."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
@@ -11,33 +11,36 @@ from equinox.internal import unvmap_any
 
 from ..dual import Plan
 from ..errors import AccuracyError, float64_advice, is_traced
-from .conditional import Dual, closes, pin
-from .fitting import MOST_SHIFT, Outcome, Problem, approach
+from .conditional import Dual, closes, ellipsoid, pin
+from .fitting import MOST_SHIFT, Outcome, Problem, approach, closer
 from .gaps import NODES, Gaps, choose_gaps, distinct_gaps
+from .patches import Patches, patchwork
 from .reading import Rows
-from .search import enough, search
+from .search import Trial, enough, search
 from .status import Status
 from .transitions import Transitions
-from .trimming import fit_where_accurate
+from .trimming import TOLERATED, fit_where_accurate
 
 _ROUNDS = 4
 _MOST_NODES = 64
 _MOST_SEPARATE = 500_000  # transitions × states, where each transition needs a solve of its own
 
 
-def fit_dual(problem: Problem, guess: Any, rows: Rows, plan: Any) -> tuple[Outcome, Plan | None]:
+def fit_dual(problem: Problem, guess: Any, rows: Rows, plan: Any) -> tuple[Outcome, Plan | Patches | None]:
     """The fit on exact moments, and the plan that gave them."""
-    if plan is not None and not (isinstance(plan, Plan) and plan.lattice.dim == problem.sde.dim):
+    layout = plan.layout if isinstance(plan, Patches) else plan
+    if plan is not None and not (isinstance(layout, Plan) and layout.lattice.dim == problem.sde.dim):
         raise ValueError(f"`plan` must be `est.plan` of a fit of the same model, got {plan!r:.80}.")
     start = approach(problem, guess)
     if is_traced(start):
         return _fit_traced(problem, start, rows.resolution, pin(problem.sde), plan, _regular_gaps(rows)), plan
     gaps = None if _varies(problem) else choose_gaps(problem.data, rows.resolution)
     law, failure = Dual(gaps, *_region(problem.data), pin(problem.sde)), None
-    found: list[tuple[Outcome, Dual]] = []
-    for vector in (np.asarray(start), np.clip(guess, *problem.box)):  # Euler's fit can mislead on very sparse data.
+    found: list[tuple[Outcome, Plan | Patches]] = []
+    first = plan or _closed_plan(problem, law, start)
+    for vector in (_start(problem, start, first), np.clip(guess, *problem.box)):  # Sparse data can mislead the first.
         try:
-            found.append(_fit_known(problem, law, vector, rows.resolution, plan))
+            found.append(_fit_known(problem, law, np.asarray(vector), rows.resolution, first, plan is not None))
         except AccuracyError as error:
             failure = failure or error
         if found and found[-1][0].status == Status.CONVERGED:
@@ -45,40 +48,49 @@ def fit_dual(problem: Problem, guess: Any, rows: Rows, plan: Any) -> tuple[Outco
             break
     if not found:
         raise failure or AssertionError
-    outcome, law = found[0]
-    assert law.plan is not None
-    placement = None if law.placement is None else tuple(map(tuple, law.placement.tolist()))
-    return outcome, dataclasses.replace(law.plan, placement=placement)
+    return found[0]
 
 
-def _fit_known(problem: Problem, law: Dual, vector: Any, resolution: Any, plan: Plan | None) -> tuple[Outcome, Dual]:
-    """Fit, and while the moments are too rough at the result, plan again there and go on."""
-    first = plan or _closed_plan(problem, law, vector)
+def _fit_known(
+    problem: Problem, law: Dual, vector: Any, resolution: Any, first: Any, given: bool
+) -> tuple[Outcome, Plan | Patches]:
+    """Fit, and while the moments are too rough at the result, plan again there and go on. A `given` plan stays."""
     for attempt in range(_ROUNDS):
-        law = law.following(first if first and (plan or not attempt) else search(problem, law, vector))
-        _check_size(problem, law)
-        outcome = jax.device_get(fit_where_accurate(problem, law, vector))
+        plan, promised = Trial(first, 1.0) if first and (given or not attempt) else search(problem, law, vector)
+        if not promised:
+            _refuse(plan, None, given)
+        outcome = jax.device_get(fit_where_accurate(problem, _following(problem, law, plan), vector))
         rough = outcome.status in (Status.INACCURATE, Status.DEGENERATE)
         # The first plan was made for the start, so one made for the result may serve more of the data.
-        wasteful = not (plan or attempt) and outcome.used.sum() < enough(problem) * problem.data.count
+        wanted = min(enough(problem), promised - TOLERATED) if isinstance(plan, Patches) else enough(problem)
+        wasteful = not (given or attempt) and outcome.used.sum() < wanted * problem.data.count
         interpolated = law.gaps is not None and not law.gaps.distinct
-        if not (rough or wasteful) or (not interpolated and (plan or (attempt and not np.isfinite(outcome.cost)))):
+        if not (rough or wasteful) or (not interpolated and (given or (attempt and not np.isfinite(outcome.cost)))):
             break
         vector = outcome.vector if np.isfinite(outcome.cost) else vector
         if law.gaps is not None and interpolated and rough:
             size = 2 * len(law.gaps.nodes)
             gaps = choose_gaps(problem.data, resolution, size) if size <= _MOST_NODES else None
             law = dataclasses.replace(law, gaps=gaps)
-    if outcome.status == Status.INACCURATE or (rough and not closes(law.plan)):
+    if outcome.status == Status.INACCURATE or (rough and not closes(plan)):
+        _refuse(plan, outcome, given)
+    return outcome, plan
+
+
+def _refuse(plan: Plan | Patches, outcome: Outcome | None, given: bool) -> NoReturn:
+    cause = "at most of the observations they are inaccurate, or the covariance is singular"
+    if outcome and np.isfinite(outcome.cost) and outcome.shift > MOST_SHIFT:
         cause = f"their error could move the estimates by {outcome.shift:.2g} standard errors (limit {MOST_SHIFT})"
-        if not (np.isfinite(outcome.cost) and outcome.shift > MOST_SHIFT):
-            cause = "at most of the observations they are inaccurate, or the covariance is singular"
-        raise AccuracyError(
-            f"The conditional moments of {law.plan} can't be vouched for at the data: {cause}. "
-            + ("Leave `plan` out. " if plan else "Try a better guess, `bounds`, or a check for outliers. ")
-            + f'If the observations are closely spaced, method="euler" will do.{float64_advice()}'
-        )
-    return outcome, law
+    raise AccuracyError(
+        f"The conditional moments of {plan} can't be vouched for at the data: {cause}. "
+        + ("Leave `plan` out. " if given else "Try a better guess, `bounds`, or a check for outliers. ")
+        + f'If the observations are closely spaced, method="euler" will do.{float64_advice()}'
+    )
+
+
+def _start(problem: Problem, euler: Any, plan: Any) -> Any:
+    """In 2 and 3 dimensions a plan is costly, and serves only near the parameters that it was made for."""
+    return closer(problem, euler) if 1 < problem.sde.dim <= 3 and not closes(plan) else euler
 
 
 @eqx.filter_jit
@@ -89,18 +101,17 @@ def _closed_plan(problem: Problem, law: Dual, vector: Any) -> Plan | None:
 
 
 @eqx.filter_jit
-def _fit_traced(problem: Problem, start: Any, resolution: Any, pins: Any, plan: Plan | None, regular: int) -> Outcome:
+def _fit_traced(problem: Problem, start: Any, resolution: Any, pins: Any, plan: Any, regular: int) -> Outcome:
     data = problem.data
 
     def fit_with(gaps: Gaps | None) -> Outcome:
         law = Dual(gaps, *_region(data), pins)
         if plan is None:
             found = law.moments(problem.model(start), *law.times(data))
-            law = law.following(found.plan, None if found.plan.basis == "monomial" else found.placement)
+            law = _following(problem, law, found.plan, None if found.plan.basis == "monomial" else found.placement)
         else:
-            law = law.following(plan)
-        _check_size(problem, law)
-        return fit_where_accurate(problem, law, start)
+            law = _following(problem, law, plan)
+        return fit_where_accurate(problem, law, _start(problem, start, law.plan))
 
     if _varies(problem):
         return fit_with(None)
@@ -123,11 +134,7 @@ def _regular_gaps(rows: Rows) -> int:
 def _region(data: Transitions) -> tuple[Any, Any]:
     """The centre and half-axes of an ellipsoid that holds the start of every transition."""
     xp = jnp if is_traced(data) else np
-    low, high = data.start.min(1), data.start.max(1)
-    center = (low + high) / 2
-    half = xp.maximum((high - low) / 2, xp.sqrt(data.mean((data.end - data.start) ** 2)) / 10)
-    reach = xp.sqrt((((data.start - center[:, None]) / half[:, None]) ** 2).sum(0).max())
-    return center, half * xp.maximum(reach, 1)
+    return ellipsoid(data.start, xp.sqrt(data.mean((data.end - data.start) ** 2)) / 10)
 
 
 def _varies(problem: Problem) -> bool:
@@ -135,10 +142,13 @@ def _varies(problem: Problem) -> bool:
     return problem.sde.drift.reads_first or problem.sde.diffusion.reads_first  # type: ignore[attr-defined]
 
 
-def _check_size(problem: Problem, law: Dual) -> None:
+def _following(problem: Problem, law: Dual, plan: Plan | Patches, placement: Any = None) -> Dual:
+    """The law with this plan, unless that would be too slow."""
+    law = patchwork(law, plan, problem.data) if isinstance(plan, Patches) else law.following(plan, placement)
     if law.gaps is None and law.plan and problem.data.valid.size * law.plan.lattice.size > _MOST_SEPARATE:
         cause = "depends on time" if _varies(problem) else "can't be interpolated over such uneven gaps"
         raise AccuracyError(
             f"The model {cause}, so each transition needs a solve of its own, and with {law.plan.lattice.size} states "
             f'the limit is about {_MOST_SEPARATE // law.plan.lattice.size:,} of them. Use fewer, or method="euler".'
         )
+    return law

@@ -1,5 +1,6 @@
 """Pairs of consecutive observations, their checks, and the streaming pass over them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -36,10 +37,14 @@ class Transitions(eqx.Module):
     def count(self) -> Any:
         return self.valid.sum()
 
-    def keeping(self, kept: Any) -> "Transitions":
-        """The same entries, of which only the `kept` ones are valid."""
-        source = jnp.where(kept, jnp.arange(kept.size), jnp.argmax(kept))
-        return Transitions(self.time[source], self.gap[source], self.start[:, source], self.end[:, source], kept)
+    def mended(self) -> "Transitions":
+        """With each entry that is not valid replaced by the last valid one, or else by the first."""
+        source = jax.lax.cummax(jnp.where(self.valid, jnp.arange(self.valid.size), jnp.argmax(self.valid)))
+        return dataclasses.replace(self.at(source), valid=self.valid)
+
+    def at(self, rows: Any) -> "Transitions":
+        """These entries, in this order."""
+        return jax.tree.map(lambda a: a[..., rows], self)
 
     def mean(self, values: Any) -> Any:
         """The average over the valid entries of the last axis."""

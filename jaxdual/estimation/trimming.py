@@ -1,4 +1,4 @@
-"""Leaves out the transitions whose moments are not accurate.
+"""Holds a fit to the accuracy of its moments, and leaves out the transitions where they are not accurate.
 
 An expansion that serves the bulk of the data may fail at the far end of a heavy tail. Whether it does depends on a
 transition's start and not on its end, so the remaining scores are still martingale differences: there is no bias.
@@ -13,9 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..errors import is_traced
 from .conditional import Dual, closes
-from .fitting import MOST_SHIFT, Outcome, Problem, fit, squared_errors
+from .fitting import MOST_SHIFT, Outcome, Problem, fit
+from .likelihood import apply, sandwich, whitening
 from .status import Status
+from .transitions import Transitions, stream
 
 BUDGET = (0.7 * MOST_SHIFT) ** 2  # for the kept transitions' squared errors, with room for the parameters to move
 TOLERATED, MOST_OMITTED = 0.02, 0.5  # shares left out: without a warning, and at all
@@ -23,12 +26,44 @@ _ROUNDS = 4
 _FAR = 5  # standard errors: after so long a move, other transitions may be the accurate ones
 
 
+def fit_where_accurate(problem: Problem, law: Dual, start: Array) -> Outcome:
+    """Choose the transitions and fit to them. If the fit moves far, choose again at the result."""
+    if closes(law.plan):
+        return _fit_all(problem, law, start)
+
+    def refit(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        _, rounds, steps, before, _ = state
+        outcome = _fit_kept(problem, law, before, _errors(problem, law, before, np.True_))
+        outcome, again = _reviewed(problem, outcome, _errors(problem, law, outcome.vector, np.False_), before, steps)
+        return again & (rounds + 1 < _ROUNDS), rounds + 1, outcome.steps, outcome.vector, outcome
+
+    state = np.True_, np.int32(0), np.int32(0), start
+    if is_traced(problem, start):
+        shapes = eqx.filter_eval_shape(_fit_kept, problem, law, start, problem.data.gap)
+        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+        return jax.lax.while_loop(lambda state: state[0], refit, (*state, blank))[-1]
+    found = *state, None
+    while found[0]:  # In Python, so that `_errors` is compiled once.
+        found = jax.device_get(refit(found))
+    return found[-1]
+
+
 @eqx.filter_jit
-def series_errors(problem: Problem, law: Dual, vector: Array, solved: Any) -> Array:
-    """The squared errors with each transition read at its nearest node, since interpolation is no fault of a plan."""
-    if law.gaps is not None:
-        law = dataclasses.replace(law, gaps=dataclasses.replace(law.gaps, distinct=np.True_))
-    return squared_errors(problem, law, vector, solved)
+def squared_errors(problem: Problem, law: Dual, vector: Array, solved: Any, at_nodes: Any) -> Array:
+    """|δe|² + ½|δC|² for the whitened errors of each transition's moments.
+
+    By the Cauchy–Schwarz inequality, the root of their sum bounds the estimate's shift in standard errors.
+    """
+    sde, law = problem.model(vector), law.at_nodes(at_nodes)
+
+    def step(block: Transitions) -> tuple[None, Array]:
+        covariance, error = law.error(sde, solved, block)
+        root = jnp.abs(whitening(covariance)[0])
+        squares = jnp.sum(apply(root, error[0]) ** 2, 0) + jnp.sum(sandwich(root, error[1]) ** 2, (0, 1)) / 2
+        return None, block.masked(jnp.where(jnp.isnan(squares), jnp.inf, squares))
+
+    data, back = law.ranked(problem.data)
+    return stream(step, data, law.block(sde.dim, vector.size))[1][back]
 
 
 def within(errors: Any, budget: Any, xp: Any = jnp) -> Any:
@@ -38,24 +73,38 @@ def within(errors: Any, budget: Any, xp: Any = jnp) -> Any:
 
 
 @eqx.filter_jit
-def fit_where_accurate(problem: Problem, law: Dual, start: Array) -> Outcome:
-    """Choose the transitions and fit to them. If the fit moves far, choose again at the result."""
-    if closes(law.plan):
-        return fit(problem, law, start)
-    data = problem.data
+def _errors(problem: Problem, law: Dual, vector: Array, at_nodes: Any) -> Array:
+    return squared_errors(problem, law, vector, law.solve(problem.model(vector)), at_nodes)
 
-    def refit(state: tuple[Array, Array, Outcome]) -> tuple[Array, Array, Outcome]:
-        rounds, _, before = state
-        errors = series_errors(problem, law, before.vector, law.solve(problem.model(before.vector)))
-        kept = data.valid & within(errors, BUDGET)
-        outcome = fit(dataclasses.replace(problem, data=data.keeping(kept)), law, before.vector)
-        status = jnp.where(kept.sum() < (1 - MOST_OMITTED) * data.count, int(Status.INACCURATE), outcome.status)
-        far = jnp.any(jnp.abs(outcome.vector - before.vector) > _FAR * jnp.sqrt(jnp.diag(outcome.covariance)))
-        again = (status == int(Status.INACCURATE)) & jnp.any(outcome.vector != before.vector)
-        again |= far & (kept.sum() < data.count)
-        outcome = dataclasses.replace(outcome, status=status, steps=before.steps + outcome.steps)
-        return rounds + 1, again & (rounds + 1 < _ROUNDS), outcome
 
-    blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), eqx.filter_eval_shape(fit, problem, law, start))
-    state = jnp.int32(0), jnp.array(True), dataclasses.replace(blank, vector=start)
-    return jax.lax.while_loop(lambda state: state[1], refit, state)[2]
+@eqx.filter_jit
+def _fit_all(problem: Problem, law: Dual, start: Array) -> Outcome:
+    outcome = fit(problem, law.unchecked(), start)
+    return _vouched(problem, outcome, _errors(problem, law, outcome.vector, np.False_))
+
+
+@eqx.filter_jit
+def _fit_kept(problem: Problem, law: Dual, start: Array, errors: Array) -> Outcome:
+    data, back = law.ranked(dataclasses.replace(problem.data, valid=problem.data.valid & within(errors, BUDGET)))
+    outcome = fit(dataclasses.replace(problem, data=data.mended()), law.unchecked(), start)
+    return dataclasses.replace(outcome, residuals=outcome.residuals[:, back], used=outcome.used[back])
+
+
+def _vouched(problem: Problem, outcome: Outcome, errors: Array) -> Outcome:
+    shift = jnp.sqrt(jnp.sum(jnp.where(outcome.used, errors, 0)))
+    rough = ~(shift <= MOST_SHIFT) & (outcome.status != int(Status.DEGENERATE))
+    few = outcome.used.sum() < (1 - MOST_OMITTED) * problem.data.count
+    return dataclasses.replace(
+        outcome, shift=shift, status=jnp.where(rough | few, int(Status.INACCURATE), outcome.status)
+    )
+
+
+@eqx.filter_jit
+def _reviewed(problem: Problem, outcome: Outcome, errors: Array, before: Array, steps: Array) -> tuple[Outcome, Array]:
+    """The outcome with its accuracy judged, and whether another choice of transitions could serve better."""
+    outcome = _vouched(problem, outcome, errors)
+    far = jnp.any(jnp.abs(outcome.vector - before) > _FAR * jnp.sqrt(jnp.diag(outcome.covariance)))
+    again = (outcome.status == int(Status.INACCURATE)) & jnp.any(outcome.vector != before)
+    gain = jnp.sum(problem.data.valid & within(errors, BUDGET)) - outcome.used.sum()
+    again |= far & (gain > (TOLERATED / 8 if problem.sde.dim > 1 else 0) * problem.data.count)
+    return dataclasses.replace(outcome, steps=steps + outcome.steps), again

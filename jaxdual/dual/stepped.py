@@ -1,0 +1,76 @@
+"""A small Hermite lattice for a short time: a dense generator, and a fixed number of implicit steps.
+
+A polynomial model's generator is the exact one. Any other is projected by Gauss–Hermite quadrature, as in a box but
+without walls.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.special import roots_hermitenorm
+
+from ..arguments import real_dtype
+from . import box, integrate, solve
+from .generator import Generator, rescale
+from .lattice import Lattice, axis_operator
+from .plan import SteppedPlan
+from .problem import Problem, read
+from .series import Frame, polynomials
+
+
+def on_lattice(problem: Problem, plan: SteppedPlan, placement: Any) -> solve.Expansions:
+    """The checks have a lower order, fewer steps, other widths and, for the quadrature, other nodes."""
+    (origin, scale), lattice = placement, plan.lattice
+    reading, members = read(problem, origin), slice(3 if plan.checked else 1)
+    each = lambda *values: np.array(values, real_dtype())[members]
+    scales = each([1], [0.98], [1.03]) * scale
+    if reading.obstacle:
+        origins, kept = origin + each([0], [0.2], [-0.15]) * scale, lattice.indices.sum(1) <= 0.8 * lattice.order
+        system = functools.partial(_projected, problem, lattice)
+    else:
+        origins, kept = origin + 0 * scales, solve.coarser(reading, lattice, None)
+        stencil, values = reading.generator  # type: ignore[misc]
+
+        def system(_: Array, scale: Array) -> tuple[Array, Array]:  # type: ignore[misc]
+            matrix = Generator(rescale(stencil, values, scale), stencil, lattice, True).dense()
+            return matrix, solve.initial(reading.polynomials[1], lattice, True, scale)
+
+    def member(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+        origin, scale, mask, steps = inputs
+        matrix, v = system(origin, scale)
+        return integrate.resolvent(mask[:, None] * matrix, mask[None] * v, problem.times - problem.t0, steps), v
+
+    inputs = origins, scales, each(np.ones_like(kept), kept, kept), plan.steps - each(0, 1, 1)
+    with jax.default_matmul_precision("highest"):
+        solved, v = jax.lax.map(member, inputs)
+    return solve.gathered(
+        solved.swapaxes(0, 1), v[0], Frame(origins, scales, 0 * scales, 0 * scales), "hermite", lattice
+    )
+
+
+def _projected(problem: Problem, lattice: Lattice, origin: Array, scale: Array) -> tuple[Array, Array]:
+    """The generator and the observable. A node beyond the domain reads the model at the face."""
+    z, weights, tables = (part.astype(scale.dtype) for part in _rule(lattice.order))
+    x = jnp.clip(
+        origin[:, None] + scale[:, None] * z[None], problem.region.lower[:, None], problem.region.upper[:, None]
+    )
+    zero, faces = np.zeros_like(z), np.zeros(2, bool)
+    axes = [box.Axis(x[i], weights, scale[i] + zero, zero, tables, tables[0], 0, faces) for i in range(lattice.dim)]  # type: ignore[arg-type]
+    states = np.ravel_multi_index(tuple(lattice.indices.T), (lattice.order + 1,) * lattice.dim)
+    matrix, v = (
+        box.dense(axes, box.fields(problem, problem.t0, lattice.order, axes)),
+        box.project(problem.observable, axes),
+    )
+    return matrix[states][:, states], v.reshape(len(v), -1)[:, states]
+
+
+@functools.cache
+def _rule(order: int) -> tuple[np.ndarray, ...]:
+    """Nodes, weights, and the basis with two derivatives there. The first and last, a box's walls, hold zeros."""
+    z, weights = roots_hermitenorm(order + 8)
+    tables = np.stack([axis_operator(0, k, order, True).T @ polynomials("hermite", order, z) for k in range(3)])
+    return np.pad(z, 1), np.pad(weights / weights.sum(), 1), np.pad(tables, [(0, 0), (0, 0), (1, 1)])

@@ -1,0 +1,38 @@
+"""Measures a plan against a sample of the transitions, at given parameters."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from .conditional import Dual
+from .fitting import Problem
+from .patches import READ
+from .trimming import BUDGET, squared_errors, within
+
+_SAMPLE, _SEPARATE_SAMPLE = 32_768, 128  # transitions; the second where each needs a solve of its own
+
+
+class Judge:
+    """Its budget is half of the fit's, which leaves room for the parameters to move."""
+
+    def __init__(self, problem: Problem, law: Dual, vector: Any) -> None:
+        data = problem.data
+        self.problem, self.law, self.vector = problem, law, vector
+        size = min(data.count, _SEPARATE_SAMPLE if law.gaps is None else _SAMPLE if problem.sde.dim > 1 else data.count)
+        self.sample = np.flatnonzero(data.valid)[np.linspace(0, data.count - 1, size).astype(int)]
+        self.allowance = BUDGET / 2 / data.count  # for one transition, on average
+
+    def errors(self, law: Dual, solved: Any, rows: np.ndarray, at_nodes: Any) -> np.ndarray:
+        """The squared errors of these transitions, read in parts of one size so that one compilation serves."""
+        size = 8 if law.gaps is None else READ
+        parts = np.resize(rows, (-(-len(rows) // size), size))
+        found = [squared_errors(self.part(part), law, self.vector, solved, at_nodes) for part in parts]
+        return np.concatenate(found, dtype=float)[: len(rows)]
+
+    def served(self, errors: np.ndarray) -> np.ndarray:
+        """Which transitions of the sample a fit could keep."""
+        return within(errors, self.allowance * len(errors), np)
+
+    def part(self, rows: np.ndarray) -> Problem:
+        return dataclasses.replace(self.problem, data=self.problem.data.at(rows))

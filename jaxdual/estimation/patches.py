@@ -1,0 +1,140 @@
+"""Exact moments from many small expansions, each placed about one cell of the data.
+
+Over one gap a path stays near its start, while the data may range far wider, as along a heavy tail or an attractor.
+One expansion would have to resolve all of that, and the empty space between. Local ones need a far lower order.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from equinox.internal import unvmap_any
+from jax import Array
+
+from ..dual import Plan
+from ..sde import SDE
+from .conditional import Dual
+from .laws import Innovation
+from .transitions import Transitions
+
+READ = 256  # transitions that one patch reads at a time
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Patches:
+    """A Hermite plan, placed once for each of some cells. A transition in no cell is left out.
+
+    Attributes:
+        layout: the plan, without a placement.
+        corners: `(cells, 2, dim + 1)`, the lower and upper bounds on a transition's start and then its gap.
+        placements: `(cells, 2, dim)`, origins and widths.
+    """
+
+    layout: Plan
+    corners: Any
+    placements: Any
+
+    def __repr__(self) -> str:
+        count = len(set(self.placements))
+        return f"{self.layout} on {count} patch{'es' * (count != 1)}"
+
+
+class Patchwork(Dual):
+    """The law of a `Patches`, with a row for each cell. Rows are padded to few counts, so that few need compiling."""
+
+    corners: Any = None  # NaN in the padding
+    spans: Any = None  # the shortest and longest gap in each cell, and NaN if it is empty
+
+    def ranked(self, data: Transitions) -> tuple[Transitions, Any]:
+        order = jnp.argsort(_cells(self.corners, data))
+        return data.at(order), jnp.argsort(order)
+
+    def patch(self, k: Array) -> Dual:
+        gaps = self.gaps and self.gaps.between(*jnp.where(jnp.isnan(self.spans[k]), self.gaps.nodes[0], self.spans[k]))
+        return Dual(gaps, self.center, self.radius, self.pins, self.plan, self.placement[k])
+
+    def solve(self, sde: SDE) -> tuple[Any, Any]:
+        if self.gaps is None:
+            return None, None
+        one, size = jax.jit(lambda k: self.patch(k).solve(sde)[1]), len(self.corners)
+        blank = jax.tree.map(lambda a: jnp.zeros((size, *a.shape), a.dtype), one.eval_shape(jnp.int32(0)))
+        # All members of a `vmap` take the same patches, so that the loop is not batched.
+        held = jax.lax.map(unvmap_any, ~jnp.isnan(self.spans[:, 0]))
+        patches = jnp.flatnonzero(held, size=size).astype(jnp.int32)
+
+        def fill(i: Array, found: Any) -> Any:
+            return jax.tree.map(lambda stack, new: stack.at[patches[i]].set(new), found, one(patches[i]))
+
+        found = jax.lax.fori_loop(0, held.sum(), fill, blank)
+        return found.series.coefficients, found
+
+    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+        return self._each(Dual.innovation, sde, solved, data)
+
+    def error(self, sde: SDE, solved: Any, data: Transitions) -> tuple[Array, Innovation]:
+        covariance, errors = self._each(Dual.error, sde, solved, data)
+        served = _cells(self.corners, data) < len(self.corners) - 1
+        return covariance, jax.tree.map(lambda e: jnp.where(jnp.broadcast_to(served, e.shape), e, jnp.inf), errors)
+
+    def at_nodes(self, flag: Any) -> Dual:
+        """Itself: a patch's interpolation is part of its plan, since its cell bounds the gaps."""
+        return self
+
+    def block(self, dim: int, free: int) -> int:
+        return min(super().block(dim, free), READ)
+
+    def _each(self, method: Callable[..., Any], sde: SDE, solved: Any, data: Transitions) -> Any:
+        """`method` of each transition's own patch. A patch reads the whole block, and ranked blocks hold few."""
+        cell = _cells(self.corners, data)
+        if self.gaps is None:
+            own = lambda k, one: method(self.patch(k), sde, solved, jax.tree.map(lambda a: a[..., None], one))
+            return jax.tree.map(lambda a: a[..., 0, :], jax.vmap(own, -1, -1)(cell, data))
+
+        read = jax.jit(lambda k: method(self.patch(k), sde, jax.tree.map(lambda a: a[k], solved), data))
+
+        def pick(state: tuple[Array, Any]) -> tuple[Array, Any]:
+            k, found = state
+            own = lambda new, old: jnp.where(jnp.broadcast_to(cell == k, new.shape), new, old)
+            return jnp.min(jnp.where(cell > k, cell, last)), jax.tree.map(own, read(k), found)
+
+        last = len(self.corners) - 1
+        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), read.eval_shape(cell[0]))
+        return jax.lax.while_loop(lambda state: state[0] < last, pick, (cell.min(), blank))[1]
+
+
+def coordinates(data: Transitions, xp: Any = np) -> Any:
+    """What cells are bounded in: the start, and then the gap. Shape `(dim + 1, n)`."""
+    return xp.concatenate([data.start, data.gap[None]])
+
+
+def patchwork(law: Dual, plan: Patches, data: Transitions) -> Patchwork:
+    """The law with this plan, each patch to be solved for the gaps that these data have in its cell."""
+    size, dtype = max(128, 1 << len(plan.corners).bit_length()), law.center.dtype
+    padding = [(0, size - len(plan.corners)), (0, 0), (0, 0)]
+    corners = np.pad(np.asarray(plan.corners, dtype), padding, constant_values=np.nan)
+    placements = np.pad(np.asarray(plan.placements, dtype), padding, "edge")
+    rows = jax.device_put((placements, corners))
+    return Patchwork(law.gaps, law.center, law.radius, law.pins, plan.layout, *rows, _spans(corners, data))
+
+
+def _cells(corners: Array, data: Transitions) -> Array:
+    """Each transition's cell. For one that has none, the last row of the padding."""
+    x = coordinates(data, jnp)
+
+    def claim(k: Array, found: Array) -> Array:
+        return jnp.where(((x >= corners[k, 0, :, None]) & (x < corners[k, 1, :, None])).all(0), k, found)
+
+    count = jnp.sum(~jnp.isnan(corners[:, 0, 0]), dtype=jnp.int32)
+    return jax.lax.fori_loop(jnp.int32(0), count, claim, jnp.full(len(data.gap), len(corners) - 1, jnp.int32))
+
+
+@jax.jit
+def _spans(corners: Array, data: Transitions) -> Array:
+    size = len(corners)
+    cell = _cells(corners, data)  # An entry that is not valid is a copy of one that is.
+    spans = jnp.stack([jax.ops.segment_min(data.gap, cell, size), jax.ops.segment_max(data.gap, cell, size)], 1)
+    return jnp.where(jnp.isfinite(spans), spans, jnp.nan).at[-1].set(jnp.nan)
