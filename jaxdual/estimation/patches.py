@@ -117,8 +117,10 @@ def patchwork(law: Dual, plan: Patches, data: Transitions) -> Patchwork:
     padding = [(0, size - len(plan.corners)), (0, 0), (0, 0)]
     corners = np.pad(np.asarray(plan.corners, dtype), padding, constant_values=np.nan)
     placements = np.pad(np.asarray(plan.placements, dtype), padding, "edge")
-    rows = jax.device_put((placements, corners))
-    return Patchwork(law.gaps, law.center, law.radius, law.pins, plan.layout, *rows, _spans(corners, data))
+    placements, corners = jax.device_put((placements, corners))
+    return Patchwork(
+        law.gaps, law.center, law.radius, law.pins, plan.layout, placements, corners, _spans(corners, data)
+    )
 
 
 def _cells(corners: Array, data: Transitions) -> Array:

@@ -19,7 +19,7 @@ from .reading import Rows
 from .search import Trial, enough, search
 from .status import Status
 from .transitions import Transitions
-from .trimming import TOLERATED, fit_where_accurate
+from .trimming import MOST_OMITTED, TOLERATED, fit_where_accurate
 
 _ROUNDS = 4
 _MOST_NODES = 64
@@ -55,15 +55,21 @@ def _fit_known(
     problem: Problem, law: Dual, vector: Any, resolution: Any, first: Any, given: bool
 ) -> tuple[Outcome, Plan | Patches]:
     """Fit, and while the moments are too rough at the result, plan again there and go on. A `given` plan stays."""
+    fallback = None  # a good fit that left out too much
     for attempt in range(_ROUNDS):
         plan, promised = Trial(first, 1.0) if first and (given or not attempt) else search(problem, law, vector)
-        if not promised:
+        if fallback and promised * problem.data.count <= fallback[0].used.sum():
+            return fallback
+        if promised <= (1 - MOST_OMITTED if attempt else 0):  # At the first, a fit to a few may lead somewhere better.
             _refuse(plan, None, given)
         outcome = jax.device_get(fit_where_accurate(problem, _following(problem, law, plan), vector))
         rough = outcome.status in (Status.INACCURATE, Status.DEGENERATE)
         # The first plan was made for the start, so one made for the result may serve more of the data.
         wanted = min(enough(problem), promised - TOLERATED) if isinstance(plan, Patches) else enough(problem)
         wasteful = not (given or attempt) and outcome.used.sum() < wanted * problem.data.count
+        if fallback and (outcome.status != Status.CONVERGED or outcome.used.sum() < fallback[0].used.sum()):
+            return fallback
+        fallback = (outcome, plan) if outcome.status == Status.CONVERGED else None
         interpolated = law.gaps is not None and not law.gaps.distinct
         if not (rough or wasteful) or (not interpolated and (given or (attempt and not np.isfinite(outcome.cost)))):
             break
@@ -83,7 +89,11 @@ def _refuse(plan: Plan | Patches, outcome: Outcome | None, given: bool) -> NoRet
         cause = f"their error could move the estimates by {outcome.shift:.2g} standard errors (limit {MOST_SHIFT})"
     raise AccuracyError(
         f"The conditional moments of {plan} can't be vouched for at the data: {cause}. "
-        + ("Leave `plan` out. " if given else "Try a better guess, `bounds`, or a check for outliers. ")
+        + (
+            "Leave `plan` out. "
+            if given
+            else "The gaps may be too long for this model. Or try a better guess, `bounds`, or a check for outliers. "
+        )
         + f'If the observations are closely spaced, method="euler" will do.{float64_advice()}'
     )
 

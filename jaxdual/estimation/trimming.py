@@ -5,7 +5,7 @@ transition's start and not on its end, so the remaining scores are still marting
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -23,7 +23,24 @@ from .transitions import Transitions, stream
 BUDGET = (0.7 * MOST_SHIFT) ** 2  # for the kept transitions' squared errors, with room for the parameters to move
 TOLERATED, MOST_OMITTED = 0.02, 0.5  # shares left out: without a warning, and at all
 _ROUNDS = 4
+# Moments degrade as the parameters move, and the optimiser could spend many costly steps on their noise. So the first
+# round has only so many steps, and each later one but the last twice as many.
+_FIRST_STEPS = 8
 _FAR = 5  # standard errors: after so long a move, other transitions may be the accurate ones
+
+
+class _Round(NamedTuple):
+    """What the next choice of transitions starts from."""
+
+    wanted: Any
+    number: Any
+    spent: Any  # steps
+    vector: Any
+    outcome: Any  # of the round before
+
+    def steps(self, most: Array) -> Array:
+        left = jnp.maximum(most - self.spent, 1)
+        return jnp.where(self.number + 1 < _ROUNDS, jnp.minimum(left, _FIRST_STEPS << self.number), left)
 
 
 def fit_where_accurate(problem: Problem, law: Dual, start: Array) -> Outcome:
@@ -31,21 +48,19 @@ def fit_where_accurate(problem: Problem, law: Dual, start: Array) -> Outcome:
     if closes(law.plan):
         return _fit_all(problem, law, start)
 
-    def refit(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        _, rounds, steps, before, _ = state
-        outcome = _fit_kept(problem, law, before, _errors(problem, law, before, np.True_))
-        outcome, again = _reviewed(problem, outcome, _errors(problem, law, outcome.vector, np.False_), before, steps)
-        return again & (rounds + 1 < _ROUNDS), rounds + 1, outcome.steps, outcome.vector, outcome
+    def refit(state: _Round) -> _Round:
+        outcome = _fit_kept(problem, law, state, _errors(problem, law, state.vector, np.True_))
+        return _reviewed(problem, state, outcome, _errors(problem, law, outcome.vector, np.False_))
 
-    state = np.True_, np.int32(0), np.int32(0), start
+    state = _Round(np.True_, np.int32(0), np.int32(0), start, None)
     if is_traced(problem, start):
-        shapes = eqx.filter_eval_shape(_fit_kept, problem, law, start, problem.data.gap)
+        shapes = eqx.filter_eval_shape(_fit_kept, problem, law, state, problem.data.gap)
         blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
-        return jax.lax.while_loop(lambda state: state[0], refit, (*state, blank))[-1]
-    found = *state, None
-    while found[0]:  # In Python, so that `_errors` is compiled once.
-        found = jax.device_get(refit(found))
-    return found[-1]
+        again = lambda state: refit(state._replace(outcome=None))
+        return jax.lax.while_loop(lambda state: state.wanted, again, state._replace(outcome=blank)).outcome
+    while state.wanted:  # In Python, so that `_errors` is compiled once.
+        state = jax.device_get(refit(state._replace(outcome=None)))
+    return state.outcome
 
 
 @eqx.filter_jit
@@ -84,9 +99,10 @@ def _fit_all(problem: Problem, law: Dual, start: Array) -> Outcome:
 
 
 @eqx.filter_jit
-def _fit_kept(problem: Problem, law: Dual, start: Array, errors: Array) -> Outcome:
+def _fit_kept(problem: Problem, law: Dual, state: _Round, errors: Array) -> Outcome:
     data, back = law.ranked(dataclasses.replace(problem.data, valid=problem.data.valid & within(errors, BUDGET)))
-    outcome = fit(dataclasses.replace(problem, data=data.mended()), law.unchecked(), start)
+    problem = dataclasses.replace(problem, data=data.mended(), steps=state.steps(problem.steps))
+    outcome = fit(problem, law.unchecked(), state.vector)
     return dataclasses.replace(outcome, residuals=outcome.residuals[:, back], used=outcome.used[back])
 
 
@@ -100,11 +116,14 @@ def _vouched(problem: Problem, outcome: Outcome, errors: Array) -> Outcome:
 
 
 @eqx.filter_jit
-def _reviewed(problem: Problem, outcome: Outcome, errors: Array, before: Array, steps: Array) -> tuple[Outcome, Array]:
-    """The outcome with its accuracy judged, and whether another choice of transitions could serve better."""
-    outcome = _vouched(problem, outcome, errors)
-    far = jnp.any(jnp.abs(outcome.vector - before) > _FAR * jnp.sqrt(jnp.diag(outcome.covariance)))
-    again = (outcome.status == int(Status.INACCURATE)) & jnp.any(outcome.vector != before)
-    gain = jnp.sum(problem.data.valid & within(errors, BUDGET)) - outcome.used.sum()
-    again |= far & (gain > (TOLERATED / 8 if problem.sde.dim > 1 else 0) * problem.data.count)
-    return dataclasses.replace(outcome, steps=steps + outcome.steps), again
+def _reviewed(problem: Problem, state: _Round, outcome: Outcome, errors: Array) -> _Round:
+    """The outcome with its accuracy judged, and whether another round could do better."""
+    spent, data, move = state.spent + outcome.steps, problem.data, jnp.abs(outcome.vector - state.vector)
+    cut_short = (outcome.steps >= state.steps(problem.steps)) & (spent < problem.steps)
+    outcome = _vouched(problem, dataclasses.replace(outcome, steps=spent), errors)
+    far = jnp.any(move > _FAR * jnp.sqrt(jnp.diag(outcome.covariance)))
+    gain = jnp.sum(data.valid & within(errors, BUDGET)) - outcome.used.sum()
+    wanted = (outcome.status == int(Status.INACCURATE)) & jnp.any(move > 0)
+    wanted |= cut_short & (outcome.status != int(Status.CONVERGED))
+    wanted |= far & (gain > (TOLERATED / 8 if problem.sde.dim > 1 else 0) * data.count)
+    return _Round(wanted & (state.number + 1 < _ROUNDS), state.number + 1, spent, outcome.vector, outcome)
