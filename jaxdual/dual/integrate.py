@@ -7,6 +7,7 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..errors import nan_unless
@@ -73,6 +74,32 @@ def resolvent(matrix: Array, v: Array, times: Array, steps: Array) -> Array:
     # The controller divides the interval evenly, but rounds their number up: hence a first step a shade too long.
     first = (1 + 4 * jnp.finfo(v.dtype).eps) / steps
     return _integrate(None, solver, v, fractions, diffrax.ConstantStepSize(), first, 1000)
+
+
+def collocation(
+    matrices: Callable[[Array], Array], v: Array, t0: Array, times: Array, steps: Array, nodes: Array
+) -> Array:
+    """Equal implicit Runge–Kutta steps backward from each end time to `t0`, for small time-dependent systems.
+
+    `matrices` gives G at an array of times. `nodes` are the shares of a step at which the equation holds, up to 1.
+    """
+    powers, size = np.arange(1, len(nodes) + 1, dtype=v.dtype)[None], len(nodes) * v.shape[-1]
+    tableau = jnp.linalg.solve((nodes[:, None] ** (powers - 1)).T, (nodes[:, None] ** powers / powers).T).T
+
+    def one(t: Array) -> Array:
+        h = (t - t0) / steps
+
+        def step(k: Array, v: Array) -> Array:
+            g = h * matrices(t - (k.astype(v.dtype) + nodes) * h)
+            left = lambda y: y - jnp.einsum("ij,ojm->oim", tableau, jnp.einsum("jmn,ojn->ojm", g, y))
+            blocks = tableau[:, None, :, None] * jax.lax.stop_gradient(g).swapaxes(0, 1)[None]
+            factors = jax.scipy.linalg.lu_factor(jnp.eye(size, dtype=v.dtype) - blocks.reshape(size, size))
+            solve = lambda _, y: jax.scipy.linalg.lu_solve(factors, y.reshape(len(y), size).T).T.reshape(y.shape)
+            return jax.lax.custom_linear_solve(left, jnp.repeat(v[:, None], len(nodes), 1), solve)[:, -1]
+
+        return jax.lax.fori_loop(jnp.int32(0), steps.astype(jnp.int32), step, v)
+
+    return jax.lax.map(one, times)
 
 
 def _solver(matrix: Array) -> Operator:

@@ -11,15 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.polynomial.legendre import legroots
 from scipy.special import roots_hermitenorm
 
 from ..arguments import real_dtype
-from . import box, integrate, solve
+from ..errors import nan_unless
+from . import box, integrate, solve, tails
+from .derivatives import without_derivatives
 from .generator import Generator, rescale
 from .lattice import Lattice, axis_operator
 from .plan import SteppedPlan
 from .problem import Problem, read
 from .series import Frame, polynomials
+
+# Five nodes of Radau's rule, which is L-stable, and of Lobatto's, which also reads the model where a step begins.
+_RADAU, _LOBATTO = ((np.sort(legroots(series)) + 1) / 2 for series in ([0, 0, 0, 0, -1, 1], [0, 0, 0, -1, 0, 1]))
 
 
 def on_lattice(problem: Problem, plan: SteppedPlan, placement: Any) -> solve.Expansions:
@@ -30,29 +36,34 @@ def on_lattice(problem: Problem, plan: SteppedPlan, placement: Any) -> solve.Exp
     scales = each([1], [0.98], [1.03]) * scale
     if reading.obstacle:
         origins, kept = origin + each([0], [0.2], [-0.15]) * scale, lattice.indices.sum(1) <= 0.8 * lattice.order
-        system = functools.partial(_projected, problem, lattice)
     else:
         origins, kept = origin + 0 * scales, solve.coarser(reading, lattice, None)
-        stencil, values = reading.generator  # type: ignore[misc]
 
-        def system(_: Array, scale: Array) -> tuple[Array, Array]:  # type: ignore[misc]
-            matrix = Generator(rescale(stencil, values, scale), stencil, lattice, True).dense()
-            return matrix, solve.initial(reading.polynomials[1], lattice, True, scale)
+    def system(own_origin: Array, scale: Array, t: Array) -> tuple[Array, Array]:
+        if reading.obstacle:
+            return _projected(problem, lattice, own_origin, scale, t)
+        stencil, values = (read(problem, origin, t) if problem.varies else reading).generator  # type: ignore[misc]
+        matrix = Generator(rescale(stencil, values, scale), stencil, lattice, True).dense()
+        return matrix, solve.initial(reading.polynomials[1], lattice, True, scale)
 
     def member(inputs: tuple[Array, ...]) -> tuple[Array, Array]:
-        origin, scale, mask, steps = inputs
-        matrix, v = system(origin, scale)
-        return integrate.resolvent(mask[:, None] * matrix, mask[None] * v, problem.times - problem.t0, steps), v
+        origin, scale, mask, steps, nodes = inputs
+        matrix, v = system(origin, scale, problem.t0)
+        if not problem.varies:
+            return integrate.resolvent(mask[:, None] * matrix, mask[None] * v, problem.times - problem.t0, steps), v
+        matrices = jax.vmap(lambda t: mask[:, None] * system(origin, scale, t)[0])
+        return integrate.collocation(matrices, mask[None] * v, problem.t0, problem.times, steps, nodes), v
 
-    inputs = origins, scales, each(np.ones_like(kept), kept, kept), plan.steps - each(0, 1, 1)
+    masks, steps = each(np.ones_like(kept), kept, kept), plan.steps - each(0, 1, 1)
     with jax.default_matmul_precision("highest"):
-        solved, v = jax.lax.map(member, inputs)
-    return solve.gathered(
-        solved.swapaxes(0, 1), v[0], Frame(origins, scales, 0 * scales, 0 * scales), "hermite", lattice
-    )
+        solved, v = jax.lax.map(member, (origins, scales, masks, steps, each(_RADAU, _RADAU, _LOBATTO)))
+    if problem.varies and plan.checked:  # All the nodes could miss a pulse.
+        solved = nan_unless(tails.pace(without_derivatives(problem.bare())) >= 1 / 8, solved)
+    frames = Frame(origins, scales, 0 * scales, 0 * scales)
+    return solve.gathered(solved.swapaxes(0, 1), v[0], frames, "hermite", lattice)
 
 
-def _projected(problem: Problem, lattice: Lattice, origin: Array, scale: Array) -> tuple[Array, Array]:
+def _projected(problem: Problem, lattice: Lattice, origin: Array, scale: Array, t: Array) -> tuple[Array, Array]:
     """The generator and the observable. A node beyond the domain reads the model at the face."""
     z, weights, tables = (part.astype(scale.dtype) for part in _rule(lattice.order))
     x = jnp.clip(
@@ -62,7 +73,7 @@ def _projected(problem: Problem, lattice: Lattice, origin: Array, scale: Array) 
     axes = [box.Axis(x[i], weights, scale[i] + zero, zero, tables, tables[0], 0, faces) for i in range(lattice.dim)]  # type: ignore[arg-type]
     states = np.ravel_multi_index(tuple(lattice.indices.T), (lattice.order + 1,) * lattice.dim)
     matrix, v = (
-        box.dense(axes, box.fields(problem, problem.t0, lattice.order, axes)),
+        box.dense(axes, box.fields(problem, t, lattice.order, axes)),
         box.project(problem.observable, axes),
     )
     return matrix[states][:, states], v.reshape(len(v), -1)[:, states]

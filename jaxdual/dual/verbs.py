@@ -175,11 +175,7 @@ def _answer(
             or any(w is not None for w in dataclasses.astuple(wishes))
         ):
             raise ValueError("`plan` must be `u.plan` for a model of the same dimension, without `basis` or `order`.")
-        if isinstance(plan, SteppedPlan):
-            reason = "its steps are for a model that doesn't depend on time" * problem.varies
-        else:
-            reason = planner.obstacle(task, plan.basis) or ""
-        if reason:
+        if not isinstance(plan, SteppedPlan) and (reason := planner.obstacle(task, plan.basis)):
             raise ValueError(f"`plan` doesn't suit this problem: {reason}.")
     if _under_a_transformation(task):
         return task.attempt(plan or planner.fixed(task, wishes))[0]

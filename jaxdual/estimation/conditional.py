@@ -126,7 +126,7 @@ class Dual(Law):
         block = super().block(dim, free)
         if self.gaps is not None or self.plan is None:
             return block
-        return min(block, 64, 1 << max(0, 20 - 2 * self.plan.lattice.size.bit_length()))
+        return min(block, 64, 1 << max(0, 18 - 2 * self.plan.lattice.size.bit_length()))
 
     def _read(self, sde: SDE, solved: Any, data: Transitions, read: Any) -> Any:
         """`read(moments, x)` for each node and transition: shapes `(nodes, dim, n)` and `(nodes, dim, dim, n)`."""

@@ -1,4 +1,4 @@
-"""The compiled parts of a fit: a start from Euler's likelihood, the minimisation, and the verdict on it."""
+"""The compiled parts of a fit: a start from cheap likelihoods, the minimisation, and the verdict on it."""
 
 import dataclasses
 import functools
@@ -34,6 +34,11 @@ class Problem(eqx.Module):
     layout: Layout = eqx.field(static=True)
     criterion: str = eqx.field(static=True)  # "gaussian", "density" or "gmm"
     degree: int = eqx.field(static=True)  # of the instruments
+
+    @property
+    def varies(self) -> bool:
+        """Whether the drift or the diffusion reads the time."""
+        return self.sde.drift.reads_first or self.sde.diffusion.reads_first  # type: ignore[attr-defined]
 
     def model(self, vector: Array) -> SDE:
         return self.layout.model(vector, self.sde)

@@ -41,9 +41,9 @@ def estimate(
     """Estimate the model's parameters from observations of its whole state. `sde.params` is the starting guess.
 
     The default minimises ½ Σ (eᵀC⁻¹e + log det C), where e is an observation less its exact mean given the one before,
-    and C its exact covariance. Both come from the dual process, for all observations in one solve, so the estimates
-    are consistent at any sampling interval. Standard errors have the sandwich form. Transitions from states so far out
-    that their moments can't be vouched for are left out, which adds no bias, and counted in `est.omitted`.
+    and C its exact covariance. Both come from the dual process, whose solves the observations share, so the estimates
+    are consistent at any sampling interval. Standard errors have the sandwich form. Transitions whose start or gap is
+    such that their moments can't be vouched for are left out, which adds no bias, and counted in `est.omitted`.
 
     Args:
         ts: increasing times: `(n,)`, one row or list for each series, or a number for an even spacing.

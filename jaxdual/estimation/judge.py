@@ -7,7 +7,7 @@ import numpy as np
 
 from .conditional import Dual
 from .fitting import Problem
-from .patches import READ
+from .patches import READ, coordinates
 from .trimming import BUDGET, squared_errors, within
 
 _SAMPLE, _SEPARATE_SAMPLE = 32_768, 128  # transitions; the second where each needs a solve of its own
@@ -20,7 +20,10 @@ class Judge:
         data = problem.data
         self.problem, self.law, self.vector = problem, law, vector
         size = min(data.count, _SEPARATE_SAMPLE if law.gaps is None else _SAMPLE if problem.sde.dim > 1 else data.count)
-        self.sample = np.flatnonzero(data.valid)[np.linspace(0, data.count - 1, size).astype(int)]
+        rows = np.flatnonzero(data.valid)
+        points = coordinates(data.at(rows))
+        picked = np.linspace(0, data.count - 1, size).astype(int), points.argmin(1), points.argmax(1)
+        self.sample = rows[np.unique(np.concatenate(picked))]
         self.allowance = BUDGET / 2 / data.count  # for one transition, on average
 
     def errors(self, law: Dual, solved: Any, rows: np.ndarray, at_nodes: Any) -> np.ndarray:

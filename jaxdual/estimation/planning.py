@@ -34,7 +34,7 @@ def fit_dual(problem: Problem, guess: Any, rows: Rows, plan: Any) -> tuple[Outco
     start = approach(problem, guess)
     if is_traced(start):
         return _fit_traced(problem, start, rows.resolution, pin(problem.sde), plan, _regular_gaps(rows)), plan
-    gaps = None if _varies(problem) else choose_gaps(problem.data, rows.resolution)
+    gaps = None if problem.varies else choose_gaps(problem.data, rows.resolution)
     law, failure = Dual(gaps, *_region(problem.data), pin(problem.sde)), None
     found: list[tuple[Outcome, Plan | Patches]] = []
     first = plan or _closed_plan(problem, law, start)
@@ -123,7 +123,7 @@ def _fit_traced(problem: Problem, start: Any, resolution: Any, pins: Any, plan: 
             law = _following(problem, law, plan)
         return fit_where_accurate(problem, law, _start(problem, start, law.plan))
 
-    if _varies(problem):
+    if problem.varies:
         return fit_with(None)
     general = lambda: fit_with(choose_gaps(data, resolution))
     if regular >= NODES:
@@ -147,16 +147,11 @@ def _region(data: Transitions) -> tuple[Any, Any]:
     return ellipsoid(data.start, xp.sqrt(data.mean((data.end - data.start) ** 2)) / 10)
 
 
-def _varies(problem: Problem) -> bool:
-    """Whether the drift or the diffusion reads the time."""
-    return problem.sde.drift.reads_first or problem.sde.diffusion.reads_first  # type: ignore[attr-defined]
-
-
 def _following(problem: Problem, law: Dual, plan: Plan | Patches, placement: Any = None) -> Dual:
     """The law with this plan, unless that would be too slow."""
     law = patchwork(law, plan, problem.data) if isinstance(plan, Patches) else law.following(plan, placement)
     if law.gaps is None and law.plan and problem.data.valid.size * law.plan.lattice.size > _MOST_SEPARATE:
-        cause = "depends on time" if _varies(problem) else "can't be interpolated over such uneven gaps"
+        cause = "depends on time" if problem.varies else "can't be interpolated over such uneven gaps"
         raise AccuracyError(
             f"The model {cause}, so each transition needs a solve of its own, and with {law.plan.lattice.size} states "
             f'the limit is about {_MOST_SEPARATE // law.plan.lattice.size:,} of them. Use fewer, or method="euler".'

@@ -122,8 +122,9 @@ class Estimate(eqx.Module):
     def omission(self) -> str:
         """What `omitted` means for this fit."""
         return (
-            f"{self.omitted} of {self.omitted + self.transitions} transitions start where the moments are inaccurate, "
-            "and were left out. That adds no bias, but the log-likelihood and AIC cover only the rest."
+            f"{self.omitted} of {self.omitted + self.transitions} transitions have a start or a gap at which the "
+            "moments are inaccurate, and were left out. That adds no bias, but the log-likelihood and AIC cover only "
+            "the rest."
         )
 
     def confidence_interval(self, level: float = 0.95) -> Any:

@@ -17,7 +17,11 @@ from .trimming import MOST_OMITTED, TOLERATED
 
 _TOLERANCES = (3e-3, 1e-4, 3e-6, 1e-7)  # asked on the whole region, loosest first
 _ORDERS = {1: (32,), 2: (20, 30), 3: (12, 16)}  # of a patch
-_SEPARATE_ORDERS = {2: (12, 20), 3: (8, 12)}  # where each transition has a solve of its own, patches cost nothing
+_SEPARATE_ORDERS = {
+    1: (24,),
+    2: (12, 18),
+    3: (8,),
+}  # where each transition has a solve of its own, patches cost nothing
 
 
 class Trial(NamedTuple):
@@ -35,7 +39,8 @@ def enough(problem: Problem) -> float:
 def search(problem: Problem, law: Dual, vector: Any) -> Trial:
     """The first plan that serves enough of the data at `vector`, or else the best."""
     judge, trials, failure = Judge(problem, law, vector), [], None
-    for ladder in (_whole_region, _patches) if problem.sde.dim == 1 else (_patches, _whole_region):
+    cheap = problem.sde.dim == 1 and law.gaps is not None  # one expansion for the whole region
+    for ladder in (_whole_region, _patches) if cheap else (_patches, _whole_region):
         try:
             for trial in ladder(judge):
                 trials.append(trial)
@@ -43,8 +48,8 @@ def search(problem: Problem, law: Dual, vector: Any) -> Trial:
                     return trial
         except AccuracyError as error:
             failure = error
-        if problem.sde.dim > 1 and any(trial.kept > 1 - MOST_OMITTED for trial in trials):
-            break  # A box would cost far more.
+        if not cheap and any(trial.kept > 1 - (MOST_OMITTED if problem.sde.dim > 1 else TOLERATED) for trial in trials):
+            break
     if not trials:
         raise failure or AssertionError
     return max(trials, key=lambda trial: trial.kept)
@@ -70,15 +75,9 @@ def _whole_region(judge: Judge) -> Iterator[Trial]:
 
 def _patches(judge: Judge) -> Iterator[Trial]:
     """Rising orders, each on as many patches as it needs. They aim past `enough`, to serve similar data too."""
-    dim, separate = judge.problem.sde.dim, judge.law.gaps is None
-    for order in (_SEPARATE_ORDERS if separate else _ORDERS).get(dim, ()):
-        lattice = Lattice(dim, order, "axis" if separate and dim == 2 else "total")
-        layout = Plan("hermite", lattice) if separate else SteppedPlan("hermite", lattice, steps=max(order // 3, 5) + 1)
-        try:
-            plan, kept = tile(judge, layout, 1 - (1 - enough(judge.problem)) / 8)
-        except ValueError:  # The model is not polynomial, and only a `SteppedPlan` allows that.
-            if not separate:
-                raise
-            return
+    dim, varies = judge.problem.sde.dim, judge.problem.varies
+    for order in (_SEPARATE_ORDERS if judge.law.gaps is None else _ORDERS).get(dim, ()):
+        layout = SteppedPlan("hermite", Lattice(dim, order, "total"), steps=3 if varies else max(order // 3, 5) + 1)
+        plan, kept = tile(judge, layout, 1 - (1 - enough(judge.problem)) / 8)
         if plan is not None:
             yield Trial(plan, kept)
