@@ -3,6 +3,17 @@
 from .generator import Generator
 from .plan import Plan, SteppedPlan
 from .results import Expectation, Moments
+from .stepped import misread
 from .verbs import expectation, generator, moments
 
-__all__ = ["Expectation", "Generator", "Moments", "Plan", "SteppedPlan", "expectation", "generator", "moments"]
+__all__ = [
+    "Expectation",
+    "Generator",
+    "Moments",
+    "Plan",
+    "SteppedPlan",
+    "expectation",
+    "generator",
+    "misread",
+    "moments",
+]

@@ -10,6 +10,7 @@ no path visits take the polynomials' effort and spread their error over the whol
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,6 @@ import numpy as np
 from jax import Array
 from scipy.special import roots_legendre
 
-from ..program import Program
 from .host import matmul, namespace, on_host
 from .problem import Problem
 from .series import Frame, polynomials
@@ -94,7 +94,7 @@ def split(grid: Axis, order: int | None = None) -> list[Axis]:
     return [Axis(*(part[axis] for part in grid)) for axis in range(len(grid.x))]
 
 
-def project(observable: Program, axes: list[Axis]) -> Array:
+def project(observable: Callable[[Array], Array], axes: list[Axis]) -> Array:
     """The observable's coefficients, with an axis of outputs and then one for each of the state's."""
     values = jax.vmap(observable)(_points(axes)).T.reshape(-1, *(len(axis.x) for axis in axes))
     return _along(values, [axis.tests.T * axis.weights[:, None] for axis in axes])

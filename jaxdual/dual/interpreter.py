@@ -41,6 +41,8 @@ _SAME = {"convert_element_type", "copy", "copy_p", "real", "optimization_barrier
 _ARITHMETIC = {"add": operator.add, "add_any": operator.add, "sub": operator.sub, "mul": operator.mul}
 _BRANCHES = {"max", "min", "abs", "gt", "ge", "lt", "le"}
 _ROOTS = {"sqrt", "rsqrt", "pow", "log"}
+_JUMPS = {"sign", "clamp", "floor", "ceil", "round", "rem", "atan2", "sort", "reduce_max", "reduce_min"}
+_ROUGH = _BRANCHES | _JUMPS | {"cond", "scan", "while"}
 
 
 @dataclasses.dataclass
@@ -53,6 +55,7 @@ class Interpreter:
     kinks: list[tuple[int, Any]] = dataclasses.field(default_factory=list)  # (axis, position), perhaps infinite
     branch: str | None = None  # the operation at which one branch was followed
     rooted: bool = False  # a root, power or logarithm of the state
+    rough: str | None = None  # an operation on the state that may have a kink or a jump
     _roots: dict[Any, int] = dataclasses.field(default_factory=dict)
 
     def run(self, program: Program, *args: Value) -> list[Value]:
@@ -93,6 +96,7 @@ class Interpreter:
             return [self._attempt(_select, args[0], cases) for cases in zip(*branches, strict=True)]
         if not stateless:
             self.rooted |= name in _ROOTS
+            self.rough = self.rough or (name if name in _ROUGH or not _is_real(eqn.outvars[0]) else None)
             return self._rule(jaxpr, eqn, args)
         # Keep track of the zeros in an array of parameters, as in `sigma * eye(n)`.
         has_zeros = not fixed and any(len(_lift(a).elements) < _lift(a).size for a in args)

@@ -42,6 +42,11 @@ class Plan:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class SteppedPlan(Plan):
-    """A Hermite plan of a few hundred states that takes so many implicit `steps`, and needs no polynomial model."""
+    """A Hermite plan of a few hundred states that takes so many implicit `steps`.
+
+    A `projected` one reads the model at quadrature nodes, so that it need only be smooth. Its checks can't see what
+    lies between those nodes: `stepped.misread` does.
+    """
 
     steps: int = 7
+    projected: bool = False

@@ -147,6 +147,11 @@ class Reading:
             return f"`f` has a term that is not polynomial ({observable.branch or self.observable})"
         return None
 
+    @property
+    def not_smooth(self) -> str | None:
+        """The term of the model that may have a kink or a jump, if there is one."""
+        return (name := self.interpreters[0].rough) and f"the model has a term that is not smooth ({name})"
+
     @functools.cached_property
     def obstacle(self) -> str | None:
         """Why a polynomial lattice can't serve, if it can't."""

@@ -175,7 +175,8 @@ def _answer(
             or any(w is not None for w in dataclasses.astuple(wishes))
         ):
             raise ValueError("`plan` must be `u.plan` for a model of the same dimension, without `basis` or `order`.")
-        if not isinstance(plan, SteppedPlan) and (reason := planner.obstacle(task, plan.basis)):
+        projected = isinstance(plan, SteppedPlan) and plan.projected
+        if reason := task.reading.not_smooth if projected else planner.obstacle(task, plan.basis):
             raise ValueError(f"`plan` doesn't suit this problem: {reason}.")
     if _under_a_transformation(task):
         return task.attempt(plan or planner.fixed(task, wishes))[0]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..dual import Moments, Plan, moments
+from ..dual import Moments, Plan, SteppedPlan, misread, moments
 from ..errors import is_traced
 from ..program import Program
 from ..sde import SDE
@@ -113,14 +113,28 @@ class Dual(Law):
     def error(self, sde: SDE, solved: Any, data: Transitions) -> tuple[Array, Innovation]:
         """The covariance, and estimates of the numerical error of `innovation`."""
         (mean, covariance), errors = self._read(sde, solved, data, _with_error)
-        if self.gaps is None:
-            return covariance[0], (errors[0][0], errors[1][0])
-        weights, tail = self.gaps.weights(data.gap)
+        weights, tail = (jnp.ones((1, 1), mean.dtype), ()) if self.gaps is None else self.gaps.weights(data.gap)
 
         def total(error: Array, value: Array) -> Array:
             return _mix(jnp.abs(weights), error) + sum(jnp.abs(_mix(term, value)) for term in tail)
 
-        return _mix(weights, covariance), (total(errors[0], mean - data.start[None]), total(errors[1], covariance))
+        errors = total(errors[0], mean - data.start[None]), total(errors[1], covariance)
+        if isinstance(self.plan, SteppedPlan) and self.plan.projected:
+            errors = jax.tree.map(jnp.add, errors, self._unseen(sde, self.plan, data))
+        return _mix(weights, covariance), errors
+
+    def _unseen(self, sde: SDE, plan: SteppedPlan, data: Transitions) -> Innovation:
+        """The effect of features of the model that lie between the quadrature's nodes, as the starts reveal them.
+
+        Paths also cross a feature without starting in it, so each takes a share of what the starts nearby show.
+        """
+        dim, domain = sde.dim, np.asarray(sde.domain, data.start.dtype)
+        rates = lambda x: jnp.append(sde.ito_drift_at(data.time[0], x), sde.covariance_at(data.time[0], x))
+        own = misread(rates, plan, self.placement, domain, data.start.T).T
+        near = jnp.all(jnp.abs(data.start.T - self.placement[:1]) < 3 * self.placement[1:], 1)
+        shared = jnp.where(near[None], own, 0).sum(1, keepdims=True) / jnp.maximum(near.sum(), 1).astype(own.dtype)
+        errors = (own + shared) * data.gap[None]
+        return errors[:dim], errors[dim:].reshape(dim, dim, -1)
 
     def block(self, dim: int, free: int) -> int:
         block = super().block(dim, free)

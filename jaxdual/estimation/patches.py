@@ -14,7 +14,7 @@ import numpy as np
 from equinox.internal import unvmap_any
 from jax import Array
 
-from ..dual import Plan
+from ..dual import SteppedPlan
 from ..sde import SDE
 from .conditional import Dual
 from .laws import Innovation
@@ -34,7 +34,7 @@ class Patches:
         placements: `(cells, 2, dim)`, origins and widths.
     """
 
-    layout: Plan
+    layout: SteppedPlan
     corners: Any
     placements: Any
 

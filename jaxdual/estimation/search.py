@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import numpy as np
 
 from ..dual import Moments, Plan, SteppedPlan
@@ -48,7 +49,9 @@ def search(problem: Problem, law: Dual, vector: Any) -> Trial:
                     return trial
         except AccuracyError as error:
             failure = error
-        if not cheap and any(trial.kept > 1 - (MOST_OMITTED if problem.sde.dim > 1 else TOLERATED) for trial in trials):
+        # A box serves a polynomial model better than patches only at long gaps, and costs far more.
+        polynomial = [t.kept for t in trials if isinstance(t.plan, Patches) and not t.plan.layout.projected]
+        if max(polynomial, default=0) > 1 - (MOST_OMITTED if problem.sde.dim > 1 else TOLERATED):
             break
     if not trials:
         raise failure or AssertionError
@@ -76,8 +79,26 @@ def _whole_region(judge: Judge) -> Iterator[Trial]:
 def _patches(judge: Judge) -> Iterator[Trial]:
     """Rising orders, each on as many patches as it needs. They aim past `enough`, to serve similar data too."""
     dim, varies = judge.problem.sde.dim, judge.problem.varies
-    for order in (_SEPARATE_ORDERS if judge.law.gaps is None else _ORDERS).get(dim, ()):
-        layout = SteppedPlan("hermite", Lattice(dim, order, "total"), steps=3 if varies else max(order // 3, 5) + 1)
-        plan, kept = tile(judge, layout, 1 - (1 - enough(judge.problem)) / 8)
-        if plan is not None:
-            yield Trial(plan, kept)
+    for projected in (False, True):
+        for order in (_SEPARATE_ORDERS if judge.law.gaps is None else _ORDERS).get(dim, ()):
+            steps = 3 if varies else max(order // 3, 5) + 1
+            layout = SteppedPlan("hermite", Lattice(dim, order, "total"), steps=steps, projected=projected)
+            if not _suits(judge.part(judge.sample[:1]), judge.law.following(layout), judge.vector):
+                break
+            plan, kept = tile(judge, layout, 1 - (1 - enough(judge.problem)) / 8)
+            if plan is not None:
+                yield Trial(plan, kept)
+            if projected and kept < 1 - MOST_OMITTED:  # A singularity is near, and higher orders reach further out.
+                return
+        else:
+            return
+
+
+@eqx.filter_jit
+def _suits(problem: Problem, law: Dual, vector: Any) -> bool:
+    """Whether the model has the structure that the law's plan needs. Tracing finds that once for all."""
+    try:
+        law.moments(problem.model(vector), *law.times(problem.data))
+    except ValueError:
+        return False
+    return True

@@ -8,7 +8,7 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from ..dual import Moments, Plan
+from ..dual import Moments, SteppedPlan
 from .conditional import Dual, ellipsoid
 from .fitting import Problem
 from .judge import Judge
@@ -34,7 +34,7 @@ class _Cell:
     final: bool = False
 
 
-def tile(judge: Judge, layout: Plan, enough: float) -> tuple[Patches | None, float]:
+def tile(judge: Judge, layout: SteppedPlan, enough: float) -> tuple[Patches | None, float]:
     """Patches that serve the share `enough` of the sample or as near as they can, and the share that they serve."""
     tiler, dim = _Tiler(judge, layout), layout.lattice.dim
     cells = [tiler.solved(_Cell(np.full((2, dim + 1), np.inf) * [[-1], [1]], judge.sample, np.ones(dim)))]
@@ -63,7 +63,7 @@ def _solution(problem: Problem, law: Dual, vector: Array) -> tuple[Any, Moments 
 
 
 class _Tiler:
-    def __init__(self, judge: Judge, layout: Plan) -> None:
+    def __init__(self, judge: Judge, layout: SteppedPlan) -> None:
         data = judge.problem.data
         self.judge, self.layout, self.points = judge, layout, coordinates(data)
         self.move = np.sqrt(data.mean((data.end - data.start) ** 2))  # how far a path goes in one gap

@@ -6,6 +6,9 @@ import pytest
 import van_der_pol_paths
 
 import jaxdual as jd
+from jaxdual.dual import SteppedPlan
+from jaxdual.dual.lattice import Lattice
+from jaxdual.estimation.patches import Patches
 
 
 def test_van_der_pol_is_recovered_along_its_heavy_tail(compilations):
@@ -25,6 +28,17 @@ def test_van_der_pol_is_recovered_along_its_heavy_tail(compilations):
         again = jd.estimate(sde, 0.5, stray, plan=est.plan)
     assert not names and np.isnan(again.residuals[1]).all()
     assert again.params == pytest.approx(est.params, abs=2e-3)
+
+
+def test_a_strip_between_the_nodes_of_a_patch_is_not_overlooked():
+    noise = lambda t, x, p: p["sigma"] * (1 - 0.7 * jnp.exp(-((x / 0.3) ** 16)))
+    sde = jd.SDE(lambda t, x, p: -0.005 * x, noise, 1, dict(sigma=1.0))
+    xs = jd.simulate(sde, 0.0, 0.1 * np.arange(2000), key=jax.random.key(0), dt=0.001)
+    layout = SteppedPlan("hermite", Lattice(1, 20, "total"), projected=True)
+    # So wide a patch has no node in the strip, and neither have its checks.
+    plan = Patches(layout, (((-np.inf, 0.0), (np.inf, np.inf)),), (((0.0,), (5.0,)),))
+    with pytest.raises(jd.AccuracyError):
+        jd.estimate(sde, 0.1, xs, plan=plan)
 
 
 ROTOR = jd.SDE(
