@@ -1,9 +1,18 @@
 import contextlib
+import itertools
 
 import jax
 import pytest
 
 jax.config.update("jax_enable_x64", True)
+_MODULES = itertools.count(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bounded_caches():
+    """The whole suite's compiled programs would take more memory maps than Linux allows one process."""
+    if next(_MODULES) % 12 == 0:
+        jax.clear_caches()
 
 
 @pytest.fixture

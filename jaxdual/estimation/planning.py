@@ -57,7 +57,8 @@ def _fit_known(
     """Fit, and while the moments are too rough at the result, plan again there and go on. A `given` plan stays."""
     fallback = None  # a good fit that left out too much
     for attempt in range(_ROUNDS):
-        plan, promised = Trial(first, 1.0) if first and (given or not attempt) else search(problem, law, vector)
+        known = first and (given or not attempt)
+        plan, promised = Trial(first, 1.0) if known else search(problem, law, vector, closes(first))
         if fallback and promised * problem.data.count <= fallback[0].used.sum():
             return fallback
         if promised <= (1 - MOST_OMITTED if attempt else 0):  # At the first, a fit to a few may lead somewhere better.
@@ -87,14 +88,11 @@ def _refuse(plan: Plan | Patches, outcome: Outcome | None, given: bool) -> NoRet
     cause = "at most of the observations they are inaccurate, or the covariance is singular"
     if outcome and np.isfinite(outcome.cost) and outcome.shift > MOST_SHIFT:
         cause = f"their error could move the estimates by {outcome.shift:.2g} standard errors (limit {MOST_SHIFT})"
+    advice = "The gaps may be too long for this model. Or try a better guess, `bounds`, or a check for outliers."
     raise AccuracyError(
         f"The conditional moments of {plan} can't be vouched for at the data: {cause}. "
-        + (
-            "Leave `plan` out. "
-            if given
-            else "The gaps may be too long for this model. Or try a better guess, `bounds`, or a check for outliers. "
-        )
-        + f'If the observations are closely spaced, method="euler" will do.{float64_advice()}'
+        f"{'Leave `plan` out.' if given else advice} "
+        f'If the observations are closely spaced, method="euler" will do.{float64_advice()}'
     )
 
 

@@ -18,11 +18,8 @@ from .trimming import MOST_OMITTED, TOLERATED
 
 _TOLERANCES = (3e-3, 1e-4, 3e-6, 1e-7)  # asked on the whole region, loosest first
 _ORDERS = {1: (32,), 2: (20, 30), 3: (12, 16)}  # of a patch
-_SEPARATE_ORDERS = {
-    1: (24,),
-    2: (12, 18),
-    3: (8,),
-}  # where each transition has a solve of its own, patches cost nothing
+# Where each transition has a solve of its own, more patches cost nothing.
+_SEPARATE_ORDERS = {1: (24,), 2: (12, 18), 3: (8,)}
 
 
 class Trial(NamedTuple):
@@ -37,10 +34,10 @@ def enough(problem: Problem) -> float:
     return 1.0 if problem.sde.dim == 1 else 1 - TOLERATED
 
 
-def search(problem: Problem, law: Dual, vector: Any) -> Trial:
+def search(problem: Problem, law: Dual, vector: Any, closed: bool) -> Trial:
     """The first plan that serves enough of the data at `vector`, or else the best."""
     judge, trials, failure = Judge(problem, law, vector), [], None
-    cheap = problem.sde.dim == 1 and law.gaps is not None  # one expansion for the whole region
+    cheap = closed or (problem.sde.dim == 1 and law.gaps is not None)  # to solve on the whole region at once
     for ladder in (_whole_region, _patches) if cheap else (_patches, _whole_region):
         try:
             for trial in ladder(judge):
