@@ -27,7 +27,7 @@ from .series import Frame, Series, polynomials
 
 _EXTRA_NODES = 8  # of the quadrature, beyond the order
 # Five nodes of Radau's rule, which is L-stable, and of Lobatto's, which also reads the model where a step begins.
-_RADAU, _LOBATTO = ((np.sort(legroots(series)) + 1) / 2 for series in ([0, 0, 0, 0, -1, 1], [0, 0, 0, -1, 0, 1]))
+_RADAU, _LOBATTO = ((np.sort(legroots(series).real) + 1) / 2 for series in ([0, 0, 0, 0, -1, 1], [0, 0, 0, -1, 0, 1]))
 
 
 def on_lattice(problem: Problem, plan: SteppedPlan, placement: Any) -> solve.Expansions:
