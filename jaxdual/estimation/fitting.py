@@ -68,7 +68,7 @@ def approach(problem: Problem, guess: Array) -> Array:
     A floor under the covariance admits models in which some direction gets no noise within one Euler step.
     """
     data = problem.data
-    law = Euler(1e-2 * data.mean((data.end - data.start) ** 2))
+    law = Euler(1e-2 * data.squared_move)
     # The method of moments takes its first weight from here, and should not remember the guess.
     return _minimise(problem, Gaussian(), law, guess, _CONVERGED if problem.criterion == "gmm" else _NEAR).x
 
@@ -80,7 +80,7 @@ def closer(problem: Problem, start: Array) -> Array:
     if data.valid.size > _SAMPLE:
         rows = jnp.flatnonzero(data.valid, size=data.valid.size, fill_value=jnp.argmin(data.valid))
         data = data.at(rows[jnp.arange(_SAMPLE) * jnp.maximum(data.count // _SAMPLE, 1)])
-    law = Linearised(1e-6 * data.mean((data.end - data.start) ** 2))
+    law = Linearised(1e-6 * data.squared_move)
     return _minimise(dataclasses.replace(problem, data=data), Gaussian(), law, start, _NEAR).x
 
 

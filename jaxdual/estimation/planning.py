@@ -142,7 +142,7 @@ def _regular_gaps(rows: Rows) -> int:
 def _region(data: Transitions) -> tuple[Any, Any]:
     """The centre and half-axes of an ellipsoid that holds the start of every transition."""
     xp = jnp if is_traced(data) else np
-    return ellipsoid(data.start, xp.sqrt(data.mean((data.end - data.start) ** 2)) / 10)
+    return ellipsoid(data.start, xp.sqrt(data.squared_move) / 10)
 
 
 def _following(problem: Problem, law: Dual, plan: Plan | Patches, placement: Any = None) -> Dual:

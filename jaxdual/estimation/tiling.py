@@ -66,7 +66,7 @@ class _Tiler:
     def __init__(self, judge: Judge, layout: SteppedPlan) -> None:
         data = judge.problem.data
         self.judge, self.layout, self.points = judge, layout, coordinates(data)
-        self.move = np.sqrt(data.mean((data.end - data.start) ** 2))  # how far a path goes in one gap
+        self.move = np.sqrt(data.squared_move)  # how far a path goes in one gap
         self.bare = judge.part(judge.sample[:1])
 
     def improved(self, cell: _Cell) -> list[_Cell]:

@@ -37,6 +37,11 @@ class Transitions(eqx.Module):
     def count(self) -> Any:
         return self.valid.sum()
 
+    @property
+    def squared_move(self) -> Any:
+        """The mean square of a transition's increment, for each axis."""
+        return self.mean((self.end - self.start) ** 2)
+
     def mended(self) -> "Transitions":
         """With each entry that is not valid replaced by the last valid one, or else by the first."""
         source = jax.lax.cummax(jnp.where(self.valid, jnp.arange(self.valid.size), jnp.argmax(self.valid)))
