@@ -199,7 +199,8 @@ def _as_domain(domain: Any, dim: int) -> tuple[tuple[float, ...], tuple[float, .
 
     def side(value: Any, default: float) -> tuple[float, ...]:
         filled = jax.tree.map(lambda v: default if v is None else v, value, is_leaf=lambda v: v is None)
-        return tuple(per_axis(filled, dim, "domain", finite=False).tolist())
+        with jax.enable_x64(True):  # A face must not move with the precision that a verb computes in.
+            return tuple(per_axis(filled, dim, "domain", finite=False).tolist())
 
     lower, upper = side(domain[0], -math.inf), side(domain[1], math.inf)
     if not np.all(np.less(lower, upper)):

@@ -1,9 +1,8 @@
-"""A request for an expectation, checked and traced, and what the interpreter finds in it."""
+"""A request for an expectation, checked and traced."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,9 +15,6 @@ from ..errors import is_traced
 from ..program import Program, numbers, trace
 from ..sde import SDE
 from .host import namespace
-from .interpreter import Dense, Interpreter
-from .lattice import Stencil
-from .polynomial import NotPolynomial, Polynomials, add_at, degree, multiply
 from .region import Region
 
 
@@ -118,105 +114,3 @@ def _region(sde: SDE, center: Any, radius: Any) -> Region:
     if not is_traced(region) and not region.contains(np.clip(center, region.lower, region.upper)):
         raise ValueError(f"The region about `center` {center} with `radius` {radius} misses the domain {sde.domain}.")
     return region
-
-
-class Terms(NamedTuple):
-    """Σ values[k] · x^α ∂^β over the stencil, with x measured from an origin."""
-
-    stencil: Stencil
-    values: Any
-
-
-@dataclasses.dataclass(frozen=True)
-class Reading:
-    """What the interpreter finds in a problem."""
-
-    generator: Terms | NotPolynomial
-    observable: Polynomials | NotPolynomial
-    interpreters: tuple[Interpreter, Interpreter]
-    trusts_branches: bool
-
-    @property
-    def not_polynomial(self) -> str | None:
-        """The term of the model or the observable that has no polynomial form, if there is one."""
-        model, observable = self.interpreters
-        if isinstance(self.generator, NotPolynomial) or (model.branch and not self.trusts_branches):
-            reason = self.generator if isinstance(self.generator, NotPolynomial) else model.branch
-            return f"the model has a term that is not polynomial ({reason})"
-        if isinstance(self.observable, NotPolynomial) or observable.branch:
-            return f"`f` has a term that is not polynomial ({observable.branch or self.observable})"
-        return None
-
-    @property
-    def not_smooth(self) -> str | None:
-        """The term of the model that may have a kink or a jump, if there is one."""
-        return (name := self.interpreters[0].rough) and f"the model has a term that is not smooth ({name})"
-
-    @functools.cached_property
-    def obstacle(self) -> str | None:
-        """Why a polynomial lattice can't serve, if it can't."""
-        if self.not_polynomial:
-            return self.not_polynomial
-        if any(degree(powers) > 2 and degree(by) == 2 for powers, by in self.polynomials[0]):
-            return "the noise grows faster than linearly, so a series may close on something else than the expectation"
-        return None
-
-    @property
-    def polynomials(self) -> tuple[Stencil, Polynomials]:
-        """The generator's terms and the observable, of a problem that is known to be polynomial."""
-        assert isinstance(self.generator, Terms) and isinstance(self.observable, Polynomials)
-        return self.generator.stencil, self.observable
-
-    def faces(self, region: Region) -> Any:
-        """`(2, dim)`: the domain, narrowed to where the model's roots are real and its clamps idle."""
-        model = self.interpreters[0]
-        intervals = model.intervals if self.trusts_branches else []
-        xp = namespace(intervals, region)
-        lower, upper = list(region.lower), list(region.upper)
-        for axis, low, high in intervals:
-            lower[axis], upper[axis] = xp.maximum(lower[axis], low), xp.minimum(upper[axis], high)
-        return xp.asarray([lower, upper], real_dtype())
-
-    def kinks(self, dim: int) -> tuple[Any, ...]:
-        """For the model and for the observable, the known positions of kinks: `(dim, most)`, padded with infinity."""
-
-        def table(interpreter: Interpreter) -> Any:
-            rows = [[position for along, position in interpreter.kinks if along == axis] for axis in range(dim)]
-            rows = rows if is_traced(rows) else [sorted(set(map(float, row)) - {np.inf, -np.inf}) for row in rows]
-            most = min(max(map(len, rows)), 32 if dim == 1 else 3)
-            return namespace(rows).asarray([(row + [np.inf] * most)[:most] for row in rows], real_dtype())
-
-        return tuple(map(table, self.interpreters))
-
-
-def read(problem: Problem, origin: Any = None, t: Any = None) -> Reading:
-    """Expand the generator at time `t`, and the observable, in powers of x − origin."""
-    dim, x = problem.dim, Polynomials.variables((problem.dim,))
-    if origin is not None:
-        x = x + Polynomials.constant(origin, not is_traced(origin))
-    model, observable = Interpreter(dim), Interpreter(dim)
-    inputs = [Dense(value, False) for value in (problem.t0 if t is None else t, *problem.params)]
-    generator = model.finish(functools.partial(_generator, model), *model.run(problem.model, inputs[0], x, *inputs[1:]))
-    initial = observable.finish(observable.reduced, *observable.run(problem.observable, x))
-    return Reading(generator, initial, (model, observable), model.rooted or problem.bounded)
-
-
-def _generator(interpreter: Interpreter, drift: Polynomials, noise: Polynomials, rate: Polynomials) -> Terms:
-    """Equation (9) of Sugishita and Ohkubo, less the discount rate: Σ aᵢ∂ᵢ + ½ Σ (BBᵀ)ᵢⱼ ∂ᵢ∂ⱼ − r."""
-    dim = interpreter.dim
-    rows, columns = np.divmod(noise.elements, noise.size // dim)
-    columns = rows if len(noise.shape) == 1 else columns
-    covariance = noise.contract(columns, rows * dim, noise, columns, rows, (dim, dim))
-    parts = [
-        (drift, 1.0, lambda i: ((i, 1),)),
-        (covariance, 0.5, lambda i: multiply(((i // dim, 1),), ((i % dim, 1),))),
-        (rate, -1.0, lambda i: ()),
-    ]
-    terms, values = [], []
-    for part, factor, derivative in parts:
-        part = interpreter.reduced(part)
-        terms += [(m, derivative(i)) for m, i in zip(part.monomials, part.elements.tolist(), strict=True)]
-        values.append(factor * part.values)
-    places = {term: place for place, term in enumerate(sorted(set(terms)))}
-    merged = add_at(len(places), np.array([places[term] for term in terms], int), namespace(values).concatenate(values))
-    return Terms(tuple(places), merged.astype(real_dtype()))

@@ -19,7 +19,8 @@ from .host import namespace
 from .lattice import Lattice, Stencil, fingerprints, reach, rise
 from .plan import Plan
 from .polynomial import Polynomials, add_at
-from .problem import Problem, Reading, read
+from .problem import Problem
+from .reading import Reading, read
 from .series import Frame, Series
 
 MAX_NUMBERS = 100_000_000  # states × outputs × times

@@ -22,7 +22,8 @@ from .derivatives import without_derivatives
 from .generator import Generator, rescale
 from .lattice import Lattice, axis_operator
 from .plan import SteppedPlan
-from .problem import Problem, read
+from .problem import Problem
+from .reading import read
 from .series import Frame, Series, polynomials
 
 _EXTRA_NODES = 8  # of the quadrature, beyond the order

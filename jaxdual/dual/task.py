@@ -15,7 +15,8 @@ from .derivatives import by_forward_mode, known_values
 from .host import namespace
 from .lattice import Lattice
 from .plan import Plan, SteppedPlan
-from .problem import Problem, Reading, read
+from .problem import Problem
+from .reading import Reading, read
 from .region import Region
 from .results import Expansion
 

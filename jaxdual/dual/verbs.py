@@ -16,7 +16,8 @@ from .derivatives import known_values
 from .generator import Generator, in_hermite_basis
 from .lattice import Lattice
 from .plan import Plan, SteppedPlan
-from .problem import pose, read
+from .problem import pose
+from .reading import read
 from .results import Expansion, Expectation, Moments
 from .series import BASES
 from .task import Task
