@@ -27,10 +27,15 @@ class Code:
 
 
 class Program(eqx.Module):
-    """A traced function, called like the original on arguments of the same shapes."""
+    """A traced function, called like the original on arguments of the same shapes.
+
+    `traced` says of each constant whether a transformation of JAX held it when the function was traced. Such a constant
+    is a parameter in all but name, and stays one after its value has been read out, as under an eager `grad`.
+    """
 
     constants: tuple[Any, ...]
     code: Code = eqx.field(static=True)
+    traced: tuple[bool, ...] = eqx.field(static=True)
 
     def __call__(self, *args: Any) -> Any:
         jaxpr = self.code.jaxpr
@@ -70,7 +75,8 @@ def trace(function: Callable[..., Any], *args: Any) -> Program:
     jaxpr = closed.jaxpr.replace(
         constvars=[], invars=[*variables, *closed.jaxpr.invars], eqns=equations, outvars=outvars
     )
-    return Program(tuple(constants), Code(jaxpr, key_of(jaxpr), jax.tree.structure(shapes)))
+    traced = tuple(isinstance(constant, jax.core.Tracer) for constant in constants)
+    return Program(tuple(constants), Code(jaxpr, key_of(jaxpr), jax.tree.structure(shapes)), traced)
 
 
 def _live(jaxpr: Any) -> list[Any]:

@@ -60,7 +60,9 @@ class Interpreter:
 
     def run(self, program: Program, *args: Value) -> list[Value]:
         """The program's outputs, square roots and all."""
-        return self._jaxpr(program.code.jaxpr, [*map(_literal, program.constants), *args])
+        pairs = zip(program.constants, program.traced, strict=True)
+        constants = [Dense(_literal(value).value, False) if traced else _literal(value) for value, traced in pairs]
+        return self._jaxpr(program.code.jaxpr, [*constants, *args])
 
     def finish(self, rule: Any, *outputs: Value) -> Any:
         """`rule` applied to the outputs as `Polynomials`, or the reason why they are not."""

@@ -35,7 +35,8 @@ def pin(sde: SDE) -> Pins:
 def _pinned(program: Any, pins: tuple[Any, ...]) -> Program:
     thawed = lambda content, dtype, shape: np.frombuffer(content, dtype).reshape(shape)
     pairs = zip(program.constants, pins, strict=True)
-    return Program(tuple(constant if frozen is None else thawed(*frozen) for constant, frozen in pairs), program.code)
+    constants = tuple(constant if frozen is None else thawed(*frozen) for constant, frozen in pairs)
+    return Program(constants, program.code, program.traced)
 
 
 def closes(plan: Any) -> bool:

@@ -3,8 +3,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.polynomial import hermite_e
+from scipy.integrate import quad
 
 import jaxdual as jd
+from jaxdual.dual.derivatives import known_values
+from jaxdual.dual.problem import pose
+from jaxdual.dual.reading import read
 
 
 def test_ornstein_uhlenbeck_is_equation_23():
@@ -121,3 +125,26 @@ def test_square_root_noise_closes_clamped_or_not(root):
 def test_a_term_that_is_not_polynomial_is_named():
     with pytest.raises(ValueError, match="sin"):
         jd.generator(jd.models.pendulum(), order=4)
+
+
+def test_a_closed_over_coefficient_of_zero_keeps_its_term_under_grad():
+    def second_moment(b):
+        sde = jd.SDE(lambda t, x, p: -x - b * x**3, lambda t, x, p: 1.0, 1)
+        return jd.expectation(sde, lambda x: x[0] ** 2, 1.0)(0.5)
+
+    # To first order in b the second moment m obeys m' = 1 − 2m − 2b E[X⁴], with the Gaussian's fourth moment.
+    mean, variance = lambda s: 0.5 * np.exp(-s), lambda s: (1 - np.exp(-2 * s)) / 2
+    fourth = lambda s: mean(s) ** 4 + 6 * mean(s) ** 2 * variance(s) + 3 * variance(s) ** 2
+    expected = quad(lambda s: -2 * np.exp(-2 * (1 - s)) * fourth(s), 0, 1)[0]
+    np.testing.assert_allclose(jax.grad(second_moment)(0.0), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("exponent", [2.0, 0.5])
+def test_a_closed_over_exponent_is_a_parameter_under_grad(exponent):
+    def reason(g):
+        sde = jd.SDE(lambda t, x, p: -x, lambda t, x, p: x**g, 1)
+        return read(known_values(pose(sde, lambda x: x, 1.0, 0.0, 1.0, 0.5, None)[0])).not_polynomial
+
+    found = []
+    jax.grad(lambda g: found.append(reason(g)) or g)(exponent)
+    assert reason(exponent) is None and "exponent" in found[0]
