@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from . import linalg
+
 Quadratic = tuple[Array, Array, Array]  # cost, gradient, and a positive semi-definite stand-in for the Hessian
 
 
@@ -85,8 +87,8 @@ def levenberg_marquardt(
         free = ~(((x <= lower) & (gradient > 0)) | ((x >= upper) & (gradient < 0)))
         unit = free * jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
         shifts = jnp.stack([damping, number(least_damping)])[:, None, None] * jnp.eye(size, dtype=x.dtype)
-        factors = jax.lax.linalg.cholesky((unit[:, None] * curvature * unit)[None] + shifts, symmetrize_input=False)
-        damped, undamped = jax.vmap(lambda c: -unit * jax.scipy.linalg.cho_solve((c, True), unit * gradient))(factors)
+        factors = jax.vmap(linalg.cholesky)((unit[:, None] * curvature * unit)[None] + shifts)
+        damped, undamped = jax.vmap(lambda c: -unit * linalg.cho_solve(c, unit * gradient))(factors)
 
         trial = jnp.clip(x + damped, lower, upper).astype(x.dtype)
         move = trial - x

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from .. import linalg
 from .network import Network, dot
 from .projection import qr
 from .quadrature import ball_rule, kronecker
@@ -62,7 +63,7 @@ class Chart:
 
         scale = _step_sizes(network, spread)
         on_region = (self.roots[..., None] * self.slopes * scale / self.noise[:, None]).reshape(-1, scale.size)
-        _, singular, modes = jnp.linalg.svd(on_region[:, :size], full_matrices=False)
+        _, singular, modes = linalg.svd(on_region[:, :size])
         basis = scale[:, None] * jax.scipy.linalg.block_diag(modes.T, jnp.eye(extra, dtype=ys.dtype))
         stride = -(-ys.size * scale.size // _MAX_DESIGN)
         design = self._slopes(lambda net, x: net(x).ravel(), x0s[::stride]) / self.noise[:, None]
@@ -71,8 +72,8 @@ class Chart:
         deviation, factor, mean = _posterior(design, wanted, singular, signal, hold, ys.size / wanted.size)
 
         self.gain = jnp.maximum(jnp.sum(dot(mean, factor) ** 2), floor)
-        factor = jnp.linalg.cholesky(dot(factor, factor.T) + self.gain * jnp.diag((deviation / _LONGEST_STEP) ** 2))
-        inverse = jax.scipy.linalg.solve_triangular(factor, jnp.eye(scale.size, dtype=ys.dtype), lower=True)
+        factor = linalg.cholesky(dot(factor, factor.T) + self.gain * jnp.diag((deviation / _LONGEST_STEP) ** 2))
+        inverse = linalg.solve_triangular(factor, jnp.eye(scale.size, dtype=ys.dtype), lower=True)
         self.to_penalty = jnp.sqrt(self.gain) * inverse.T
         self.to_weights = dot(basis * deviation, self.to_penalty)
 
@@ -84,7 +85,7 @@ class Chart:
         columns = self.roots * jnp.pad(network.features(self.nodes), ((0, 0), (0, 1)), constant_values=1)
         ridge = max(1e-6, 1e3 * float(jnp.finfo(z.dtype).eps)) * jnp.eye(columns.shape[1], dtype=z.dtype)
         basis, triangle = qr(jnp.concatenate([columns, ridge]))
-        mend = jax.scipy.linalg.solve_triangular(triangle, dot(basis[: len(drift)].T, drift))
+        mend = linalg.solve_triangular(triangle, dot(basis[: len(drift)].T, drift))
         last = network.weights[-1] + mend[:-1].T, network.biases[-1] + mend[-1]
         return eqx.tree_at(lambda net: (net.weights[-1], net.biases[-1]), network, last)
 
@@ -112,8 +113,8 @@ def _posterior(
         firmness = choice[0] if hold is None else hold
         of_weights = firmness * (singular**2 + choice[1] * signal**2)
         deviation = jax.lax.rsqrt(jnp.concatenate([of_weights, jnp.full(extra, choice[2] * jnp.minimum(firmness, 1))]))
-        factor = jnp.linalg.cholesky(repeats * deviation[:, None] * gram * deviation + jnp.eye(len(gram)))
-        return deviation, factor, jax.scipy.linalg.cho_solve((factor, True), repeats * deviation * pull)
+        factor = linalg.cholesky(repeats * deviation[:, None] * gram * deviation + jnp.eye(len(gram)))
+        return deviation, factor, linalg.cho_solve(factor, repeats * deviation * pull)
 
     def surprise(choice: Array) -> Array:
         """Minus the log marginal likelihood, with the noise variance profiled out."""

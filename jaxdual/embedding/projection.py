@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .. import linalg
 from ..least_squares import Quadratic, gauss_newton
 from .matching import Layers
 from .network import dot
@@ -33,7 +34,7 @@ class Projected(eqx.Module):
         matrix, wanted = self._system(flat)
         basis, triangle = qr(matrix)
         weights = dot(basis.T, wanted)
-        return jax.scipy.linalg.solve_triangular(triangle, weights), dot(basis, weights) - wanted, basis
+        return linalg.solve_triangular(triangle, weights), dot(basis, weights) - wanted, basis
 
     def cost(self, flat: Array) -> Array:
         """The cost, for `jax.grad`. At the best q its derivative through q vanishes, so none is taken."""
@@ -80,7 +81,7 @@ def qr(matrix: Array) -> tuple[Array, Array]:
     machine. So a large matrix goes through Gram–Schmidt, applied twice, which is as accurate.
     """
     if matrix.size <= _THREADED:
-        return tuple(jnp.linalg.qr(matrix))  # type: ignore[return-value]
+        return linalg.qr(matrix)
 
     def extend(j: Array, rows: Array) -> Array:
         column = matrix[:, j]

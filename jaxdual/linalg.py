@@ -1,0 +1,198 @@
+"""Factorisations and solves that can't deadlock, however many `vmap`s enclose them.
+
+On a CPU, JAX shares a large batch of LAPACK calls among XLA's threads, and blocks one of those threads until the batch
+is done. As many such batches at once as there are cores leave no thread to do the work, and the program hangs. Here a
+batch goes to LAPACK in pieces that are too small to be shared out.
+
+Each function takes one real matrix; use `jax.vmap` for more. All have derivatives in both modes.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float
+
+Square = Float[Array, "n n"]
+Columns = Float[Array, "n *k"]  # one right-hand side, or a matrix of them
+
+# jaxlib keeps a batch on one thread if it reckons it at under 200,000 operations, which for an m × n matrix is a
+# small multiple of m n². This bound on a batch's sum of m n² allows for a multiple of 40.
+_MOST_WORK = 5_000
+
+_dot = functools.partial(jnp.matmul, precision="highest")
+
+
+def solver(matrix: Square) -> Callable[[Columns], Columns]:
+    """The function b ↦ matrix⁻¹ b. All its calls and their derivatives share one LU factorisation."""
+    factors, _, order = _factorised(jax.lax.linalg.lu, jax.lax.stop_gradient(matrix))
+
+    def direct(_: Any, b: Columns) -> Columns:
+        return _substituted(factors, _substituted(factors, b[order], lower=True, unit_diagonal=True))
+
+    def transposed(_: Any, b: Columns) -> Columns:
+        halfway = _substituted(factors, b, transpose_a=True)
+        return _substituted(factors, halfway, lower=True, unit_diagonal=True, transpose_a=True)[jnp.argsort(order)]
+
+    return lambda b: jax.lax.custom_linear_solve(functools.partial(_dot, matrix), b, direct, transposed)
+
+
+def solve(matrix: Square, b: Columns) -> Columns:
+    """matrix⁻¹ b."""
+    return solver(matrix)(b)
+
+
+def inv(matrix: Square) -> Square:
+    """The inverse."""
+    return solve(matrix, jnp.eye(len(matrix), dtype=matrix.dtype))
+
+
+def solve_triangular(matrix: Square, b: Columns, *, lower: bool = False) -> Columns:
+    """matrix⁻¹ b, reading only the upper or the lower triangle."""
+    fixed = jax.lax.stop_gradient(matrix)
+    return jax.lax.custom_linear_solve(
+        lambda x: _dot(jnp.tril(matrix) if lower else jnp.triu(matrix), x),
+        b,
+        lambda _, b: _substituted(fixed, b, lower=lower),
+        lambda _, b: _substituted(fixed, b, lower=lower, transpose_a=True),
+    )
+
+
+@jax.custom_jvp
+def cholesky(matrix: Square) -> Square:
+    """The lower factor L of a symmetric matrix L Lᵀ. It is NaN unless the matrix is positive definite."""
+    return _factorised(jax.lax.linalg.cholesky, matrix)
+
+
+@cholesky.defjvp
+def _cholesky_derivative(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+    """L⁻¹ dA L⁻ᵀ is the sum of the lower triangular L⁻¹ dL and its transpose."""
+    factor = cholesky(*primals)
+    both = solve_triangular(factor, solve_triangular(factor, _symmetric(*tangents), lower=True).T, lower=True)
+    return factor, _dot(factor, _lower_half(both))
+
+
+def cho_solve(factor: Square, b: Columns) -> Columns:
+    """(L Lᵀ)⁻¹ b, for the factor L that `cholesky` gives."""
+    return solve_triangular(factor.T, solve_triangular(factor, b, lower=True))
+
+
+@jax.custom_jvp
+def eigh(matrix: Square) -> tuple[Float[Array, " n"], Square]:
+    """The rising eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
+    vectors, values = _factorised(jax.lax.linalg.eigh, matrix)
+    return values, vectors
+
+
+@eigh.defjvp
+def _eigh_derivative(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Any, Any]:
+    """First-order perturbation theory, which needs distinct eigenvalues."""
+    values, vectors = eigh(*primals)
+    coupling = _dot(vectors.T, _dot(_symmetric(*tangents), vectors))
+    return (values, vectors), (jnp.diag(coupling), _dot(vectors, _inverse_gaps(values) * coupling))
+
+
+@jax.custom_jvp
+def qr(matrix: Float[Array, "m n"]) -> tuple[Float[Array, "m n"], Square]:
+    """The thin factors Q and R of a tall matrix of full rank."""
+    basis, triangle = _factorised(functools.partial(jax.lax.linalg.qr, full_matrices=False), matrix)
+    return basis, triangle
+
+
+@qr.defjvp
+def _qr_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    """Qᵀ dA R⁻¹ is the sum of the antisymmetric Qᵀ dQ and the upper triangular dR R⁻¹."""
+    basis, triangle = qr(*primals)
+    scaled = solve_triangular(triangle.T, tangents[0].T, lower=True).T
+    both = _dot(basis.T, scaled)
+    upper = _lower_half(both + both.T).T
+    return (basis, triangle), (scaled - _dot(basis, upper), _dot(upper, triangle))
+
+
+@jax.custom_jvp
+def svd(matrix: Float[Array, "m n"]) -> tuple[Float[Array, "m k"], Float[Array, " k"], Float[Array, "k n"]]:
+    """The thin factors U, the falling singular values, and Vᵀ."""
+    left, values, right = _factorised(functools.partial(jax.lax.linalg.svd, full_matrices=False), matrix)
+    return left, values, right
+
+
+@svd.defjvp
+def _svd_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    """U and V are perturbed as the eigenvectors of A Aᵀ and Aᵀ A."""
+    left, values, right = svd(*primals)
+
+    def turn(vectors: Array, image: Array) -> Array:
+        """The change in U given dA V, or in V given dAᵀ U."""
+        coupling = _dot(vectors.T, image)
+        within = _dot(vectors, _inverse_gaps(values**2) * 2 * _symmetric(coupling * values[None]))
+        return within if len(vectors) == len(values) else within + (image - _dot(vectors, coupling)) / values[None]
+
+    image, coimage = _dot(tangents[0], right.T), _dot(tangents[0].T, left)
+    return (left, values, right), (turn(left, image), jnp.sum(left * image, 0), turn(right.T, coimage).T)
+
+
+def _inverse_gaps(values: Float[Array, " n"]) -> Square:
+    """1 / (values[j] − values[i]) off the diagonal, and 0 on it."""
+    eye = jnp.eye(len(values), dtype=values.dtype)
+    return 1 / (values[None] - values[:, None] + eye) - eye
+
+
+def _symmetric(matrix: Square) -> Square:
+    return (matrix + matrix.T) / 2
+
+
+def _lower_half(matrix: Square) -> Square:
+    """The lower triangular matrix which, added to its transpose, gives this symmetric one."""
+    return jnp.tril(matrix) - jnp.diag(jnp.diag(matrix)) / 2
+
+
+def _factorised(factorise: Callable[[Array], Any], matrix: Array) -> Any:
+    """`factorise(matrix)`. The axes of enclosing `vmap`s are merged into one, which is worked through in pieces."""
+
+    @custom_vmap
+    def on_stack(matrices: Array) -> Any:
+        return _in_pieces(factorise, matrices)
+
+    @on_stack.def_vmap
+    def merge_axes(size: int, _: Any, matrices: Array) -> Any:
+        results = on_stack(jax.lax.collapse(matrices, 0, 2))
+        results = jax.tree.map(lambda result: result.reshape(*matrices.shape[:2], *result.shape[1:]), results)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return jax.tree.map(lambda result: result[0], on_stack(matrix[None]))
+
+
+def _substituted(triangle: Square, b: Columns, **form: bool) -> Columns:
+    """Forward or back substitution, where `form` holds options of `jax.lax.linalg.triangular_solve`."""
+
+    @custom_vmap
+    def on_stack(triangles: Array, sides: Array) -> Array:
+        return _in_pieces(functools.partial(jax.lax.linalg.triangular_solve, left_side=True, **form), triangles, sides)
+
+    @on_stack.def_vmap
+    def merge_axes(size: int, batched: list[bool], triangles: Array, sides: Array) -> tuple[Array, bool]:
+        if not batched[0]:  # Members that share a matrix, as the columns of a Jacobian do, are solved for together.
+            columns = jnp.moveaxis(sides, 0, -1)
+            solved = on_stack(triangles, jax.lax.collapse(columns, 2))
+            return jnp.moveaxis(solved.reshape(columns.shape), -1, 0), True
+        sides = sides if batched[1] else jnp.broadcast_to(sides, (size, *sides.shape))
+        return on_stack(jax.lax.collapse(triangles, 0, 2), jax.lax.collapse(sides, 0, 2)).reshape(sides.shape), True
+
+    return on_stack(triangle[None], b.reshape(1, len(b), -1)).reshape(b.shape)
+
+
+def _in_pieces(routine: Callable[..., Any], *stacks: Array) -> Any:
+    """A routine of `jax.lax.linalg` on stacks of matrices, a few at a time on a CPU and all at once elsewhere."""
+    work = max(1, sum(math.prod(stack.shape[1:]) for stack in stacks) * max(stacks[0].shape[1:]))
+    piece = max(1, _MOST_WORK // work)
+    if len(stacks[0]) <= piece:
+        return routine(*stacks)
+
+    def on_cpu(*stacks: Array) -> Any:
+        return jax.lax.map(lambda matrices: routine(*matrices), stacks, batch_size=piece if piece > 1 else None)
+
+    return jax.lax.platform_dependent(*stacks, cpu=on_cpu, default=routine)
