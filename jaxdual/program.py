@@ -5,16 +5,20 @@ unseen. A `Program` is traced anew on every call of a verb and keyed on its oper
 """
 
 import dataclasses
-import functools
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.extend.core as core
-import jax.numpy as jnp
-import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from .memory import make_room
+from .precision import is_promoted
+from .tracing import rewriting
+from .tracing.equations import BODIES, Jaxpr, guarded_operands, run
+from .tracing.keys import HIGHEST_ORDER, key_of
+from .tracing.mistakes import check_indices, check_same_in_float32, explained
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,17 +42,29 @@ class Program(eqx.Module):
     traced: tuple[bool, ...] = eqx.field(static=True)
 
     def __call__(self, *args: Any) -> Any:
-        jaxpr = self.code.jaxpr
-        pairs = zip([*self.constants, *numbers(args)], jaxpr.invars, strict=True)
-        inputs = [jnp.asarray(a, v.aval.dtype) for a, v in pairs]  # type: ignore[attr-defined]
-        return jax.tree.unflatten(self.code.outputs, jax.core.eval_jaxpr(jaxpr, [], *inputs))
+        return jax.tree.unflatten(self.code.outputs, run(self.code.jaxpr, *self.constants, *numbers(args)))
 
     @property
     def reads_first(self) -> bool:
         """Whether the result depends on the first argument, which for a model is the time."""
-        jaxpr = self.code.jaxpr
+        jaxpr, place = self.code.jaxpr, len(self.constants)
         used = [*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars)]
-        return any(atom is jaxpr.invars[len(self.constants)] for atom in used)
+        if not any(atom is jaxpr.invars[place] for atom in used):
+            return False
+        # A branch or a loop may be handed a value that it ignores.
+        has_body = any(eqn.primitive.name in BODIES for eqn in jaxpr.eqns)
+        return not has_body or dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][place]
+
+    def without_assertions(self, on: slice) -> "Program":
+        """The same function, less each `equinox.error_if` that tests one of these of its arguments.
+
+        A solver evaluates a model at states and times that no path reaches, where such a test has no bearing.
+        """
+        jaxpr = self.code.jaxpr
+        if not any(map(guarded_operands, jaxpr.eqns)):
+            return self
+        jaxpr = rewriting.without_assertions(jaxpr, jaxpr.invars[len(self.constants) :][on])
+        return Program(self.constants, Code(jaxpr, key_of(jaxpr, HIGHEST_ORDER), self.code.outputs), self.traced)
 
 
 def numbers(tree: Any) -> list[Any]:
@@ -57,88 +73,40 @@ def numbers(tree: Any) -> list[Any]:
 
 
 def trace(function: Callable[..., Any], *args: Any) -> Program:
-    """Trace `function` on arguments shaped like `args`, lifting out what it closes over and its float literals."""
+    """Trace a model or an observable on arguments shaped like `args`, lifting out its constants and float literals.
+
+    Raises:
+        TypeError: if JAX can't trace it, or if it would not be the caller's function in `precision.in_float64`.
+        ValueError: for an index past the end of an array.
+    """
+    try:
+        with explained("A function such as `f` or `discount`"):
+            program = _program(function, args, rewriting.plain, HIGHEST_ORDER)
+    except (ValueError, AssertionError) as error:
+        if is_promoted():  # It may insist on float32. If not, it raises the same again there.
+            raise TypeError("The function can't be traced in float64.") from error
+        raise
+    if is_promoted():
+        check_same_in_float32(program.code.jaxpr)
+    return program
+
+
+def trace_as_written(function: Callable[..., Any], *args: Any) -> Program:
+    """As `trace`, for a whole computation that is only to be run: it is not rewritten, and keyed on its values alone."""
+    return _program(function, args, rewriting.lifted, 0)
+
+
+def _program(
+    function: Callable[..., Any], args: Any, rewrite: Callable[[Jaxpr], tuple[Jaxpr, list[Any]]], order: int
+) -> Program:
+    make_room()
     inputs, rest = eqx.partition(args, _is_number)
     closed, shapes = jax.make_jaxpr(lambda a: function(*eqx.combine(a, rest)), return_shape=True)(inputs)
-    _check_indices(closed.jaxpr)
-    variables, constants = list(closed.jaxpr.constvars), list(closed.consts)
-
-    def lift(atom: Any) -> Any:
-        if not (isinstance(atom, core.Literal) and jnp.issubdtype(atom.aval.dtype, jnp.floating)):  # type: ignore[attr-defined]
-            return atom
-        variables.append(core.Var(atom.aval))
-        constants.append(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
-        return variables[-1]
-
-    equations = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in _live(closed.jaxpr)]
-    outvars = [lift(atom) for atom in closed.jaxpr.outvars]
-    jaxpr = closed.jaxpr.replace(
-        constvars=[], invars=[*variables, *closed.jaxpr.invars], eqns=equations, outvars=outvars
-    )
+    jaxpr, constants = rewrite(closed)
+    check_indices(jaxpr, constants)
     traced = tuple(isinstance(constant, jax.core.Tracer) for constant in constants)
-    return Program(tuple(constants), Code(jaxpr, key_of(jaxpr), jax.tree.structure(shapes)), traced)
-
-
-def _live(jaxpr: Any) -> list[Any]:
-    """The equations that the outputs need."""
-    needed, kept = set(map(id, jaxpr.outvars)), []
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.effects or not needed.isdisjoint(map(id, eqn.outvars)):
-            needed.update(map(id, eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]
-
-
-def _check_indices(jaxpr: Any) -> None:
-    """Refuse `x[i]` past the end, which JAX would clamp in silence. It wraps the literal i with a `select_n`."""
-    wrapped = {id(eqn.outvars[0]): eqn.invars[1] for eqn in jaxpr.eqns if eqn.primitive.name == "select_n"}
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "dynamic_slice":
-            for start, size in zip(eqn.invars[1:], eqn.invars[0].aval.shape, strict=True):
-                index = wrapped.get(id(start), start)
-                if isinstance(index, core.Literal) and not -size <= index.val < size:
-                    raise ValueError(f"A function takes index {int(index.val)} of {size} values: check it and `dim`.")
+    return Program(tuple(constants), Code(jaxpr, key_of(jaxpr, order), jax.tree.structure(shapes)), traced)
 
 
 def _is_number(leaf: Any) -> bool:
     return eqx.is_array(leaf) or isinstance(leaf, float | jax.ShapeDtypeStruct)
-
-
-class _Key(tuple):
-    """A tuple that is hashed once, however deep it is."""
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return tuple.__hash__(self)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-
-_KEYS: weakref.WeakKeyDictionary[Any, _Key] = weakref.WeakKeyDictionary()  # JAX reuses the jaxpr of a jitted function.
-
-
-def _jaxpr_key(item: Any) -> _Key:
-    jaxpr = getattr(item, "jaxpr", item)
-    names = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-    name = lambda atom: key_of(np.asarray(atom.val)) if isinstance(atom, core.Literal) else names[atom]
-    parts: list[Hashable] = [tuple(v.aval for v in names), key_of(getattr(item, "consts", ()))]
-    for eqn in jaxpr.eqns:
-        parts.append((eqn.primitive, tuple(map(name, eqn.invars)), key_of(sorted(eqn.params.items()))))
-        names |= {v: len(names) + i for i, v in enumerate(eqn.outvars)}
-    return _Key((*parts, tuple(map(name, jaxpr.outvars))))
-
-
-def key_of(item: Any) -> Hashable:
-    """A hashable description of a jaxpr, or of one of its equations' parameters."""
-    if item is None or isinstance(item, str | int):
-        return item
-    if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
-        return _KEYS.get(item) or _KEYS.setdefault(item, _jaxpr_key(item))
-    if isinstance(item, tuple | list):
-        return tuple(map(key_of, item))
-    if eqx.is_array(item) and not isinstance(item, jax.core.Tracer):
-        return item.shape, str(item.dtype), np.asarray(item).tobytes()
-    if type(item).__name__ == "WrappedFun":  # A custom derivative rule: a new object each time, so go by its source.
-        return item.debug_info.func_src_info
-    return item if isinstance(item, Hashable) else id(item)

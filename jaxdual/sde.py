@@ -15,6 +15,8 @@ from jax import Array
 from .arguments import as_count, per_axis, real_dtype
 from .errors import is_traced
 from .program import Program, numbers, trace
+from .tracing.equations import is_key
+from .tracing.mistakes import explained
 
 Field = Callable[[Any, Any, Any], Any]
 Interval = tuple[float, float]
@@ -105,14 +107,16 @@ class SDE(eqx.Module):
 
     def drift_at(self, t: Any, x: Array) -> Array:
         """The drift as written, shape `(dim,)`."""
-        value = jnp.asarray(self.drift(t, x, self.params), x.dtype)
+        with explained("`drift`"):
+            value = jnp.asarray(self.drift(t, x, self.params), x.dtype)
         if value.shape != (self.dim,) and (value.shape, self.dim) != ((), 1):
             raise ValueError(f"`drift` must return shape ({self.dim},), got {value.shape}.")
         return value.reshape(self.dim)
 
     def noise_at(self, t: Any, x: Array) -> Array:
         """The diffusion as a `(dim,)` diagonal or a `(dim, m)` matrix."""
-        value = self.diffusion(t, x, self.params)
+        with explained("`diffusion`"):
+            value = self.diffusion(t, x, self.params)
         value = jnp.asarray(value.as_matrix() if hasattr(value, "as_matrix") else value, x.dtype)
         if value.ndim > 2 or value.shape[:1] not in ((), (self.dim,)):
             raise ValueError(
@@ -160,7 +164,7 @@ class SDE(eqx.Module):
     def _param_flags(self) -> list[tuple[Any, Any, Interval]]:
         flags = []
         for (path, leaf), (low, high) in zip(jax.tree.leaves_with_path(self.params), self.limits, strict=True):
-            if numbers(leaf):
+            if numbers(leaf) and not is_key(leaf):
                 xp, leaf = (jnp, leaf) if is_traced(leaf) else (np, np.asarray(leaf))
                 flags.append((path, xp.all(xp.isfinite(leaf) & (leaf >= low) & (leaf <= high)), (low, high)))
         return flags

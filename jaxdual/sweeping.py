@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from .arguments import as_count
 from .errors import is_traced
-from .program import Program, trace
+from .program import Program, trace_as_written
 
 MAX_RESULT_BYTES = 2**34
 # A CPU is fastest on a chunk that stays in its cache, and an accelerator on the largest that it can hold.
@@ -51,7 +51,7 @@ def sweep(fn: Callable[[Any], Any], values: Any, *, chunk: int | None = None, pr
         raise ValueError(f"`values` needs arrays with one common, non-empty first axis; got lengths {sorted(lengths)}.")
     (count,), devices = lengths, jax.devices()
     member = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), values)
-    program = trace(fn, member)
+    program = trace_as_written(fn, member)
     if (size := count * sum(_bytes(atom) for atom in program.code.jaxpr.outvars)) > MAX_RESULT_BYTES:
         raise ValueError(f"The results would take {size / 2**30:.0f} GiB (limit 16). Return less from `fn`.")
     most = _fitting(program) if chunk is None else as_count(chunk, "chunk")

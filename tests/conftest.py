@@ -1,23 +1,18 @@
 import contextlib
-import itertools
 
 import jax
 import pytest
 
+from jaxdual import memory
+
 jax.config.update("jax_enable_x64", True)
-_MODULES = itertools.count(1)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def bounded_caches():
-    """The whole suite's compiled programs would take more memory maps than Linux allows one process."""
-    if next(_MODULES) % 12 == 0:
-        jax.clear_caches()
 
 
 @pytest.fixture
-def compilations():
+def compilations(monkeypatch):
     """`with compilations() as names:` collects the name of each program that XLA compiles."""
+    memory.make_room()
+    monkeypatch.setattr(memory, "SECONDS_BETWEEN_LOOKS", float("inf"))  # A dropped program would spoil the count.
 
     @contextlib.contextmanager
     def count():

@@ -3,6 +3,9 @@
 A square root becomes a variable r of its own, and r² is replaced by the radicand at the end, so square-root noise has
 a polynomial covariance. At a kink such as `maximum(x, 0)` the interpreter follows one branch and records the interval
 on which that branch holds; whether paths stay there is for the caller to establish.
+
+Only the operations and settings that are listed here are read. Any other makes its results `NotPolynomial`, and counts
+as rough unless it is known to be smooth.
 """
 
 import dataclasses
@@ -10,39 +13,39 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.extend.core as core
-import jax.numpy as jnp
 import numpy as np
 
-from ..errors import is_traced
-from ..program import Program, key_of
+from ..program import Program
+from ..tracing.equations import (
+    CALLS,
+    CUSTOM_RULES,
+    Atom,
+    Equation,
+    Jaxpr,
+    callee,
+    guarded_operands,
+    has_library_rule,
+    is_real,
+    opened,
+)
 from .host import namespace
+from .moves import MOVES, move
 from .polynomial import NotPolynomial, Polynomials, add_at, degree, multiply
+from .values import Dense, Value, as_polynomials, constant, evaluate
 
-
-class Dense(NamedTuple):
-    """An array that doesn't depend on the state. It is `fixed` if it doesn't depend on a parameter or time either."""
-
-    value: Any
-    fixed: bool
-
-
-Value = Dense | Polynomials | NotPolynomial
-
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
-_CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
-_RESHAPES = {"squeeze", "reshape", "broadcast_in_dim", "transpose", "rev", "tile", "pad"}
-_CUTS_AND_JOINS = {"slice", "split", "unstack", "concatenate", "stack"}
-_MOVES = _RESHAPES | _CUTS_AND_JOINS | {"gather", "scatter", "dynamic_slice", "dynamic_update_slice"}
 _SAME = {"convert_element_type", "copy", "copy_p", "real", "optimization_barrier", "name"}
 _ARITHMETIC = {"add": operator.add, "add_any": operator.add, "sub": operator.sub, "mul": operator.mul}
-_BRANCHES = {"max", "min", "abs", "gt", "ge", "lt", "le"}
+_COMPARISONS = {"gt", "ge", "lt", "le"}
+_BRANCHES = {"max", "min", "abs", *_COMPARISONS}
 _ROOTS = {"sqrt", "rsqrt", "pow", "log"}
-_JUMPS = {"sign", "clamp", "floor", "ceil", "round", "rem", "atan2", "sort", "reduce_max", "reduce_min"}
-_ROUGH = _BRANCHES | _JUMPS | {"cond", "scan", "while"}
+_ALGEBRA = {"neg", "div", "integer_pow", "square", "dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"}
+_TRIGONOMETRIC = {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+_SPECIAL = {"exp", "exp2", "expm1", "log1p", "logistic", "erf", "erfc", "erf_inv", "lgamma", "digamma", "polygamma"}
+_LINEAR = {"conv_general_dilated", "reduce_window_sum", "stop_gradient", "select_n"}  # in their real operands
+_SMOOTH = {*MOVES, *_SAME, *_ARITHMETIC, *_ROOTS, *_ALGEBRA, *_TRIGONOMETRIC, *_SPECIAL, *_LINEAR, "scatter-mul"}
 
 
 @dataclasses.dataclass
@@ -56,69 +59,93 @@ class Interpreter:
     branch: str | None = None  # the operation at which one branch was followed
     rooted: bool = False  # a root, power or logarithm of the state
     rough: str | None = None  # an operation on the state that may have a kink or a jump
+    # For each square root met, the number of its first variable. Given beforehand, it says which roots are equal.
+    root_numbers: list[int] = dataclasses.field(default_factory=list)
+    _roots_met: int = 0
     _roots: dict[Any, int] = dataclasses.field(default_factory=dict)
+    _parametric: dict[int, Value] = dataclasses.field(default_factory=dict)  # by `id`: what a parameter or time enters
 
     def run(self, program: Program, *args: Value) -> list[Value]:
         """The program's outputs, square roots and all."""
-        pairs = zip(program.constants, program.traced, strict=True)
-        constants = [Dense(_literal(value).value, False) if traced else _literal(value) for value, traced in pairs]
-        return self._jaxpr(program.code.jaxpr, [*constants, *args])
+        return self.call(program.code.jaxpr, [*map(constant, program.constants, program.traced), *args])
+
+    def call(self, closed: Jaxpr, args: Sequence[Value]) -> list[Value]:
+        """The outputs of an open or a closed jaxpr."""
+        jaxpr, constants = opened(closed)
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, constants), *args], strict=True))
+        read = lambda atom: constant(atom.val) if isinstance(atom, core.Literal) else known[atom]
+        for eqn in jaxpr.eqns:
+            operands = [read(atom) for atom in eqn.invars]
+            results = _attempt(self._equation, jaxpr, eqn, operands)
+            results = results if type(results) is list else [results] * len(eqn.outvars)
+            if any(map(self._is_parametric, operands)):
+                self._parametric.update((id(result), result) for result in results)
+            known.update(zip(eqn.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
 
     def finish(self, rule: Any, *outputs: Value) -> Any:
         """`rule` applied to the outputs as `Polynomials`, or the reason why they are not."""
-        return self._attempt(lambda: rule(*map(_lift, outputs)))
+        return _attempt(lambda: rule(*map(as_polynomials, outputs)))
 
-    def _attempt(self, rule: Any, *args: Any) -> Any:
-        try:
-            return rule(*args)
-        except NotPolynomial as reason:
-            return reason
+    def _is_parametric(self, value: Value) -> bool:
+        return not value.fixed if isinstance(value, Dense) else id(value) in self._parametric
 
-    def _jaxpr(self, jaxpr: Any, args: Sequence[Value]) -> list[Value]:
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], args, strict=True))
-        read = lambda atom: _literal(atom.val) if isinstance(atom, core.Literal) else known[atom]
-        for eqn in jaxpr.eqns:
-            results = self._attempt(self._equation, jaxpr, eqn, [read(atom) for atom in eqn.invars])
-            known.update(
-                zip(eqn.outvars, results if type(results) is list else [results] * len(eqn.outvars), strict=True)
-            )
-        return [read(atom) for atom in jaxpr.outvars]
+    def _equation(self, jaxpr: Jaxpr, eqn: Equation, args: list[Value]) -> Any:
+        name = eqn.primitive.name
+        if all(map(_is_stateless, args)):
+            return self._without_state(jaxpr, eqn, args)
+        if (count := guarded_operands(eqn)) and all(map(_is_stateless, args[count:])):
+            # The assertion is tested on zeros, and the values that it guards pass on.
+            zeros = [np.zeros(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars[:count]]
+            extras = evaluate(jaxpr, eqn, [*zeros, *map(_array, args[count:])])[:-count]
+            return [*(Dense(extra, False) for extra in extras), *args[:count]]
+        if name in CALLS:
+            return self.call(callee(eqn), args)
+        if name in CUSTOM_RULES:
+            outputs = self.call(callee(eqn), args)
+            if any(map(self._is_parametric, args)) and not has_library_rule(eqn):
+                # The coefficients would be differentiated as the function's body has it, and not as its rule does.
+                raise NotPolynomial("a custom derivative rule")
+            return outputs
+        if name == "cond" and _is_stateless(args[0]):
+            return self._cond(eqn.params["branches"], args[0], args[1:])
+        self.rooted |= name in _ROOTS
+        if name not in _SMOOTH or not _is_precise(eqn.outvars[0]):
+            self.rough = self.rough or name
+        return self._rule(jaxpr, eqn, args)
 
-    def _call(self, inner: Any, args: Sequence[Value]) -> list[Value]:
-        return self._jaxpr(getattr(inner, "jaxpr", inner), [*map(_literal, getattr(inner, "consts", ())), *args])
-
-    def _equation(self, jaxpr: Any, eqn: Any, args: list[Value]) -> Any:
-        name, params = eqn.primitive.name, eqn.params
-        stateless = all(isinstance(a, Dense) or (isinstance(a, Polynomials) and a.is_constant) for a in args)
-        fixed = stateless and all(a.fixed for a in args)  # type: ignore[union-attr]
-        if not fixed and (name in _CALLS or (name in _CUSTOM and not stateless)):
-            return self._call(params.get("jaxpr") or params["call_jaxpr"], args)
-        if not fixed and name == "cond" and isinstance(args[0], Dense) and not stateless:
-            branches = [self._call(branch, args[1:]) for branch in params["branches"]]
-            return [self._attempt(_select, args[0], cases) for cases in zip(*branches, strict=True)]
-        if not stateless:
-            self.rooted |= name in _ROOTS
-            self.rough = self.rough or (name if name in _ROUGH or not _is_real(eqn.outvars[0]) else None)
-            return self._rule(jaxpr, eqn, args)
+    def _without_state(self, jaxpr: Jaxpr, eqn: Equation, args: list[Any]) -> Any:
+        name, fixed = eqn.primitive.name, all(arg.fixed for arg in args)
         # Keep track of the zeros in an array of parameters, as in `sigma * eye(n)`.
-        has_zeros = not fixed and any(len(_lift(a).elements) < _lift(a).size for a in args)
-        if has_zeros and name not in _BRANCHES and _is_real(eqn.outvars[0]):
-            result = self._attempt(self._rule, jaxpr, eqn, args)
+        if not fixed and name in CALLS and not guarded_operands(eqn):
+            return self.call(callee(eqn), args)
+        if not fixed and name in _SMOOTH and any(map(_has_zeros, args)):
+            result = _attempt(self._rule, jaxpr, eqn, args)
             if not isinstance(result, NotPolynomial):
                 return result
-        values = [a.value if isinstance(a, Dense) else a.dense() for a in args]  # type: ignore[union-attr]
-        return [Dense(value, fixed) for value in _evaluate(jaxpr, eqn, values)]
+        return [Dense(value, fixed) for value in evaluate(jaxpr, eqn, list(map(_array, args)))]
 
-    def _rule(self, jaxpr: Any, eqn: Any, args: list[Value]) -> Any:
+    def _cond(self, branches: Sequence[Jaxpr], which: Any, args: list[Value]) -> list[Value]:
+        if which.fixed:
+            return self.call(branches[int(_array(which))], args)
+        cases = zip(*(self.call(branch, args) for branch in branches), strict=True)
+        return [_attempt(_select, Dense(_array(which), False), case) for case in cases]
+
+    def _rule(self, jaxpr: Jaxpr, eqn: Equation, args: list[Value]) -> Any:
         name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.shape
+        if not (_is_precise(eqn.outvars[0]) or name in _COMPARISONS):
+            reasons = (arg for arg in args if isinstance(arg, NotPolynomial))
+            raise next(reasons, NotPolynomial(f"{name} to {eqn.outvars[0].aval.dtype}"))
         if name == "select_n":
             return _select(args[0], args[1:])
-        if name in _MOVES or name == "scatter-add":
-            return _move(jaxpr, eqn, args)
-        a, *rest = operands = [_lift(arg) for arg in args]
+        if name in MOVES:
+            return move(jaxpr, eqn, args)
+        a, *rest = operands = [as_polynomials(arg) for arg in args]
+        if any(operand.size == 0 for operand in operands):
+            return _of_empty(name, shape)
         if name in _ARITHMETIC:
             return _ARITHMETIC[name](*operands)
-        if name in _SAME and _is_real(eqn.outvars[0]):
+        if name in _SAME:
             return operands
         if name == "neg":
             return -a
@@ -130,7 +157,9 @@ class Interpreter:
             return self._power(a.broadcast(shape), rest[0].dense().flat[0], "a fractional power")
         if name in ("pow", "log") and not a.is_constant:
             self._assume_positive(self.reduced(a))
-        if name == "dot_general":
+        if name == "dot_general" and isinstance(
+            params["precision"], tuple | None
+        ):  # An algorithm may round its operands.
             return _dot(a, rest[0], params["dimension_numbers"], shape)
         if name in ("reduce_sum", "reduce_prod"):
             places = np.moveaxis(np.arange(a.size).reshape(a.shape), params["axes"], range(len(params["axes"])))
@@ -163,16 +192,23 @@ class Interpreter:
         self._assume_positive(base)
         if power % 0.5:
             raise NotPolynomial(name)
-        # Equal radicands share their variables, so that two calls of sqrt(v) multiply to v.
-        key = (base.elements.tobytes(), *base.monomials, base.values.tobytes()) if base.fixed else len(self._roots)
-        if key not in self._roots:
-            self._roots[key] = self.dim + sum(radicand.size for _, radicand in self.radicands)
-            self.radicands.append((self._roots[key], base))
-        return Polynomials.variables(base.shape, self._roots[key], int(2 * power))
+        return Polynomials.variables(base.shape, self._root_number(base), int(2 * power))
+
+    def _root_number(self, radicand: Polynomials) -> int:
+        """Equal radicands share their variables, so that two calls of sqrt(v) multiply to v."""
+        fresh = self.dim + sum(earlier.size for _, earlier in self.radicands)
+        if self._roots_met == len(self.root_numbers):
+            terms = radicand.fixed and (radicand.elements.tobytes(), *radicand.monomials, radicand.values.tobytes())
+            self.root_numbers.append(self._roots.setdefault((radicand.size, terms), fresh) if terms else fresh)
+        number = self.root_numbers[self._roots_met]
+        self._roots_met += 1
+        if number == fresh:
+            self.radicands.append((number, radicand))
+        return number
 
     def reduced(self, value: Value) -> Polynomials:
         """`value` with the squares of its square roots replaced by their radicands."""
-        terms = _lift(value)
+        terms = as_polynomials(value)
         for first, radicand in reversed(self.radicands):
             while True:
                 own = lambda v, p, first=first, size=radicand.size: first <= v < first + size and p >= 2
@@ -193,15 +229,19 @@ class Interpreter:
         """The branch on which the state is the larger side of a comparison, or passes a clamp unchanged."""
         a, b = (*map(self.reduced, operands), Polynomials.constant(0.0, True))[:2]
         live, other = (b, a) if a.is_constant else (a, b)
-        located = self._assume_positive(other - live if name == "min" else live - other, kink=True)
-        if not (located and other.is_constant):
+        margin = (other - live if name == "min" else live - other).broadcast(shape)
+        located = self._assume_positive(margin, kink=True, strictly=name in _COMPARISONS)
+        # An element without the state has no branch to follow, unless it is a clamp's tie such as `maximum(0, 0)`.
+        varying = {element for element, monomial in zip(margin.elements, margin.monomials, strict=True) if monomial}
+        needed = margin.size if name in _COMPARISONS else len(set(margin.elements))
+        if not (located and other.is_constant and len(varying) == needed):
             raise NotPolynomial(name)
         self.branch = self.branch or name
         if name in ("max", "min", "abs"):
             return live.broadcast(shape)
         return Dense(np.full(shape, (name in ("gt", "ge")) == (live is a)), True)
 
-    def _assume_positive(self, value: Polynomials, kink: bool = False) -> bool:
+    def _assume_positive(self, value: Polynomials, kink: bool = False, strictly: bool = False) -> bool:
         """Record where each element is ≥ 0. False if one is not at most quadratic in a single variable."""
         located = True
         for element in np.unique(value.elements):
@@ -211,88 +251,66 @@ class Interpreter:
                 located = False
             elif axes:
                 coefficients = add_at(part.degree + 1, np.array([*map(degree, part.monomials)]), part.values)
-                axis, (roots, interval) = axes.pop(), _positive_interval(coefficients)
+                axis, (roots, interval) = axes.pop(), _positive_interval(coefficients, strictly)
                 self.intervals.append((axis, *interval))
                 self.kinks.extend((axis, root) for root in roots if kink)
         return located
 
 
-def _positive_interval(c: Any) -> tuple[list[Any], tuple[Any, Any]]:
-    """The roots of c₀ + c₁x (+ c₂x²), infinite if it has none, and the rightmost interval on which it is ≥ 0."""
+def _positive_interval(c: Any, strictly: bool) -> tuple[list[Any], tuple[Any, Any]]:
+    """The roots of c₀ + c₁x (+ c₂x²), infinite if it has none, and the rightmost interval on which it is ≥ 0.
+
+    If it is nowhere so, or is 0 throughout and must be `strictly` positive, the interval is the empty (∞, ∞).
+    """
     xp, inf = namespace(c), np.inf
     with np.errstate(all="ignore"):
         if len(c) == 2:
-            root = xp.where(c[1] == 0, -inf, -c[0] / c[1])
-            return [root], (xp.where(c[1] >= 0, root, -inf), xp.where(c[1] >= 0, inf, root))
-        gap = c[1] ** 2 - 4 * c[0] * c[2]
-        q = -(c[1] + xp.copysign(xp.sqrt(gap), c[1])) / 2
-        low, high = (xp.where(gap > 0, pick(q / c[2], c[0] / q), -inf) for pick in (xp.minimum, xp.maximum))
-        return [low, high], (xp.where(c[2] < 0, low, high), xp.where((c[2] < 0) & (gap > 0), high, inf))
-
-
-def _literal(value: Any) -> Dense:
-    return Dense(value, False) if is_traced(value) else Dense(np.asarray(value), True)
-
-
-def _is_real(variable: Any) -> bool:
-    return jnp.issubdtype(variable.aval.dtype, jnp.floating)
-
-
-def _lift(value: Value) -> Polynomials:
-    if isinstance(value, NotPolynomial):
-        raise value
-    return Polynomials.constant(*value) if isinstance(value, Dense) else value
-
-
-def _single(jaxpr: Any, eqn: Any) -> Any:
-    """One equation as a function of its inputs."""
-    inputs = [core.Var(atom.aval) for atom in eqn.invars]
-    alone = jaxpr.replace(constvars=[], invars=inputs, outvars=eqn.outvars, eqns=[eqn.replace(invars=inputs)])
-    cast = lambda value, variable: namespace(value).asarray(value, variable.aval.dtype)
-    return lambda *values: jax.core.eval_jaxpr(alone, [], *map(cast, values, inputs))
-
-
-def _evaluate(jaxpr: Any, eqn: Any, values: Sequence[Any]) -> list[Any]:
-    if is_traced(values):
-        return _single(jaxpr, eqn)(*values)
-    with jax.ensure_compile_time_eval():
-        return [np.asarray(result) for result in _single(jaxpr, eqn)(*values)]
-
-
-_SOURCES: dict[Any, list[np.ndarray]] = {}
-
-
-def _sources(jaxpr: Any, eqn: Any, numbered: list[np.ndarray]) -> list[np.ndarray]:
-    """`_evaluate`, remembered for small arrays, since a model is read again on every call."""
-    if sum(array.size for array in numbered) > 1000 or len(_SOURCES) > 10_000:
-        return _evaluate(jaxpr, eqn, numbered)
-    key = eqn.primitive, key_of([sorted(eqn.params.items()), numbered])
-    return _SOURCES.get(key) or _SOURCES.setdefault(key, _evaluate(jaxpr, eqn, numbered))
-
-
-def _move(jaxpr: Any, eqn: Any, args: list[Value]) -> list[Polynomials]:
-    """An operation that only moves elements is run on their serial numbers, to see where each goes."""
-    numbered, parts, count = [], [], 0
-    for atom, arg in zip(eqn.invars, args, strict=True):
-        if _is_real(atom):
-            part = _lift(arg)
-            parts.append(dataclasses.replace(part, elements=part.elements + count))
-            numbered.append(count + np.arange(part.size, dtype=atom.aval.dtype).reshape(atom.aval.shape))
-            count += part.size
-        elif isinstance(arg, Dense) and arg.fixed:
-            numbered.append(arg.value)
+            rootless, root = c[1] == 0, xp.where(c[1] == 0, -inf, -c[0] / c[1])
+            roots, lower, upper = [root], xp.where(c[1] >= 0, root, -inf), xp.where(c[1] >= 0, inf, root)
+            rising = False
         else:
-            raise NotPolynomial("an index that is not constant")
-    if eqn.primitive.name == "scatter-add":
-        with jax.ensure_compile_time_eval():
-            _, pull = jax.vjp(lambda updates: _single(jaxpr, eqn)(*numbered[:2], updates), numbered[2])
-            targets = np.asarray(pull([numbered[0] + 1])[0], int) - 1
-        return [_lift(args[0]) + _lift(args[2]).scatter(targets, eqn.outvars[0].aval.shape)]
-    pool = Polynomials.total((count,), parts) if len(parts) > 1 else parts[0]
-    sources = _sources(jaxpr, eqn, numbered)
-    if any(np.isnan(source).any() for source in sources):
-        raise NotPolynomial("an index out of range")
-    return [pool.gather(source.astype(int)) for source in sources]
+            gap = c[1] ** 2 - 4 * c[0] * c[2]
+            q = -(c[1] + xp.copysign(xp.sqrt(gap), c[1])) / 2
+            low, high = (xp.where(gap > 0, pick(q / c[2], c[0] / q), -inf) for pick in (xp.minimum, xp.maximum))
+            roots, lower, upper = [low, high], xp.where(c[2] < 0, low, high), xp.where(c[2] < 0, high, inf)
+            rootless, rising = gap <= 0, c[2] > 0
+        everywhere = rising | (c[0] > 0) | (xp.all(c == 0) & (not strictly))
+        return roots, (xp.where(rootless, xp.where(everywhere, -inf, inf), lower), xp.where(rootless, inf, upper))
+
+
+def _attempt(rule: Any, *args: Any) -> Any:
+    """The result of `rule`, or the reason why it has none."""
+    try:
+        return rule(*args)
+    except NotPolynomial as reason:
+        return reason
+
+
+def _is_stateless(value: Value) -> bool:
+    return isinstance(value, Dense) or (isinstance(value, Polynomials) and value.is_constant)
+
+
+def _array(stateless: Any) -> Any:
+    return stateless.value if isinstance(stateless, Dense) else stateless.dense()
+
+
+def _has_zeros(stateless: Dense | Polynomials) -> bool:
+    """Whether some element is 0 whatever the parameters."""
+    if isinstance(stateless, Polynomials):
+        return len(stateless.elements) < stateless.size
+    return stateless.fixed and isinstance(stateless.value, np.ndarray) and not stateless.value.all()
+
+
+def _is_precise(variable: Atom) -> bool:
+    """Whether it is real, in float32 or better. A narrower float rounds a function to a staircase."""
+    return is_real(variable) and variable.aval.dtype.itemsize >= 4
+
+
+def _of_empty(name: str, shape: tuple[int, ...]) -> Polynomials:
+    """The result of an operation on an array with no elements, such as `x[1:]` in one dimension."""
+    if math.prod(shape) and name not in ("reduce_sum", "reduce_prod", "dot_general"):
+        raise NotPolynomial(name)
+    return Polynomials.constant(np.full(shape, float(name == "reduce_prod")), True)
 
 
 def _select(which: Value, cases: Sequence[Value]) -> Polynomials:
@@ -302,7 +320,7 @@ def _select(which: Value, cases: Sequence[Value]) -> Polynomials:
     for number, case in enumerate(cases):
         if which.fixed and not np.any(which.value == number):
             continue
-        part, xp = _lift(case), namespace(which.value, getattr(case, "values", case))
+        part, xp = as_polynomials(case), namespace(which.value, getattr(case, "values", case))
         chosen = (np if which.fixed else xp).broadcast_to(which.value, part.shape).ravel()[part.elements] == number
         masked = dataclasses.replace(part, values=xp.where(chosen, part.values, 0), fixed=False)
         parts.append(part.take(np.flatnonzero(chosen)) if which.fixed else masked)

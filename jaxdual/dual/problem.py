@@ -91,9 +91,9 @@ def pose(
         return value.astype(x.dtype).ravel()
 
     problem = Problem(
-        trace(model, time, state, params),
+        trace(model, time, state, params).without_assertions(on=slice(2)),
         tuple(numbers(params)),
-        trace(observable, state),
+        trace(observable, state).without_assertions(on=slice(1)),
         t0,
         times.reshape(-1),
         _region(sde, center, radius),

@@ -2,18 +2,24 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..arguments import real_dtype
 from ..errors import is_traced
+from ..program import Program
+from .comparison import is_read_rightly
 from .host import namespace
-from .interpreter import Dense, Interpreter
+from .interpreter import Interpreter
 from .lattice import Stencil
 from .polynomial import NotPolynomial, Polynomials, add_at, degree, multiply
 from .problem import Problem
 from .region import Region
+from .values import Dense
+
+_MISREAD = "operations that could not be read"
 
 
 class Terms(NamedTuple):
@@ -87,14 +93,46 @@ class Reading:
 
 def read(problem: Problem, origin: Any = None, t: Any = None) -> Reading:
     """Expand the generator at time `t`, and the observable, in powers of x − origin."""
-    dim, x = problem.dim, Polynomials.variables((problem.dim,))
-    if origin is not None:
-        x = x + Polynomials.constant(origin, not is_traced(origin))
+    dim, region, t = problem.dim, problem.region, problem.t0 if t is None else t
     model, observable = Interpreter(dim), Interpreter(dim)
-    inputs = [Dense(value, False) for value in (problem.t0 if t is None else t, *problem.params)]
-    generator = model.finish(functools.partial(_generator, model), *model.run(problem.model, inputs[0], x, *inputs[1:]))
-    initial = observable.finish(observable.reduced, *observable.run(problem.observable, x))
+    generator = _read_model(model, problem.model, t, origin, problem.params)
+    initial = _read_observable(observable, problem.observable, origin)
+    # About a traced origin equal radicands can't be recognised, so which they are is taken from a reading about 0.
+    if is_traced(origin) and (len(model.radicands) > 1 or len(observable.radicands) > 1):
+        model, observable = (
+            Interpreter(dim, root_numbers=each.root_numbers) for each in read(problem, None, t).interpreters
+        )
+        generator = _read_model(model, problem.model, t, origin, problem.params)
+        initial = _read_observable(observable, problem.observable, origin)
+    if isinstance(generator, Terms) and not is_read_rightly(problem.model, (t, None, *problem.params), 1, region):
+        generator = NotPolynomial(_MISREAD)
+    if isinstance(initial, Polynomials) and not is_read_rightly(problem.observable, (None,), 0, region):
+        initial = NotPolynomial(_MISREAD)
     return Reading(generator, initial, (model, observable), model.rooted or problem.bounded)
+
+
+def form_of(model: Program, dim: int, params: Sequence[Any]) -> Hashable:
+    """All that a plan takes from the reading of a model: its terms without their values, and what was met on the way."""
+    interpreter = Interpreter(dim)
+    generator = _read_model(interpreter, model, np.zeros((), real_dtype()), None, params)
+    stencil = generator.stencil if isinstance(generator, Terms) else None
+    return stencil, interpreter.branch, interpreter.rooted, interpreter.rough, len(interpreter.intervals)
+
+
+def _state(dim: int, origin: Any) -> Polynomials:
+    x = Polynomials.variables((dim,))
+    return x if origin is None else x + Polynomials.constant(origin, not is_traced(origin))
+
+
+def _read_model(
+    interpreter: Interpreter, model: Program, t: Any, origin: Any, params: Sequence[Any]
+) -> Terms | NotPolynomial:
+    inputs = Dense(t, False), _state(interpreter.dim, origin), *(Dense(value, False) for value in params)
+    return interpreter.finish(functools.partial(_generator, interpreter), *interpreter.run(model, *inputs))
+
+
+def _read_observable(interpreter: Interpreter, observable: Program, origin: Any) -> Polynomials | NotPolynomial:
+    return interpreter.finish(interpreter.reduced, *interpreter.run(observable, _state(interpreter.dim, origin)))
 
 
 def _generator(interpreter: Interpreter, drift: Polynomials, noise: Polynomials, rate: Polynomials) -> Terms:

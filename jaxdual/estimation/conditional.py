@@ -11,32 +11,11 @@ from jax import Array
 
 from ..dual import Moments, Plan, SteppedPlan, misread, moments
 from ..errors import is_traced
-from ..program import Program
 from ..sde import SDE
 from .gaps import Gaps
 from .laws import Innovation, Law
+from .pins import Pins, pinned
 from .transitions import Transitions
-
-Pins = tuple[tuple[Any, ...], ...]
-
-
-def pin(sde: SDE) -> Pins:
-    """The known constants of a staged model, in hashable form.
-
-    Whether a model is polynomial depends on their values, as in `x ** 0.5`, so they can't be traced with the rest.
-    """
-    frozen = lambda array: (array.tobytes(), array.dtype, array.shape)
-    return tuple(
-        tuple(None if is_traced(constant) else frozen(np.asarray(constant)) for constant in program.constants)  # type: ignore[attr-defined]
-        for program in (sde.drift, sde.diffusion)
-    )
-
-
-def _pinned(program: Any, pins: tuple[Any, ...]) -> Program:
-    thawed = lambda content, dtype, shape: np.frombuffer(content, dtype).reshape(shape)
-    pairs = zip(program.constants, pins, strict=True)
-    constants = tuple(constant if frozen is None else thawed(*frozen) for constant, frozen in pairs)
-    return Program(constants, program.code, program.traced)
 
 
 def closes(plan: Any) -> bool:
@@ -65,13 +44,12 @@ class Dual(Law):
 
     def moments(self, sde: SDE, t: Any, t0: Any = 0.0, rtol: float | None = None, **wishes: Any) -> Moments:
         """The moments on the data's region, by the plan if there is one and by a search if not."""
-        sde = sde._with(drift=_pinned(sde.drift, self.pins[0]), diffusion=_pinned(sde.diffusion, self.pins[1]))
         plan = self.plan and dataclasses.replace(self.plan, placement=self.placement)
         region = dict(center=self.center, radius=self.radius)
         if plan and plan.basis == "hermite" and self.placement is not None:
             # Errors are also sampled toward the region's rim, which one outlier would push beyond the expansion.
             region = dict(center=self.placement[0], radius=self.placement[1])
-        return moments(sde, t, t0=t0, rtol=rtol, plan=plan, local=True, **region, **wishes)
+        return moments(pinned(sde, self.pins), t, t0=t0, rtol=rtol, plan=plan, local=True, **region, **wishes)
 
     def times(self, data: Transitions) -> tuple[Any, Any]:
         """The end times and the starting time to plan for."""

@@ -11,10 +11,11 @@ from equinox.internal import unvmap_any
 
 from ..dual import Plan
 from ..errors import AccuracyError, float64_advice, is_traced
-from .conditional import Dual, closes, ellipsoid, pin
+from .conditional import Dual, closes, ellipsoid
 from .fitting import MOST_SHIFT, Outcome, Problem, approach, closer
 from .gaps import NODES, Gaps, choose_gaps, distinct_gaps
 from .patches import Patches, patchwork
+from .pins import pin
 from .reading import Rows
 from .search import Trial, enough, search
 from .status import Status

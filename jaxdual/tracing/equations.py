@@ -1,0 +1,100 @@
+"""Questions about one equation of a jaxpr, which is JAX's record of a traced function."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend.core as core
+import jax.numpy as jnp
+
+# The methods of these classes differ between releases of JAX, which has also merged its open and closed jaxprs.
+Jaxpr = Any
+Equation = Any
+Atom = Any  # a variable or a literal
+
+CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
+CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
+BODIES = {"cond", "scan", "while", *CUSTOM_RULES}  # operations that hold a function and, unlike calls, stay whole
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_JAXDUAL = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# The derivative rules in these places only pass on a user's: `defjvps`, `custom_root`, and our own `custom_vjp`.
+_RELAYS = ("custom_derivatives", "control_flow", os.path.dirname(__file__) + os.sep)
+
+
+def is_real(atom: Atom) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jnp.floating)
+
+
+def is_key(value: Any) -> bool:
+    """Whether an array, or the description of one, holds random keys. Those have no NumPy form."""
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """The equations and the constants of an open or a closed jaxpr."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def callee(eqn: Equation) -> Jaxpr:
+    """The function that one of `CALLS` or `CUSTOM_RULES` evaluates."""
+    return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+
+
+def nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
+    """`jaxpr`, and all the functions, branches and loop bodies within it."""
+    yield jaxpr
+    for inner in core.subjaxprs(jaxpr):
+        yield from nested(inner)
+
+
+def alone(jaxpr: Jaxpr, eqn: Equation) -> Jaxpr:
+    """One equation of `jaxpr` as a jaxpr of its own, with an input for each operand."""
+    inputs = [core.Var(atom.aval) for atom in eqn.invars]
+    outputs = [core.Var(variable.aval) for variable in eqn.outvars]
+    equations = [eqn.replace(invars=inputs, outvars=outputs)]
+    return jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=equations)
+
+
+def run(jaxpr: Jaxpr, *values: Any) -> list[Any]:
+    """The outputs of a jaxpr without constants."""
+    pairs = zip(values, jaxpr.invars, strict=True)
+    return jax.core.eval_jaxpr(jaxpr, [], *(a if is_key(a) else jnp.asarray(a, v.aval.dtype) for a, v in pairs))
+
+
+def differentiable_part(jaxpr: Jaxpr, values: list[Any]) -> tuple[list[int], Callable[..., list[Any]]]:
+    """For a lone equation with a custom rule: the operands that the rule covers, and its real outputs given those."""
+    (eqn,) = jaxpr.eqns
+    places = [i for i, atom in enumerate(eqn.invars) if i >= eqn.params["num_consts"] and is_real(atom)]
+
+    def real_outputs(*operands: Any) -> list[Any]:
+        outputs = run(jaxpr, *(dict(enumerate(values)) | dict(zip(places, operands, strict=True))).values())
+        return [output for output, variable in zip(outputs, eqn.outvars, strict=True) if is_real(variable)]
+
+    return places, real_outputs
+
+
+def source(item: Any) -> str:
+    """The name and the place in the source code of a jaxpr or a derivative rule, as far as JAX has kept them."""
+    return getattr(getattr(opened(item)[0], "debug_info", None), "func_src_info", None) or ""
+
+
+def is_library_code(place: str) -> bool:
+    """Whether a file's name, or a description that holds one, points into JAX or this library."""
+    return _JAX in place or _JAXDUAL in place
+
+
+def has_library_rule(eqn: Equation) -> bool:
+    """Whether a custom derivative rule is JAX's or ours, and so is the true derivative of the function."""
+    place = source(eqn.params.get("jvp_jaxpr_fun"))
+    return is_library_code(place) and not any(relay in place for relay in _RELAYS)
+
+
+def guarded_operands(eqn: Equation) -> int:
+    """For an `equinox.error_if`, how many of its first operands it hands on as its last outputs. Otherwise 0."""
+    if eqn.params.get("name") != "branched_error_if_impl":
+        return 0
+    count = sum(not isinstance(atom, core.Literal) for atom in opened(callee(eqn))[0].outvars)
+    forms = [[(a.aval.shape, a.aval.dtype) for a in atoms] for atoms in (eqn.invars[:count], eqn.outvars[-count:])]
+    return count if forms[0] == forms[1] else 0
