@@ -2,8 +2,10 @@
 
 import dataclasses
 import importlib
+import io
 import json
 import os
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -15,20 +17,32 @@ import jax
 import numpy as np
 
 from .errors import is_traced
+from .estimation import Estimate
 
 FORMAT = 1
 _HEADER = "jaxdual"
 # The results that can be stored, and the sub-package of each. A file can name only dataclasses and named tuples
 # that are defined there or in a shared module, and loading calls none of their code.
-_HOMES = {"Expectation": "dual", "Moments": "dual", "Network": "embedding", "Fit": "embedding", "Estimator": "neural"}
+_HOMES = {
+    "Expectation": "dual",
+    "Moments": "dual",
+    "Network": "embedding",
+    "Fit": "embedding",
+    "Estimate": "estimation",
+    "Estimator": "neural",
+}
 _PACKAGES = (*_HOMES.values(), "training")
+# Fields that a class has gained since it was first stored, with their values for a file that lacks them.
+_LATER_FIELDS: dict[str, dict[str, Any]] = {"Estimator": {"familiar": None}}
+_SUFFIX = ".npy"  # of each array's member in the archive
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, TypeError, OSError, RuntimeError)
 
 
 def save(path: str | os.PathLike[str], result: Any) -> None:
-    """Store expectations, moments, networks, fits or trained estimators, alone or in tuples, lists and dicts.
+    """Store expectations, moments, networks, fits, estimates or trained estimators, alone or in tuples, lists and dicts.
 
-    The file is written under exactly this name, and atomically: a failure leaves any older file as it was.
+    The file is written under exactly this name, and atomically: a failure leaves any older file as it was. It keeps
+    the older file's permissions. An `Estimate` is stored without its model's functions.
 
     Raises:
         TypeError: if `result` holds something else, such as a function, or is traced.
@@ -53,6 +67,8 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)  # before there is anything to read in it
             np.savez_compressed(file, allow_pickle=False, **arrays)
             file.flush()
             os.fsync(file.fileno())
@@ -64,15 +80,15 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
 def load(path: str | os.PathLike[str]) -> Any:
     """Read what `save` wrote. It needs no template, and runs no code from the file.
 
-    With float64 off in JAX, float64 arrays are rounded to float32.
+    No array is rounded: one that JAX can't hold, as float64 while that is off, comes back as a NumPy array.
 
     Raises:
         ValueError: if the file is damaged, is not a jaxdual file, or is in a newer format.
     """
     with open(path, "rb") as file:
         try:
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                header = json.loads(archive[_HEADER].tobytes())
+            with zipfile.ZipFile(file) as archive:
+                header = json.loads(_read(archive, _HEADER).tobytes())
                 if header["format"] <= FORMAT:
                     return _decode(header["result"], archive)
         except _DAMAGE as error:
@@ -88,7 +104,9 @@ def _encode(item: Any, where: str, arrays: dict[str, Any]) -> Any:
         is_key = isinstance(item, jax.Array) and jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key)
         if is_key or np.asarray(item).dtype.kind not in "biufcU":
             raise TypeError(f"Can't save {where}, an array of dtype {item.dtype}.")
-        name = where if where not in arrays and where.isprintable() else f"array{len(arrays)}"
+        if np.ma.isMaskedArray(item):
+            raise TypeError(f"Can't save {where}, a masked array. Save its `data` and its `mask`.")
+        name = where if where not in arrays and _is_plain_name(where) else f"array{len(arrays)}"
         arrays[name] = np.asarray(item)
         return {"jax" if isinstance(item, jax.Array) else "numpy" if isinstance(item, np.ndarray) else "scalar": name}
     if item is None or isinstance(item, bool | int | float | str):
@@ -98,6 +116,8 @@ def _encode(item: Any, where: str, arrays: dict[str, Any]) -> Any:
     if type(item) is dict:
         pairs = [[_encode(k, f"a key of {where}", arrays), _encode(v, f"{where}.{k}", arrays)] for k, v in item.items()]
         return {"dict": pairs}
+    if isinstance(item, Estimate):
+        item = item.without_functions()
     if (names := _field_names(type(item))) is not None:
         fields = {name: _encode(getattr(item, name), f"{where}.{name}", arrays) for name in names}
         return {"class": [type(item).__module__, type(item).__name__, fields]}
@@ -105,21 +125,31 @@ def _encode(item: Any, where: str, arrays: dict[str, Any]) -> Any:
     raise TypeError(f"Can't save {where}, a {type(item).__name__}. A file holds {', '.join(_HOMES)} or arrays.{advice}")
 
 
-def _decode(item: Any, archive: Any) -> Any:
+def _is_plain_name(name: str) -> bool:
+    """Whether `np.load` finds this array, and no other, under the name. It takes "a.npy" to mean "a"."""
+    return name.isprintable() and "\\" not in name and not name.endswith(_SUFFIX)
+
+
+def _read(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """An array, whose bytes pass their checksum before any of them, its header included, is interpreted."""
+    return np.lib.format.read_array(io.BytesIO(archive.read(name + _SUFFIX)), allow_pickle=False)
+
+
+def _decode(item: Any, archive: zipfile.ZipFile) -> Any:
     if not isinstance(item, dict):
         return item
     ((kind, content),) = item.items()
     if kind in ("jax", "numpy", "scalar"):
-        array = archive[content]
-        if array.dtype.kind == "f":
-            array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
-        return jax.device_put(array) if kind == "jax" else array if kind == "numpy" else array[()]
+        array = _read(archive, content)
+        if kind == "jax" and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+            return jax.device_put(array)
+        return array[()] if kind == "scalar" else array
     if kind in ("tuple", "list"):
         return {"tuple": tuple, "list": list}[kind](_decode(part, archive) for part in content)
     if kind == "dict":
         return {_decode(key, archive): _decode(value, archive) for key, value in content}
     module, name, fields = content
-    cls = _find_class(module, name)
+    cls, fields = _find_class(module, name), _LATER_FIELDS.get(name, {}) | fields
     if (names := _field_names(cls)) is None or set(names) != set(fields):
         raise ValueError(f"it holds a {module}.{name} that this version does not know")
     values = {field: _decode(fields[field], archive) for field in names}

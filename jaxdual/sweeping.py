@@ -13,12 +13,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm.auto import tqdm
 
 from .arguments import as_count
-from .errors import is_traced
+from .precision import is_eager
 from .program import Program, trace_as_written
 
 MAX_RESULT_BYTES = 2**34
 # A CPU is fastest on a chunk that stays in its cache, and an accelerator on the largest that it can hold.
-_CPU_BYTES = 2**24
+_CPU_BYTES = 2**24  # also for a device that doesn't report its memory
+_ARRAYS_HELD = 16  # room for so many arrays like a member's largest
 
 
 def sweep(fn: Callable[[Any], Any], values: Any, *, chunk: int | None = None, progress: bool | None = None) -> Any:
@@ -49,18 +50,30 @@ def sweep(fn: Callable[[Any], Any], values: Any, *, chunk: int | None = None, pr
     lengths = {leaf.shape[0] if leaf.ndim else 0 for leaf in jax.tree.leaves(values)}
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError(f"`values` needs arrays with one common, non-empty first axis; got lengths {sorted(lengths)}.")
-    (count,), devices = lengths, jax.devices()
-    member = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), values)
-    program = trace_as_written(fn, member)
+    (count,) = lengths
+    if not is_eager():
+        program, most = _staged(fn, values, count, chunk)
+        return jax.lax.map(program, values, batch_size=min(most, count))
+    with jax.set_mesh(None):  # The sweep has a mesh of its own, whatever the caller's.
+        values = jax.tree.map(_to_host, values)
+        results = _on_all_devices(*_staged(fn, values, count, chunk), values, count, progress)
+    return jax.tree.map(jax.device_put, results)
+
+
+def _staged(fn: Callable[[Any], Any], values: Any, count: int, chunk: int | None) -> tuple[Program, int]:
+    """`fn` traced for one member, and how many members a device takes at a time."""
+    program = trace_as_written(fn, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), values))
     if (size := count * sum(_bytes(atom) for atom in program.code.jaxpr.outvars)) > MAX_RESULT_BYTES:
         raise ValueError(f"The results would take {size / 2**30:.0f} GiB (limit 16). Return less from `fn`.")
-    most = _fitting(program) if chunk is None else as_count(chunk, "chunk")
-    if is_traced(program, values, jnp.add(False, False)):
-        return jax.lax.map(program, values, batch_size=min(most, count))
+    return program, _fitting(program) if chunk is None else as_count(chunk, "chunk")
 
+
+def _on_all_devices(program: Program, most: int, values: Any, count: int, progress: bool | None) -> Any:
+    """The results of all members, gathered on the host."""
+    devices = jax.devices()
     rounds = math.ceil(count / (most * len(devices)))
     stride = math.ceil(count / (rounds * len(devices))) * len(devices)
-    mesh, values = Mesh(np.array(devices), ("members",)), jax.tree.map(_to_host, values)
+    mesh = Mesh(np.array(devices), ("members",))
     program = _spread(jax.tree.map(_to_host, program), NamedSharding(mesh, PartitionSpec()))
     parts: list[Any] = []
     hidden = True if jax.process_index() else None if progress is None else not progress
@@ -74,9 +87,7 @@ def sweep(fn: Callable[[Any], Any], values: Any, *, chunk: int | None = None, pr
                 parts[-2] = jax.tree.map(_to_host, parts[-2])
                 bar.update(stride)
     parts[-1] = jax.tree.map(_to_host, parts[-1])
-    return jax.tree.map(
-        lambda *pieces: jax.device_put((jnp if _is_key(pieces[0]) else np).concatenate(pieces)[:count]), *parts
-    )
+    return jax.tree.map(lambda *pieces: (jnp if _is_key(pieces[0]) else np).concatenate(pieces)[:count], *parts)
 
 
 @functools.cache
@@ -100,8 +111,8 @@ def _fitting(program: Program) -> int:
         own = (_bytes(variable) for eqn in jaxpr.eqns for variable in eqn.outvars)
         return max([*own, *map(largest, core.subjaxprs(jaxpr)), 8])
 
-    memory = jax.local_devices()[0].memory_stats()
-    budget = memory["bytes_limit"] // 16 if memory else _CPU_BYTES
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    budget = limit // _ARRAYS_HELD if limit else _CPU_BYTES
     return 2 ** max(0, int(math.log2(budget / largest(program.code.jaxpr))))
 
 

@@ -1,9 +1,10 @@
-"""Run this file to write the format-1 fixture. A change that breaks the fixture needs a new format number."""
+"""The format-1 fixture is from version 0.1.0, which wrote it by running this file. It must always load."""
 
 import json
 import os
 import zipfile
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -91,6 +92,77 @@ def test_a_damaged_file_is_refused_or_loads_unchanged(tmp_path):
         else:  # dates and the like, which no checksum covers
             jax.tree.map(np.testing.assert_array_equal, loaded, network)
     assert refused > len(flipped) / 2
+
+
+def test_every_bit_of_a_large_array_s_header_is_checked(tmp_path):
+    path, array = tmp_path / "array.npz", np.random.default_rng(0).normal(size=(40, 50))
+    jd.save(path, array)
+    whole = path.read_bytes()
+    for bit in range(8 * 300):
+        path.write_bytes(whole[: bit // 8] + bytes([whole[bit // 8] ^ 1 << bit % 8]) + whole[bit // 8 + 1 :])
+        try:
+            np.testing.assert_array_equal(jd.load(path), array, strict=True)
+        except ValueError as error:
+            assert "is damaged" in str(error)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_over_a_file_keeps_its_permissions(tmp_path, mode):
+    path = tmp_path / "result.npz"
+    jd.save(path, "old")
+    path.chmod(mode)
+    jd.save(path, "new")
+    assert path.stat().st_mode & 0o777 == mode and jd.load(path) == "new"
+
+
+def test_keys_that_look_alike_are_kept_apart(tmp_path):
+    keys = ["a", "a.npy", "a.npy.npy", "A", "a/b", "a\\b", "a\0b", "", 1, "1", (1,), None]
+    jd.save(tmp_path / "keys.npz", {key: np.full(2, i) for i, key in enumerate(keys)})
+    assert {key: value[0] for key, value in jd.load(tmp_path / "keys.npz").items()} == {k: keys.index(k) for k in keys}
+    with np.load(tmp_path / "keys.npz") as archive:
+        assert sorted(archive[name][0] for name in archive if name != "jaxdual") == list(range(len(keys)))
+
+
+def test_nothing_is_rounded_with_float64_off(tmp_path):
+    exact = [np.array([0.1, 1e300]), np.float64(0.1), np.array([2**40]), np.array([0.1j])]
+    saved = [*exact, *map(jax.device_put, exact), jd.load(FIXTURE)]
+    jd.save(tmp_path / "exact.npz", saved)
+    with jax.enable_x64(False):
+        loaded = jd.load(tmp_path / "exact.npz")
+    for found, expected in zip(jax.tree.leaves(loaded), jax.tree.leaves(saved), strict=True):
+        np.testing.assert_array_equal(np.asarray(found), np.asarray(expected), strict=True)
+    with pytest.raises(TypeError, match="masked"):
+        jd.save(tmp_path / "exact.npz", np.ma.masked_less(XS, 0))
+
+
+def test_an_estimator_of_version_0_1_0_keeps_its_own_checks():
+    with np.load(FIXTURE) as archive:
+        assert b"familiar" not in archive["jaxdual"].tobytes()
+    with pytest.warns(RuntimeWarning, match="unlike"):
+        assert jd.load(FIXTURE)["estimator"]([SERIES, 100 * SERIES]).ok.tolist() == [True, False]
+
+
+class Rates(NamedTuple):
+    sigma: float
+    kappa: float
+
+
+@pytest.mark.parametrize("kind", [dict, Rates])
+def test_an_estimate_loads_without_its_model(tmp_path, kind):
+    get = lambda p, name: p[name] if kind is dict else getattr(p, name)
+    drift, noise = lambda t, x, p: -get(p, "kappa") * x, lambda t, x, p: get(p, "sigma")
+    sde, xs = jd.SDE(drift, noise, 1, kind(sigma=1.0, kappa=0.1)), np.random.default_rng(0).normal(size=300).cumsum()
+    est = jd.estimate(sde, 1.0, xs, fixed="kappa")
+    jd.save(tmp_path / "estimate.npz", est)
+    jd.save(tmp_path / "again.npz", jd.load(tmp_path / "estimate.npz"))
+    loaded = jd.load(tmp_path / "again.npz")
+    assert (loaded.summary(), loaded.plan, loaded.aic) == (est.summary(), est.plan, est.aic)
+    assert loaded.params == {"sigma": get(est.params, "sigma"), "kappa": 0.1}
+    assert loaded.confidence_interval()["sigma"] == get(est.confidence_interval(), "sigma")
+    np.testing.assert_array_equal(loaded.residuals, est.residuals)
+    assert sde.replace(**loaded.params).params == est.params
+    with pytest.raises(ValueError, match="loaded from a file.*sde.replace"):
+        _ = loaded.sde
 
 
 def test_other_files_are_refused(tmp_path):

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +72,19 @@ def test_a_changed_constant_is_seen_without_compiling(compilations):
     with compilations() as names:
         np.testing.assert_array_equal(scaled(3.0), [6, 9])
     assert not names
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_sweep_runs_inside_the_caller_s_mesh(kind):
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",), (kind,), devices=jax.devices()[:1])):
+        row = jax.device_put(np.arange(3.0), jax.sharding.PartitionSpec("rows"))
+        np.testing.assert_array_equal(jd.sweep(lambda a: (a * row).sum(), row) + row, [0, 4, 8])
+
+
+@pytest.mark.parametrize("statistics", [None, {"bytes_in_use": 0}, {"bytes_limit": 2**20}])
+def test_a_device_need_not_report_its_memory(statistics, monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(memory_stats=lambda: statistics)])
+    np.testing.assert_array_equal(jd.sweep(lambda a: 2 * a, [1.0, 2.0]), [2, 4])
 
 
 def test_a_sweep_can_be_differentiated():

@@ -4,6 +4,7 @@ Under the model the residuals z have conditional mean 0 and variance 1, whatever
 times anything known at the transition's start, are martingale differences g, and (Σg)ᵀ(Σggᵀ)⁻¹(Σg) tends to χ².
 """
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -29,6 +30,8 @@ def p_values(residuals: Any, starts: Any) -> dict[str, Any]:
     Each component is tested against its own past and its own state, with Bonferroni's correction over components.
     """
     xp, special = (jnp, jax.scipy.special) if is_traced(residuals) else (np, scipy.special)
+    # By default an NVIDIA card would round the factors of a float32 product to 10 bits.
+    product = functools.partial(jnp.matmul, precision="highest") if xp is jnp else np.matmul
     order = xp.argsort(xp.isnan(residuals), axis=-2, stable=True)  # closes the gaps
     z, x = (xp.swapaxes(xp.take_along_axis(xp.asarray(a), order, -2), -1, -2) for a in (residuals, starts))
     seen = ~xp.isnan(z)
@@ -42,12 +45,12 @@ def p_values(residuals: Any, starts: Any) -> dict[str, Any]:
 
     def test(error: Any, instruments: list[Any]) -> Any:
         error, h = masked(error)[..., None, :], xp.stack([masked(instrument) for instrument in instruments], -2)
-        outer = lambda a: a @ xp.swapaxes(a, -1, -2)
+        outer = lambda a: product(a, xp.swapaxes(a, -1, -2))
         total = (error * h).sum(-1, keepdims=True)
         variances = outer(error * h), outer(h) * outer(error) / xp.maximum(count[..., None], 1)
         # The first variance is right in the limit. The second guards against a short sample of a skewed error.
         statistic = xp.minimum(
-            *((total * (xp.linalg.pinv(v, hermitian=True) @ total)).sum((-1, -2)) for v in variances)
+            *((total * product(xp.linalg.pinv(v, hermitian=True), total)).sum((-1, -2)) for v in variances)
         )
         p = xp.minimum(1, z.shape[-2] * special.gammaincc(len(instruments) / 2, xp.abs(statistic) / 2).min(-1))
         return xp.where(count[..., 0, 0] > 0, p, np.nan)[()]

@@ -8,22 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..arguments import as_count
-from ..errors import float64_advice, is_traced
+from ..errors import AccuracyError, float64_advice, is_traced
+from ..precision import in_float64
 from ..sde import SDE
+from .dates import TimeUnit
 from .fitting import Outcome, Problem, approach, fit
 from .gmm import MOST_CONDITIONS, count_conditions
 from .laws import CIR, Euler, closed_form
+from .outliers import Outliers, find_outliers
 from .parameters import choose, is_real
 from .planning import fit_dual
-from .reading import read
+from .reading import Rows, list_rows, read
 from .result import Estimate
-from .status import Status
+from .rounding import states_are_coarse, times_are_coarse
+from .signs import with_signs_of
+from .status import CAUSES, Status
 from .transitions import transitions
 from .trimming import TOLERATED
 
 _METHODS = ("dual", "euler", "exact", "gmm")
+_CALLER = 4  # the stack level of the user's call, seen from `_report`
 
 
+@in_float64
 def estimate(
     sde: SDE,
     ts: Any,
@@ -32,7 +39,7 @@ def estimate(
     *,
     fixed: Any = None,
     bounds: Any = None,
-    time_unit: Any = None,
+    time_unit: TimeUnit | None = None,
     plan: Any = None,
     steps: int = 200,
     moments: str = "dual",
@@ -44,11 +51,13 @@ def estimate(
     and C its exact covariance. Both come from the dual process, whose solves the observations share, so the estimates
     are consistent at any sampling interval. Standard errors have the sandwich form. Transitions whose start or gap is
     such that their moments can't be vouched for are left out, which adds no bias, and counted in `est.omitted`.
+    An eager call computes in float64, even if JAX is left in float32.
 
     Args:
         ts: increasing times: `(n,)`, one row or list for each series, or a number for an even spacing.
         xs: `(n, dim)`, `(series, n, dim)` or a list of series, which are pooled. pandas objects serve too. A row that
-            holds a NaN is a gap, which the transition from the row before to the row after spans.
+            holds a NaN is a gap, which the transition from the row before to the row after spans. Frames' columns
+            are matched by name.
         method: `"dual"`; `"euler"`, the same with one Euler step for the moments; `"exact"`, maximum likelihood for
             the built-in Ornstein–Uhlenbeck, CIR and geometric Brownian motion; or `"gmm"`, the method of moments.
         fixed: names of parameters to hold, such as `["theta", "nu[0]"]`, or a dict of values to hold them at.
@@ -60,8 +69,9 @@ def estimate(
         instruments: for `"gmm"`, the highest power of the state that serves as an instrument.
 
     Returns:
-        An `Estimate`. If the optimiser fails or the parameters are not identifiable, `ok` is false, the numbers are
-        NaN, `message` gives the cause, and an eager call warns. Under `jit` and `vmap` every failure ends that way.
+        An `Estimate`. If the optimiser fails, the parameters are not identifiable or gross outliers would decide them,
+        `ok` is false, the numbers are NaN, `message` gives the cause, and an eager call warns. Under `jit` and `vmap`
+        every failure ends that way. Rows that the model can't explain are named in a warning and in the summary.
 
     Raises:
         ValueError, TypeError: for times out of order, data outside the domain, a constant series or too few points.
@@ -90,23 +100,65 @@ def estimate(
     criterion = "gmm" if method == "gmm" else "density" if isinstance(law, CIR) else "gaussian"
     problem = Problem(sde.staged(), data, box, np.int32(as_count(steps, "steps")), layout, criterion, degree)
 
+    status = _check_rounding(rows, problem, status)
+
     guess = layout.pack(sde.params)
     if law is None:
-        outcome, plan = fit_dual(problem, guess, rows, plan)
+        try:
+            outcome, plan = fit_dual(problem, guess, rows, plan)
+        except AccuracyError as error:
+            if not is_traced(data) and (cause := _rows_at_fault(rows, problem)):
+                raise AccuracyError(
+                    f"The conditional moments can't be vouched for at the data: {cause}. Correct those rows, mark "
+                    "them as missing with NaN, or choose another model."
+                ) from error
+            raise
     else:
         outcome, plan = fit(problem, law, guess if method == "euler" else approach(problem, guess)), None
     traced = is_traced(outcome)
-    arguments = problem, outcome if traced else jax.device_get(outcome), status
-    values = (_traced_values if traced else _values)(*arguments, len(rows.xs))
+    if traced or np.any(np.asarray(outcome.vector) * guess < 0):
+        outcome = with_signs_of(guess, problem, outcome)
+    outliers = find_outliers(data, rows.xs, outcome.residuals, outcome.used)
+    if not traced:
+        outcome, outliers = jax.device_get((outcome, outliers))
+    values = (_traced_values if traced else _values)(problem, outcome, outliers, status)
     vector, errors = values.pop("vector"), values.pop("errors")
     zeros = jax.tree.map(lambda p: np.zeros(np.shape(p), box.dtype) if is_real(p) else p, sde.params)
     stderr = jax.tree.map(lambda p: p if is_real(p) else None, layout.unpack(errors, zeros))
-    result = Estimate(layout.model(vector, sde), stderr, **values, method=method, plan=plan, layout=layout)
-    if not traced and not result.ok:
-        _explain(result, arguments[1], problem)
-    elif not traced and result.omitted > TOLERATED * data.count:
-        warnings.warn(result.omission, RuntimeWarning, stacklevel=2)
+    labels = dict(method=method, plan=plan, names=layout.names, lengths=rows.lengths)
+    result = Estimate(layout.model(vector, sde), stderr, **values, **labels)
+    if not traced:
+        _report(result, outcome, problem)
     return result
+
+
+def _check_rounding(rows: Rows, problem: Problem, status: Any) -> Any:
+    """The data's status, with their precision judged too. Known data raise where traced data set the status."""
+    checks = {Status.COARSE_TIMES: times_are_coarse, Status.COARSE_STATES: states_are_coarse}
+    for fault, check in checks.items():
+        is_coarse = check(rows, problem)
+        if is_traced(is_coarse):
+            status = jnp.where((status == 0) & is_coarse, np.int32(fault), status)
+        elif is_coarse:
+            raise ValueError(CAUSES[fault])
+    return status
+
+
+def _rows_at_fault(rows: Rows, problem: Problem) -> str | None:
+    """The rows that may have kept a fit from being found, and why."""
+    data = problem.data
+    # There is no fit, so the residuals are those of a random walk.
+    steps = (data.end - data.start) / np.sqrt(data.squared_move[:, None] * data.gap[None] / data.mean(data.gap))
+    outliers = jax.device_get(find_outliers(data, rows.xs, steps, data.valid))
+    if outliers.gross:
+        return f"`xs` lies far from its other values at {list_rows(outliers.rows, rows.lengths)}"
+    on_face = (rows.xs[None] == np.array(problem.sde.domain)[:, None]).any((0, 2))
+    if on_face.any():
+        return (
+            f"`xs` lies on the edge of the model's domain at {list_rows(on_face, rows.lengths)}. If the noise "
+            "vanishes there, a stay on the edge has no variance, and the likelihood has no maximum"
+        )
+    return None
 
 
 def _conditions(dim: int, degree: int, free: int) -> int:
@@ -119,10 +171,12 @@ def _conditions(dim: int, degree: int, free: int) -> int:
     return count
 
 
-def _values(problem: Problem, outcome: Outcome, data_status: Any, rows: int) -> dict[str, Any]:
+def _values(problem: Problem, outcome: Outcome, outliers: Outliers, data_status: Any) -> dict[str, Any]:
     """The arrays of an `Estimate`, with NaN for whatever a failed fit must not report."""
     xp, data = jnp if is_traced(outcome) else np, problem.data
-    status = xp.where(problem.sde.valid(), outcome.status, np.int32(Status.GUESS))
+    rows = len(outliers.rows)
+    status = xp.where(outliers.gross, np.int32(Status.OUTLIERS), outcome.status)
+    status = xp.where(problem.sde.valid(), status, np.int32(Status.GUESS))
     status = xp.where(data_status > 0, data_status, status)[()]
     blank = xp.where(status == 0, 1, np.nan).astype(outcome.vector.dtype)
     covariance = blank * xp.where(outcome.at_bound[:, None] | outcome.at_bound[None], np.nan, outcome.covariance)
@@ -138,6 +192,7 @@ def _values(problem: Problem, outcome: Outcome, data_status: Any, rows: int) -> 
         residuals=blank * by_row(outcome.residuals),
         times=by_row(data.time[None])[:, 0],
         starts=by_row(data.start),
+        unexplained=outliers.rows,
         j_statistic=blank * 2 * outcome.cost if gmm else None,
         j_dof=outcome.conditions - xp.sum(~outcome.at_bound) if gmm else None,
         moment_error=outcome.shift,
@@ -148,17 +203,26 @@ def _values(problem: Problem, outcome: Outcome, data_status: Any, rows: int) -> 
     )
 
 
-_traced_values = jax.jit(_values, static_argnums=3)
+_traced_values = jax.jit(_values)
 
 
-def _explain(result: Estimate, outcome: Outcome, problem: Problem) -> None:
-    """Raise if the model can't describe the data at all. Warn of any other failure."""
+def _report(result: Estimate, outcome: Outcome, problem: Problem) -> None:
+    """Raise if the model can't describe the data at all. Warn of any other failure, and of rows that need a look."""
     if result.status == Status.DEGENERATE:
         wrong = problem.data.valid & ~np.isfinite(outcome.residuals).all(0)
-        where = f" after the observation {problem.data.start[:, np.argmax(wrong)]}" if wrong.any() else ""
+        where = ""
+        if wrong.any():
+            first = problem.data.start[:, np.argmax(wrong)]
+            where = f" at {list_rows(wrong, result.lengths)}, first after the observation {first}"
         raise ValueError(
             f"The likelihood is not finite{where}: the conditional covariance is singular, or the model gives NaN. "
             "Check that the guess has noise and that the data avoid states without any. If noise reaches a component "
             'only through another, Euler\'s moments are singular: use method="dual".' + float64_advice()
         )
-    warnings.warn(f"The fit failed. {result.message}{float64_advice()}", RuntimeWarning, stacklevel=3)
+    if not result.ok:
+        warnings.warn(f"The fit failed. {result.message}{float64_advice()}", RuntimeWarning, stacklevel=_CALLER)
+        return
+    if result.objection:
+        warnings.warn(result.objection, RuntimeWarning, stacklevel=_CALLER)
+    if result.omitted > TOLERATED * problem.data.count:
+        warnings.warn(result.omission, RuntimeWarning, stacklevel=_CALLER)

@@ -50,6 +50,12 @@ def is_real(leaf: Any) -> bool:
     return isinstance(leaf, float) or eqx.is_inexact_array(leaf)
 
 
+def name_of(path: jax.tree_util.KeyPath) -> str:
+    """What messages and `fixed` call the leaf of `params` at this path."""
+    name = jax.tree_util.keystr(path, simple=True, separator=".")
+    return name if name and not name[0].isdigit() else "params" + jax.tree_util.keystr(path)
+
+
 def choose(sde: SDE, fixed: Any, bounds: Any) -> tuple[SDE, Layout, np.ndarray]:
     """The model with the fixed values in place, the layout of the rest, and their bounds of shape `(2, free)`."""
     if isinstance(fixed, Mapping):
@@ -59,10 +65,9 @@ def choose(sde: SDE, fixed: Any, bounds: Any) -> tuple[SDE, Layout, np.ndarray]:
     names, entries, box, known = [], [], [], []
     limits = zip(sde.limits, _as_limits(bounds, sde.params), strict=True)
     for (path, leaf), (own, given) in zip(jax.tree.leaves_with_path(sde.params), limits, strict=True):
-        stem = jax.tree_util.keystr(path, simple=True, separator=".")
-        stem = stem if stem and not stem[0].isdigit() else "params" + jax.tree_util.keystr(path)
+        stem = name_of(path)
         labels = [stem + (str(list(index)) if index else "") for index in np.ndindex(np.shape(leaf)) if is_real(leaf)]
-        free = [i for i, label in enumerate(labels) if not any(_covers(name, label) for name in held)]
+        free = [i for i, label in enumerate(labels) if not any(covers(name, label) for name in held)]
         low, high = max(own[0], given[0]), min(own[1], given[1])
         if free and not low < high:
             raise ValueError(f"`bounds` for {stem} is {given}, which leaves no room within the model's own {own}.")
@@ -71,12 +76,13 @@ def choose(sde: SDE, fixed: Any, bounds: Any) -> tuple[SDE, Layout, np.ndarray]:
         box += [(low, high)] * len(free)
         entries.append(tuple(free))
     for name in held:
-        if not any(_covers(name, label) for label in known):
+        if not any(covers(name, label) for label in known):
             raise ValueError(f"`fixed` names {name!r}, but the parameters are {known!r:.200}.")
     if not names:
         raise ValueError("There is nothing to estimate: the model has no real parameters, or all are `fixed`.")
     return sde, Layout(tuple(names), tuple(entries)), as_real(box, "bounds", finite=False).T
 
 
-def _covers(name: str, label: str) -> bool:
+def covers(name: str, label: str) -> bool:
+    """Whether `label` is the parameter `name` or a part of it."""
     return label == name or label.startswith((f"{name}.", f"{name}["))

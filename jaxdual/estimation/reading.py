@@ -1,39 +1,40 @@
 """Times and observations as people have them, read into one flat list of rows."""
 
-import datetime
-import warnings
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Real
 
 from ..arguments import as_real, real_dtype
 from ..errors import is_traced
+from .dates import TimeUnit, as_numbers, as_times
 
-_DAY = 86400.0
-_SECONDS = {"millisecond": 1e-3, "second": 1.0, "minute": 60.0, "hour": 3600.0, "day": _DAY, "week": 7 * _DAY}
-_SECONDS |= {"month": 365.25 / 12 * _DAY, "year": 365.25 * _DAY}
+_MOST_LISTED = 8  # rows in a message
 
 
 class Rows(NamedTuple):
-    """All series end to end. Known times stay in float64, whatever the working precision."""
+    """All series end to end. Times are not rounded to the working precision: their differences are taken first."""
 
-    ts: Any  # (rows,)
-    xs: Any  # (rows, dim)
+    ts: Real[Any, " rows"]
+    xs: Float[Any, "rows dim"]
     lengths: tuple[int, ...]
-    resolution: Any  # how far rounding of the times can move a gap
+    resolution: Float[Any, ""]  # how far rounding of the times can move a gap
+    time_eps: float  # the relative spacing of the floats in which the times were given
+    state_eps: float  # that of the observations
 
 
-def read(ts: Any, xs: Any, dim: int, time_unit: Any) -> Rows:
+def read(ts: Any, xs: Any, dim: int, time_unit: TimeUnit | None) -> Rows:
     """Check the shapes of `ts` and `xs` against each other and flatten them."""
     groups = _series(xs, dim)
     lengths = tuple(n for group in groups for n in [group.shape[1]] * group.shape[0])
-    times = _as_numbers([_as_times(part) for part in (ts if _is_nested(ts) else [ts])], time_unit)
+    times = as_numbers([as_times(part) for part in (ts if _is_nested(ts) else [ts])], time_unit)
     xp = jnp if is_traced(times) else np
-    eps = max(float(jnp.finfo(part.dtype).eps) for part in times)
+    time_eps = _eps(times)
     if len(times) == 1 and times[0].ndim == 0:
         flat = times[0] * np.concatenate([np.arange(n, dtype=float) for n in lengths])
-        eps = eps if xp is jnp else float(np.finfo(float).eps)
+        time_eps = _eps([flat])
     else:
         shared = len(times) == 1 and times[0].ndim == 1
         found = [n for part in times for n in [part.shape[-1]] * int(np.prod(part.shape[:-1]))]
@@ -43,10 +44,34 @@ def read(ts: Any, xs: Any, dim: int, time_unit: Any) -> Rows:
                 f"{_describe(lengths)}. Observations are (n, {dim}), (series, n, {dim}) or a list of series."
             )
         flat = xp.tile(times[0], len(lengths)) if shared else xp.concatenate([part.ravel() for part in times])
-    flat = flat.astype(float)
+    if xp is np or jnp.issubdtype(flat.dtype, jnp.floating):  # Traced whole numbers may not fit in a float32.
+        flat = flat.astype(float)
     rows = (jnp if is_traced(groups) else np).concatenate([group.reshape(-1, dim) for group in groups])
+    rows = as_real(rows, "xs", finite=False)
     latest = xp.max(xp.where(xp.isfinite(flat), xp.abs(flat), 0), initial=0)
-    return Rows(flat, rows, lengths, xp.asarray(2 * eps * latest, real_dtype()))
+    resolution = xp.asarray(2 * time_eps * latest, real_dtype())
+    return Rows(flat, rows, lengths, resolution, time_eps, _eps([*groups, rows]))
+
+
+def place(row: int, lengths: tuple[int, ...]) -> str:
+    """Where the user finds a row of the flat list."""
+    edges = np.cumsum([0, *lengths])
+    series = int(np.searchsorted(edges, row, "right")) - 1
+    return f"row {row - edges[series]}" + (f" of series {series}" if len(lengths) > 1 else "")
+
+
+def list_rows(marks: Bool[np.ndarray, " rows"], lengths: tuple[int, ...]) -> str:
+    """The places of the first few marked rows, and how many more there are."""
+    (rows,) = np.nonzero(marks)
+    places = [place(row, lengths) for row in rows[:_MOST_LISTED]]
+    places += [f"{len(rows) - _MOST_LISTED} more"] * (len(rows) > _MOST_LISTED)
+    return " and ".join(filter(None, [", ".join(places[:-1]), places[-1]]))
+
+
+def _eps(arrays: list[Any]) -> float:
+    """The relative spacing of the coarsest floats among these arrays, and at least that of float64."""
+    dtypes = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+    return max(float(jnp.finfo(dtype).eps) for dtype in [np.float64, *dtypes])
 
 
 def _describe(lengths: Any) -> str:
@@ -58,21 +83,12 @@ def _is_nested(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and np.ndim(value[0]) > 0
 
 
-def _series(xs: Any, dim: int) -> list[Any]:
-    """Arrays of shape `(series, n, dim)`."""
-    if hasattr(xs, "columns") and xs.shape[1] != dim:
-        raise ValueError(
-            f"`xs` has the columns {list(xs.columns)!r:.80}, but the model has dim={dim}. Select the state's columns, "
-            "or pass several series as a list."
-        )
-    apart = _is_nested(xs) and (hasattr(xs[0], "to_numpy") or np.ma.isMaskedArray(xs[0]) or _is_ragged(xs))
+def _series(xs: Any, dim: int) -> list[Float[np.ndarray | Array, "series n dim"]]:
+    """The observations in groups of series of one length, each in the precision in which it was given."""
+    apart = _is_nested(xs) and (_is_ragged(xs) or any(map(_is_labelled, _one_of_each_type(xs))))
     groups = []
-    for part in xs if apart else [xs]:
-        if hasattr(part, "to_numpy") and hasattr(part, "isna"):
-            part = np.where(part.isna(), np.nan, part)
-        if np.ma.isMaskedArray(part):
-            part = np.ma.filled(part.astype(float), np.nan)
-        array = as_real(part, "xs", finite=False)
+    for part in _matched_by_name(xs if apart else [xs], dim):
+        array = _with_nan_for_missing(part)
         shape = array.shape
         if dim == 1 and (array.ndim == 1 or shape[-1:] != (1,)):
             array = array[..., None]
@@ -91,49 +107,56 @@ def _is_ragged(parts: Any) -> bool:
     return all(hasattr(part, "__len__") for part in parts) and len(set(map(len, parts))) > 1
 
 
-def _as_times(ts: Any) -> Any:
-    """An array of floats, datetime64 or timedelta64."""
-    if is_traced(ts):
-        traced = jnp.asarray(ts)
-        return traced if jnp.issubdtype(traced.dtype, jnp.floating) else traced.astype(float)
+def _one_of_each_type(parts: Any) -> Any:
+    return {type(part): part for part in parts}.values()
+
+
+def _is_labelled(part: Any) -> bool:
+    """Whether stacking this series with others would lose its names or its mask."""
+    return hasattr(part, "to_numpy") or np.ma.isMaskedArray(part)
+
+
+def _matched_by_name(parts: Any, dim: int) -> list[Any]:
+    """The series, with each frame's columns in the order of the first frame that has the same names."""
+    orders: list[list[Any]] = []
+    matched = []
+    for part in parts:
+        if not hasattr(part, "columns"):
+            matched.append(part)
+            continue
+        names = list(part.columns)
+        if len(names) != dim:
+            raise ValueError(
+                f"`xs` has the columns {names!r:.80}, but the model has dim={dim}. Select the state's columns, "
+                "or pass several series as a list."
+            )
+        order = next((order for order in orders if set(order) == set(names)), names)
+        for other in orders:
+            if any(name in other and other[i] != name for i, name in enumerate(order)):
+                raise ValueError(
+                    f"`xs` has a series with the columns {other!r:.80} and one with {names!r:.80}, which can't be "
+                    "matched by name or by position. Give all the same columns."
+                )
+        orders += [order] * (order not in orders)
+        matched.append(part if order == names else part[order])
+    return matched
+
+
+def _with_nan_for_missing(part: Any) -> Float[np.ndarray | Array, "..."]:
+    """An array of floats, with NaN for `None`, `pd.NA` and masked entries."""
+    if is_traced(part):
+        array = jnp.asarray(part)
+        return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
     try:
-        zoned = getattr(getattr(ts, "dtype", None), "tz", None) is not None
-        array = np.asarray(ts, "datetime64[ns]" if zoned else None)
-        first = array.flat[0] if array.size else 0.0
-        if hasattr(first, "to_timestamp"):  # pandas periods
-            return np.array([period.to_timestamp() for period in array], "datetime64[us]")
-        if isinstance(first, datetime.timedelta):
-            return array.astype("timedelta64[us]")
-        if isinstance(first, datetime.date | str) or array.dtype in ("datetime64[Y]", "datetime64[M]"):
-            with warnings.catch_warnings(action="ignore"):  # NumPy says that it converts time zones to UTC
-                return array.astype("datetime64[us]")
-        if ts is None or array.dtype.kind == "c":
+        values = np.asarray(part)
+        if part is None or values.dtype.kind in "cmM":
             raise TypeError
-        return array if array.dtype.kind in "fmM" else array.astype(float)
+        if values.dtype == object:
+            import pandas as pd  # Only here, as it is slow to import.
+
+            values = np.where(pd.isna(values), np.nan, values)
+        if not jnp.issubdtype(values.dtype, jnp.floating):
+            values = values.astype(float)
     except (TypeError, ValueError):
-        raise TypeError(f"`ts` must hold numbers, dates or ISO 8601 strings, got {ts!r:.80}.") from None
-
-
-def _as_numbers(times: list[Any], unit: Any) -> list[Any]:
-    """Dates as multiples of `unit` since the earliest."""
-    kinds = {part.dtype.kind for part in times}
-    if not kinds & {"m", "M"}:
-        if unit is not None:
-            raise ValueError("`time_unit` applies to dates, but `ts` holds numbers, which are used as they are.")
-        return times
-    if len(kinds) > 1:
-        raise TypeError("`ts` mixes dates with numbers or durations.")
-    if unit is None:
-        raise ValueError(
-            '`ts` holds dates or durations, and rates depend on the unit of time. State it: time_unit="year", say.'
-        )
-    if isinstance(unit, datetime.timedelta | np.timedelta64):
-        seconds = unit.total_seconds() if isinstance(unit, datetime.timedelta) else unit / np.timedelta64(1, "s")
-    else:
-        seconds = _SECONDS.get(str(unit).lower().removesuffix("s"), 0.0)
-    if not seconds > 0:
-        raise ValueError(f"`time_unit` must be a positive timedelta or one of {list(_SECONDS)}, got {unit!r:.80}.")
-    if kinds == {"M"}:
-        origin = np.sort(np.concatenate([part.ravel() for part in times]))[:1]  # NaT sorts last
-        times = [part - origin for part in times]
-    return [np.asarray(part / np.timedelta64(1, "s") / seconds) for part in times]
+        raise TypeError(f"`xs` must hold real numbers, in series that are rectangular, got {part!r:.80}.") from None
+    return np.where(np.ma.getmaskarray(part), np.nan, values) if np.ma.isMaskedArray(part) else values

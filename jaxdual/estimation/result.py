@@ -1,5 +1,6 @@
 """The result of a fit, and its printed summary."""
 
+import dataclasses
 import textwrap
 from typing import Any
 
@@ -9,11 +10,13 @@ import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
 import scipy.special
+from jaxtyping import Bool, PyTree
 
 from ..errors import is_traced
 from ..sde import SDE
 from . import diagnostics
-from .parameters import Layout, is_real
+from .parameters import covers, is_real, name_of
+from .reading import list_rows
 from .status import CAUSES, Status
 
 _TITLES = {
@@ -25,13 +28,19 @@ _TITLES = {
 _WIDTH = 78
 
 
+class StoredModel(eqx.Module):
+    """What a file keeps of a fitted model."""
+
+    params: PyTree
+    name: str | None = eqx.field(static=True)
+
+
 class Estimate(eqx.Module):
     """What `jd.estimate` found. It prints as a table. Under `vmap` every array gains the batch axis.
 
     Where `ok` is false, the estimates, their errors, the likelihood and the residuals are NaN.
 
     Attributes:
-        sde: the fitted model, for `jd.simulate`, `jd.moments` and the rest.
         stderr: sandwich standard errors, a pytree like `params`: 0 if fixed, and NaN at a bound.
         covariance: of the free parameters, in the order of `names`.
         log_likelihood: conditional on each series' first observation. It is Gaussian unless the method is "exact".
@@ -40,14 +49,17 @@ class Estimate(eqx.Module):
         residuals: shape `(rows, dim)`, series end to end: each observation less its conditional mean, whitened by
             its conditional covariance. NaN in first rows and gaps.
         times, starts: the time and state from which each residual's transition began.
+        unexplained: shape `(rows,)`, true at each observation that the model can't explain, even if the fit failed.
         j_statistic, j_dof: Hansen's J and its degrees of freedom for "gmm", else `None`.
         moment_error: a bound, in standard errors, on how far the error of the conditional moments moves the estimates.
         plan: the plan of those moments, to pass to fits under `jit` or `vmap`.
         steps: evaluations of the criterion, after the start.
         last: the free parameters where the optimiser stopped, even if the fit failed.
+        names: the names of the free parameters.
+        lengths: the number of rows in each series.
     """
 
-    sde: SDE
+    model: SDE | StoredModel
     stderr: Any
     covariance: Any
     log_likelihood: Any
@@ -56,6 +68,7 @@ class Estimate(eqx.Module):
     residuals: Any
     times: Any
     starts: Any
+    unexplained: Bool[Any, "*batch rows"]
     j_statistic: Any
     j_dof: Any
     moment_error: Any
@@ -65,17 +78,23 @@ class Estimate(eqx.Module):
     entangled: Any
     method: str = eqx.field(static=True)
     plan: Any = eqx.field(static=True)
-    layout: Layout = eqx.field(static=True)
+    names: tuple[str, ...] = eqx.field(static=True)
+    lengths: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def sde(self) -> SDE:
+        """The fitted model, for `jd.simulate`, `jd.moments` and the rest."""
+        if isinstance(self.model, StoredModel):
+            raise ValueError(
+                "This estimate was loaded from a file, which holds no functions, so it has no `sde`. Build the model "
+                "again and put the estimates in it: sde.replace(**est.params)."
+            )
+        return self.model
 
     @property
     def params(self) -> Any:
         """The estimates, with the fixed parameters, as a pytree like the model's `params`."""
-        return self.sde.params
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The names of the free parameters."""
-        return self.layout.names
+        return self.model.params
 
     @property
     def ok(self) -> Any:
@@ -108,6 +127,10 @@ class Estimate(eqx.Module):
         if status.ndim:
             counts = zip(*np.unique(status, return_counts=True), strict=True)
             return "\n".join(f"{count} of {status.size}: {CAUSES[Status(code)]}" for code, count in counts)
+        if status == Status.OUTLIERS:
+            return f"{CAUSES[Status.OUTLIERS]} {self.objection}"
+        if status == Status.INACCURATE and self.last.dtype == np.float32:
+            return f"{CAUSES[Status.INACCURATE]} If you did, float32 may be too coarse: fit eagerly, or in float64."
         if status != Status.UNIDENTIFIED:
             return CAUSES[Status(int(status))]
         names = [name for name, flag in zip(self.names, np.asarray(self.entangled), strict=True) if flag]
@@ -127,6 +150,24 @@ class Estimate(eqx.Module):
             "the rest."
         )
 
+    @property
+    def objection(self) -> str:
+        """Names the `unexplained` rows, or is empty if there are none."""
+        if not np.any(self.unexplained):
+            return ""
+        return (
+            f"The model can't explain {list_rows(np.asarray(self.unexplained), self.lengths)} of `xs`. "
+            "Correct any wrong record, or mark it as missing with NaN."
+        )
+
+    def without_functions(self) -> "Estimate":
+        """The estimate as a file holds it. Parameters in a class of the user's own become a dict by name."""
+        params, stderr = self.params, self.stderr
+        if not _is_plain(params):
+            by_name = lambda tree: {name_of(path): p for path, p in jax.tree.leaves_with_path(tree) if is_real(p)}
+            params, stderr = by_name(params), by_name(stderr)
+        return dataclasses.replace(self, model=StoredModel(params, self.model.name), stderr=stderr)
+
     def confidence_interval(self, level: float = 0.95) -> Any:
         """A pytree like `params` whose leaves are `(lower, upper)`, from the normal approximation."""
         z = _quantile(level)
@@ -138,7 +179,7 @@ class Estimate(eqx.Module):
 
     def summary(self, level: float = 0.95) -> str:
         """A table of the estimates with their errors and intervals, and the tests of fit with their verdict."""
-        title = f"{self.sde.name or 'SDE'} by {_TITLES[self.method]}"
+        title = f"{self.model.name or 'SDE'} by {_TITLES[self.method]}"
         if is_traced(self):
             return f"Estimate({title}, traced)"
         if np.ndim(self.status):
@@ -161,10 +202,9 @@ class Estimate(eqx.Module):
         for name, value, error in zip(self.names, np.asarray(self.last), np.diag(self.covariance) ** 0.5, strict=True):
             cells = [f"{number:.4g}" for number in (error, value - z * error, value + z * error)]
             lines.append(line(name, [f"{value:.6g}", *(["at its bound"] if np.isnan(error) else cells)]))
-        leaves = zip(jax.tree.leaves_with_path(self.params), self.layout.entries, strict=True)
-        for (path, leaf), free in leaves:
-            if is_real(leaf) and not free and np.size(leaf) == 1:
-                name = jax.tree_util.keystr(path, simple=True, separator=".")
+        for path, leaf in jax.tree.leaves_with_path(self.params):
+            name = name_of(path)
+            if is_real(leaf) and np.size(leaf) == 1 and not any(covers(name, free) for free in self.names):
                 lines.append(line(name, [f"{np.ravel(leaf)[0]:.6g}", "fixed"]))
         return lines
 
@@ -179,13 +219,22 @@ class Estimate(eqx.Module):
             found += ["Hansen's test rejects the moment conditions"] * bool(self.j_p_value < diagnostics.LEVEL)
         if found:
             lines.append(f"The model does not fit the data: {'; '.join(found)}. The estimates may be biased.")
-        else:
+        if self.objection:
+            lines.append(self.objection)
+        elif not found:
             lines.append(f"No test rejects the model, at a level of {diagnostics.LEVEL:.0%} for all together.")
         if self.omitted:
             lines.append(self.omission)
         if self.transitions < 20 * len(self.names):
             lines.append("With so few transitions, the intervals and tests are only rough.")
         return lines
+
+
+def _is_plain(tree: PyTree) -> bool:
+    """Whether the tree is made of dicts, lists and tuples of numbers and strings."""
+    if type(tree) in (dict, list, tuple):
+        return all(map(_is_plain, tree.values() if isinstance(tree, dict) else tree))
+    return tree is None or eqx.is_array_like(tree) or isinstance(tree, str)
 
 
 def _fill(text: str) -> str:

@@ -4,7 +4,7 @@ import enum
 
 
 class Status(enum.IntEnum):
-    """The values of `Estimate.status`. Where several apply, the lowest is reported."""
+    """The values of `Estimate.status`. A fault of the data is reported before any that it may have caused."""
 
     CONVERGED = 0
     TIMES = 1
@@ -16,6 +16,9 @@ class Status(enum.IntEnum):
     INACCURATE = 7
     UNIDENTIFIED = 8
     UNFINISHED = 9
+    COARSE_TIMES = 10
+    COARSE_STATES = 11
+    OUTLIERS = 12
 
 
 CAUSES = {
@@ -29,4 +32,11 @@ CAUSES = {
     Status.INACCURATE: "The conditional moments are not accurate enough. Pass the `plan` of an eager fit.",
     Status.UNIDENTIFIED: "Some parameters are not identifiable: the data can't tell them apart.",
     Status.UNFINISHED: "The optimiser did not converge. Try another starting guess, tighter `bounds` or more `steps`.",
+    Status.COARSE_TIMES: (
+        "The times are too large for float32 to hold their gaps. Count them from the first, or keep them in float64."
+    ),
+    Status.COARSE_STATES: (
+        "The observations are too large for float32 to hold their moves. Subtract their level, or keep them in float64."
+    ),
+    Status.OUTLIERS: "A few observations lie so far from the rest that they would decide the estimates.",
 }

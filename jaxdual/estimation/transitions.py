@@ -13,7 +13,7 @@ import numpy as np
 from ..arguments import real_dtype
 from ..errors import is_traced
 from ..sde import SDE
-from .reading import Rows
+from .reading import Rows, place
 from .status import Status
 
 BLOCK = 1024  # transitions in one step of a pass: its intermediates stay in cache
@@ -85,9 +85,10 @@ def transitions(rows: Rows, sde: SDE, least: int, interior: bool) -> tuple[Trans
     if not is_traced(rows.ts):
         _check_order(rows)
     coarse = rows.ts.astype(real_dtype())
-    times = coarse, (rows.ts - coarse).astype(real_dtype())  # the remainder keeps gaps exact in float32
+    remainder = rows.ts - coarse.astype(rows.ts.dtype)  # It keeps the gaps exact in float32.
+    times = coarse, remainder.astype(real_dtype())
     settings = rows.lengths, sde.domain, least, interior
-    if is_traced(rows):
+    if is_traced(rows.ts, rows.xs):
         return _traced(times, rows.xs, *settings)
     with np.errstate(invalid="ignore"):
         data, faults = _pair(np, times, rows.xs, *settings)
@@ -130,12 +131,6 @@ def _pair(
     return Transitions(times[0][previous[row]], gap[row], xs[previous[row]].T, xs[row].T, valid), faults
 
 
-def _place(row: Any, lengths: tuple[int, ...]) -> str:
-    edges = np.cumsum([0, *lengths])
-    series = int(np.searchsorted(edges, row, "right")) - 1
-    return f"row {row - edges[series]}" + (f" of series {series}" if len(lengths) > 1 else "")
-
-
 def _check_order(rows: Rows) -> None:
     series = np.repeat(np.arange(len(rows.lengths)), rows.lengths)
     (known,) = np.nonzero(np.isfinite(rows.ts))
@@ -145,8 +140,8 @@ def _check_order(rows: Rows) -> None:
         (steps == 0, "has a repeated time at {}. Drop or average the duplicates." + _coarse_hint(rows)),
     ):
         if wrong.any():
-            place = _place(known[np.argmax(wrong) + 1], rows.lengths)
-            raise ValueError("`ts` must be strictly increasing, but " + cause.format(place))
+            where = place(known[np.argmax(wrong) + 1], rows.lengths)
+            raise ValueError("`ts` must be strictly increasing, but " + cause.format(where))
 
 
 def _coarse_hint(rows: Rows) -> str:
@@ -158,8 +153,8 @@ def _coarse_hint(rows: Rows) -> str:
 
 def _refuse(rows: Rows, sde: SDE, data: Transitions, faults: dict[Status, Any], least: int) -> None:
     if faults[Status.TIMES].any():
-        place = _place(np.argmax(faults[Status.TIMES]), rows.lengths)
-        raise ValueError(f"`ts` is missing or not finite at {place}, which has an observation.")
+        where = place(int(np.argmax(faults[Status.TIMES])), rows.lengths)
+        raise ValueError(f"`ts` is missing or not finite at {where}, which has an observation.")
     if faults[Status.OUTSIDE].any():
         row, axis = np.argwhere(faults[Status.OUTSIDE])[0]
         value, box = rows.xs[row, axis], [side[axis] for side in sde.domain]
@@ -167,7 +162,7 @@ def _refuse(rows: Rows, sde: SDE, data: Transitions, faults: dict[Status, Any], 
         if value in box:
             cause = f"on the edge of the model's domain {box}, where the exact density is zero or infinite"
         raise ValueError(
-            f"`xs` holds {value:g} at {_place(row, rows.lengths)}, which is {'infinite' if np.isinf(value) else cause}."
+            f"`xs` holds {value:g} at {place(row, rows.lengths)}, which is {'infinite' if np.isinf(value) else cause}."
             " Correct it, mark it as missing with NaN, or choose another model or method."
         )
     hidden = np.isnan(rows.xs).all(0)

@@ -10,10 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float
 
 from ..arguments import as_points, real_dtype
 from ..errors import is_traced, nan_unless
+from ..precision import for_caller, in_float64
 from ..training import History
+from .familiarity import Familiar, statistics
 from .features import Scaling, Summary, Values
 from .network import CutNormal, Perceptron, logistic_output
 
@@ -23,7 +26,8 @@ _PIECE = 2**19  # numbers
 class Posterior(eqx.Module):
     """For each series: `params`, the `lower` and `upper` ends of their intervals, and `ok`.
 
-    The first three are dicts by name. `ok` is false for a series unlike any in training, whose answer means little.
+    The first three are dicts by name. `ok` is false for a series that the prior would not have produced, whose answer
+    means little.
     """
 
     params: dict[str, Array]
@@ -52,7 +56,9 @@ class Estimator(eqx.Module):
     reach: Array  # The longest scaled feature vector that counts as familiar.
     box: Array  # The lowest and highest states that count as familiar.
     history: History
+    familiar: Familiar | None  # None if the estimator comes from a file of version 0.1.0.
 
+    @in_float64
     def __call__(self, xs: Any, level: float = 0.9) -> Posterior:
         """Estimates and central intervals of probability `level` for paths `(..., len(ts), dim)` observed at `ts`.
 
@@ -76,8 +82,8 @@ class Estimator(eqx.Module):
             answer = _answer(self, paths, share)
         if not is_traced(answer) and (odd := np.sum(~np.asarray(answer.ok))):
             message = f"{odd} of {answer.ok.size} series are unlike the training paths, and have `ok` false."
-            warnings.warn(f"{message} Check the units, the start and the prior.", RuntimeWarning, stacklevel=2)
-        return answer
+            warnings.warn(f"{message} Check the units, the start and the prior.", RuntimeWarning, stacklevel=3)
+        return for_caller(answer)
 
     def predict(self, inputs: Array) -> tuple[Array, CutNormal]:
         """From scaled features, the estimate and the uncalibrated distribution, with the prior range as [−1, 1]."""
@@ -86,6 +92,16 @@ class Estimator(eqx.Module):
             return value, CutNormal(value, self.unit + 0 * value)
         law = CutNormal.from_outputs(self.network(inputs), self.unit)
         return law.mean(), law
+
+    def recognises(self, paths: Float[Array, "series n dim"], inputs: Array) -> Bool[Array, " series"]:
+        """Whether each path, with its scaled features, is like those of training."""
+        ok = jnp.linalg.norm(inputs, axis=-1) <= self.reach
+        ok &= ((paths >= self.box[0]) & (paths <= self.box[1])).all((1, 2))
+        if self.familiar is None:
+            return ok
+        summary = self.summary if isinstance(self.summary, Summary) else self.familiar.summary
+        assert summary is not None
+        return ok & self.familiar(statistics(summary, paths), self.network(inputs))
 
     def __repr__(self) -> str:
         ranges = ", ".join(f"{name} in [{low}, {high}]" for name, (low, high) in self.prior.items())
@@ -126,8 +142,7 @@ def _answer(estimator: Estimator, paths: Array, level: Any) -> Posterior:
         rows = jax.lax.dynamic_slice_in_dim(paths, first, size)
         inputs = estimator.scaling(estimator.summary(rows))
         value, law = estimator.predict(inputs)
-        ok = jnp.linalg.norm(inputs, axis=-1) <= estimator.reach
-        ok &= ((rows >= estimator.box[0]) & (rows <= estimator.box[1])).all((1, 2))
+        ok = estimator.recognises(rows, inputs)
         parts = jnp.stack([value, *law.quantile(shares[:, None]), jnp.broadcast_to(ok[:, None], value.shape)], 1)
         parts = nan_unless(jnp.isfinite(inputs).all(-1)[:, None, None], parts).astype(jnp.float32)
         return jax.lax.dynamic_update_slice_in_dim(answers, parts, first, 0)

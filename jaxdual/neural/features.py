@@ -10,6 +10,10 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float
+
+from ..errors import is_traced
+from .network import product
 
 
 class Summary(eqx.Module):
@@ -28,11 +32,13 @@ class Summary(eqx.Module):
         values = np.where(logged, np.log(np.where(logged, paths, 1)), paths)
         pace = np.sqrt(np.mean(np.diff(values, axis=1) ** 2 / np.diff(times)[:, None], (0, 1)))
         spread, pace = (np.where(scale > 0, scale, 1) for scale in (values.std((0, 1)), pace))
-        return cls(times, logged, values.mean((0, 1)), spread, pace)
+        return cls(times - times[0], logged, values.mean((0, 1)), spread, pace)
 
-    def __call__(self, paths: Array) -> Array:
-        """Float32 features `(series, features)` of paths `(series, n, dim)`."""
-        gaps, dim = jnp.diff(self.times), paths.shape[-1]
+    def scaled(
+        self, paths: Float[Array, "series n dim"]
+    ) -> tuple[Float[Array, "series n dim"], Float[Array, "series n-1 dim"]]:
+        """The states and their increments in float32, each of size about 1 over all the training paths."""
+        gaps = jnp.diff(self.times)
 
         def change(start: Array, end: Array) -> Array:
             """Taken at full precision, so that the logarithm can be in float32, where it vectorises."""
@@ -45,11 +51,17 @@ class Summary(eqx.Module):
         middle = jnp.where(self.logged, jnp.exp(jnp.where(self.logged, self.center, 0)), self.center)
         states = change(middle, paths) * (unit / self.spread).astype(jnp.float32)
         steps = change(paths[:, :-1], paths[:, 1:]) * (unit / (self.pace * jnp.sqrt(gaps)[:, None])).astype(jnp.float32)
+        return states, steps
+
+    def __call__(self, paths: Array) -> Array:
+        """Float32 features `(series, features)` of paths `(series, n, dim)`."""
+        gaps, dim = jnp.diff(self.times), paths.shape[-1]
+        states, steps = self.scaled(paths)
         weights = jnp.sqrt(gaps / gaps.mean()).astype(jnp.float32)
         clock = (2 * (self.times[:-1] - self.times[0]) / gaps.sum() - 1).astype(jnp.float32)
         z = [4 * (s := states[:, :-1, i] / 4) * (1 + s * s) ** -0.5 for i in range(dim)]  # Bounded, so powers are tame.
         u, columns = [steps[..., i] for i in range(dim)], []
-        mean = lambda values: jnp.matmul(values, np.full(len(gaps), 1 / len(gaps), np.float32), precision="highest")
+        mean = lambda values: product(values, np.full(len(gaps), 1 / len(gaps), np.float32))
         for i in range(dim):
             others = [j for j in range(dim) if j != i and (dim <= 4 or (j - i) % dim in (1, dim - 1))]
             basis: list[Any] = [1.0, z[i], z[i] ** 2, z[i] ** 3, clock]
@@ -92,4 +104,5 @@ class Scaling(eqx.Module):
         return cls((low + high) / 2, np.diag(2 / np.where(high > low, high - low, 2)))
 
     def __call__(self, features: Any) -> Any:
-        return (features - self.center) @ self.matrix
+        multiply = product if is_traced(self, features) else np.matmul
+        return multiply(features - self.center, self.matrix)

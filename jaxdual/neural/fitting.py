@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jaxtyping import Float, Int
 
 from ..arguments import as_count
 from ..errors import AccuracyError, is_traced
+from ..precision import in_float64, kept_exact
 from ..program import trace
 from ..sampling.grid import as_times
 from ..sampling.noise import seed_of
@@ -21,6 +23,7 @@ from ..sde import SDE
 from ..training import train
 from .data import Source, as_prior, check_finite
 from .estimator import Estimator, from_unit
+from .familiarity import Familiar, statistics
 from .features import Scaling, Summary, Values
 from .network import TRANSFERS, CutNormal, Perceptron, logistic_output
 
@@ -29,8 +32,32 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {  # hidden, transfer, learning_rate, ba
     "paper": ((68,), "logistic", 0.1, 1, 50),
 }
 _MOST_PATHS = 10**7
+_FRESH_PATHS = 4000  # Coverage is then calibrated to about half a percent.
+_CORNER_PATHS = 600  # enough to show the quantiles that `Familiar` starts from
 
 
+class _Design(NamedTuple):
+    """What each path is simulated from."""
+
+    targets: Float[np.ndarray, "paths parameters"]  # with the prior range as [−1, 1]
+    starts: Float[np.ndarray, "paths dim"]
+    streams: Int[np.ndarray, " paths"]  # the number of each one's Wiener path
+
+    def arguments(self, prior: dict[str, Any], rows: Int[np.ndarray, " chunk"]) -> tuple[Any, ...]:
+        """These paths' parameters, starts and streams, as a `Source` takes them."""
+        return from_unit(prior, self.targets[rows]), self.starts[rows], self.streams[rows]
+
+
+class _Sample(NamedTuple):
+    """What is kept of the simulated paths."""
+
+    summary: Summary
+    features: Float[np.ndarray, "paths features"]
+    statistics: Float[np.ndarray, "paths statistics"]
+    box: Float[np.ndarray, "2 dim"]  # the familiar states
+
+
+@in_float64
 def train_estimator(
     sde: SDE,
     prior: dict[str, Any],
@@ -58,7 +85,8 @@ def train_estimator(
 
     `method="posterior"` feeds time averages of scaled increments to a network that predicts each parameter's
     posterior, whose mean is the estimate. `method="paper"` is that of Xie et al.: raw values in, logistic units out,
-    squared error, and SGD on one path at a time. Intervals are calibrated on the validation paths.
+    squared error, and SGD on one path at a time. Intervals are calibrated on the validation paths, or with `grid`
+    on fresh ones, since those share their noise with the training paths.
 
     Args:
         prior: `{name: (low, high)}`, independent uniform ranges. Other parameters keep the model's values.
@@ -98,15 +126,18 @@ def train_estimator(
     if not (0 < validation < 1 and rate > 0):
         raise ValueError(f"`validation` must be in (0, 1) and `learning_rate` above 0, got {validation} and {rate}.")
     ranges, points, rng = as_prior(sde, prior), as_starts(sde, x0).reshape(-1, sde.dim), np.random.default_rng(seed)
-    targets, streams = _design(rng, sum(low.size for low, _ in ranges.values()), paths, grid, wiener_paths)
-    starts = points[rng.integers(len(points), size=len(targets))]
+    design = _design(rng, points, sum(low.size for low, _ in ranges.values()), paths, grid, wiener_paths)
+    total, design = len(design.streams), _extended(design, rng.spawn(1)[0], points, _FRESH_PATHS if grid else 0)
     source = _source(sde, times, seed, solution, points[0])
-    summary, features, box = _features(source, from_unit(ranges, targets), starts, streams, dt, method)
+    if dt is None:
+        trial = design.arguments(ranges, _chunks(source, design)[0])
+        dt = source.choose_step(*trial) if source.wiener is None else np.diff(source.times).max()
+    sample = _simulate(source, ranges, design, dt, method)
 
-    held = int(np.clip(round(validation * len(targets)), 1, len(targets) - 1))
-    scaling = (Scaling.to_unit_range if method == "paper" else Scaling.whiten)(features[held:])
-    inputs, targets = scaling(features), targets.astype(np.float32)
-    data, check = (inputs[held:], targets[held:]), (inputs[:held], targets[:held])
+    held = int(np.clip(round(validation * total), 1, total - 1))
+    scaling = (Scaling.to_unit_range if method == "paper" else Scaling.whiten)(sample.features[held:total])
+    inputs, targets = scaling(sample.features), design.targets.astype(np.float32)
+    data, check = (inputs[held:total], targets[held:total]), (inputs[:held], targets[:held])
     if method == "paper":
         network = Perceptron.random(rng, [inputs.shape[1], *widths, targets.shape[1]], unit_name)
         loss, optimiser, unit = _squared_error, _sgd(rate, momentum), np.ones(targets.shape[1], np.float32)
@@ -122,25 +153,52 @@ def train_estimator(
     result = train(network, loss, optimiser, data, **options)
     if not result.ok:
         raise AccuracyError("Training diverged: lower `learning_rate`.")
+    values = sample.statistics
+    if grid:  # Its paths share a few Wiener paths, and show too little of the prior's variety.
+        inputs, targets, values = inputs[total:], targets[total:], values[total:]
+        check = inputs[:_FRESH_PATHS], targets[:_FRESH_PATHS]
+    at_corner = np.arange(len(targets)) >= len(targets) - _CORNER_PATHS
     if method == "paper":
-        unit = unit * np.float32(np.sqrt(2 * float(result.loss) / len(unit)) / 0.4)
-    reach = np.asarray(1.5 * np.linalg.norm(inputs, axis=1).max())
-    parts: Any = ranges, times, summary, scaling, result.model, unit, None, reach, box, result.history
-    estimator = Estimator(*parts)
+        error = eqx.filter_jit(_squared_error)(result.model, check)
+        unit = unit * np.float32(np.sqrt(2 * float(error) / len(unit)) / 0.4)
+    outputs = np.asarray(_outputs(result.model, inputs))
+    estimator = Estimator(
+        prior=ranges,
+        ts=times,
+        summary=Values() if method == "paper" else sample.summary,
+        scaling=scaling,
+        network=result.model,
+        unit=unit,
+        ranks=None,
+        reach=np.asarray(1.5 * np.linalg.norm(inputs, axis=1).max()),
+        box=sample.box,
+        history=result.history,
+        familiar=Familiar.fit(sample.summary if method == "paper" else None, values, outputs, targets, at_corner),
+    )
     ranks = np.quantile(_ranks(estimator, *check), np.linspace(0, 1, 201), axis=0).astype(np.float32)
-    return dataclasses.replace(estimator, ranks=ranks)
+    return kept_exact(dataclasses.replace(estimator, ranks=ranks))
 
 
-def _design(rng: Any, count: int, paths: Any, grid: Any, wiener_paths: Any) -> tuple[Any, Any]:
-    """Parameters in [−1, 1] and the number of each one's Wiener path, in random order."""
+def _design(rng: np.random.Generator, points: Any, count: int, paths: Any, grid: Any, wiener_paths: Any) -> _Design:
+    """Paths for `count` parameters, in random order, each from one of the `points`."""
     cells = None if grid is None else as_count(grid, "grid", 2) ** count
     total = as_count(paths, "paths", 10) if cells is None else cells * as_count(wiener_paths, "wiener_paths")
     if total > _MOST_PATHS:
         raise ValueError(f"Training would take {total:.3g} paths, and the limit is {_MOST_PATHS:.0e}.")
     if cells is None:
-        return rng.uniform(-1, 1, (total, count)), np.arange(total, dtype=np.int32)
-    stream, cell = np.divmod(rng.permutation(total), cells)
-    return np.linspace(-1, 1, grid)[np.stack(np.unravel_index(cell, (grid,) * count), 1)], stream.astype(np.int32)
+        targets, streams = rng.uniform(-1, 1, (total, count)), np.arange(total)
+    else:
+        streams, cell = np.divmod(rng.permutation(total), cells)
+        targets = np.linspace(-1, 1, grid)[np.stack(np.unravel_index(cell, (grid,) * count), 1)]
+    return _Design(targets, points[rng.integers(len(points), size=total)], streams.astype(np.int32))
+
+
+def _extended(design: _Design, rng: np.random.Generator, points: Any, fresh: int) -> _Design:
+    """The design, then `fresh` paths from the prior and some from its corners, each with noise of its own."""
+    more = _design(rng, points, design.targets.shape[1], fresh + _CORNER_PATHS, None, None)
+    targets = np.concatenate([more.targets[:fresh], np.sign(more.targets[fresh:])])
+    more = _Design(targets, more.starts, more.streams + design.streams.max() + 1)
+    return _Design(*map(np.concatenate, zip(design, more, strict=True)))
 
 
 def _source(sde: SDE, times: Any, seed: Any, solution: Any, point: Any) -> Source:
@@ -151,27 +209,36 @@ def _source(sde: SDE, times: Any, seed: Any, solution: Any, point: Any) -> Sourc
     return Source(sde, times, seed, exact, wiener)
 
 
-def _features(source: Source, params: Any, starts: Any, streams: Any, dt: Any, method: str) -> tuple[Any, Any, Any]:
-    """The summary, the features of all paths, and the box of familiar states. Only one chunk of paths is held."""
-    total, size = len(streams), chunk_size(len(streams), source.sde.dim, len(source.times))
-    chunks = np.resize(np.arange(total), (-(-total // size), size))
-    pick = lambda rows: ({name: value[rows] for name, value in params.items()}, starts[rows], streams[rows])
-    if dt is None:
-        dt = source.choose_step(*pick(chunks[0])) if source.wiener is None else np.diff(source.times).max()
-    summary: Any = Values() if method == "paper" else None
-    features, ends = [], []
-    for rows in chunks:
-        paths = check_finite(source.draw(*pick(rows), dt))
+def _chunks(source: Source, design: _Design) -> Int[np.ndarray, "chunks size"]:
+    """The paths' numbers in chunks of one size, which the first paths fill up."""
+    total = len(design.streams)
+    size = chunk_size(total, source.sde.dim, len(source.times))
+    return np.resize(np.arange(total), (-(-total // size), size))
+
+
+def _simulate(source: Source, prior: dict[str, Any], design: _Design, dt: Any, method: str) -> _Sample:
+    """Only one chunk of paths is held at a time, and the first sets the scales."""
+    summary, described, ends = None, [], []
+    for rows in _chunks(source, design):
+        paths = check_finite(source.draw(*design.arguments(prior, rows), dt))
         summary = Summary.fit(source.times, paths) if summary is None else summary
-        features.append(_summarise(summary, paths))
+        described.append(_describe(summary, paths, method))
         ends.append([(axis.min(), axis.max()) for axis in np.moveaxis(paths, -1, 0)])
+    assert summary is not None
+    features, values = (np.concatenate(parts)[: len(design.streams)] for parts in zip(*described, strict=True))
     low, high = np.min(ends, (0, 2)), np.max(ends, (0, 2))
-    return summary, np.concatenate(features)[:total], np.stack([low - (high - low), high + (high - low)])
+    return _Sample(summary, features, values, np.stack([low - (high - low), high + (high - low)]))
 
 
 @eqx.filter_jit
-def _summarise(summary: Any, paths: Any) -> Array:
-    return summary(paths)
+def _describe(summary: Summary, paths: Float[Array, "series n dim"], method: str) -> tuple[Array, Array]:
+    """The network's features, and the statistics by which a series is recognised."""
+    return (Values() if method == "paper" else summary)(paths), statistics(summary, paths)
+
+
+@eqx.filter_jit
+def _outputs(network: Perceptron, inputs: Array) -> Array:
+    return network(inputs)
 
 
 @eqx.filter_jit

@@ -21,6 +21,11 @@ TRANSFERS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+def product(left: Any, right: Any) -> Array:
+    """A matrix product at full precision. Whitened features cancel, and an NVIDIA card would round them to 10 bits."""
+    return jnp.matmul(left, right, precision="highest")
+
+
 class Perceptron(eqx.Module):
     """A multilayer perceptron with a linear output, plus an optional linear `shortcut` from input to output."""
 
@@ -40,9 +45,9 @@ class Perceptron(eqx.Module):
     def __call__(self, inputs: Array) -> Array:
         x = inputs
         for weight, bias in self.layers[:-1]:
-            x = TRANSFERS[self.transfer](x @ weight + bias)
-        x = x @ self.layers[-1][0] + self.layers[-1][1]
-        return x if self.shortcut is None else x + inputs @ self.shortcut
+            x = TRANSFERS[self.transfer](product(x, weight) + bias)
+        x = product(x, self.layers[-1][0]) + self.layers[-1][1]
+        return x if self.shortcut is None else x + product(inputs, self.shortcut)
 
 
 class CutNormal(eqx.Module):

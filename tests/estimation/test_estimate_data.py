@@ -1,4 +1,6 @@
 import datetime
+import subprocess
+import sys
 
 import exact_series
 import jax
@@ -40,6 +42,12 @@ def changed(array, index, value):
         (DATES.to_period("h"), XS, np.timedelta64(24, "h")),
         ([date.isoformat() for date in DATES], XS, pd.Timedelta("1D")),
         (DATES - DATES[0], XS, "day"),
+        (list(DATES - DATES[0]), XS, "day"),
+        (list(DATES.to_period("h")), XS, "day"),
+        (DATES.as_unit("ns") + pd.Timedelta(1, "ns"), XS, "day"),
+        (pd.Series(DATES.strftime("%Y%m%dT%H%M")), XS, "day"),
+        (list(pd.date_range("2020-01-31", periods=1000).strftime("%Y%m%d")), XS, datetime.timedelta(days=2)),
+        (np.datetime64("2020", "ns") + 7 * np.arange(1000), XS, np.timedelta64(14, "ns")),
         (datetime.timedelta(hours=12), XS, "day"),
         ([DATES[:300], DATES[299:]], [XS[:300], XS[299:]], "day"),
     ],
@@ -54,10 +62,45 @@ def test_a_gap_is_spanned_as_if_its_rows_were_absent():
     params, log_likelihood = exact_series.maximise(lambda **p: exact_series.ou_log_density(ts, xs, **p), fit().params)
     holes = changed(XS, missing, np.nan)
     nullable = pd.Series(XS, dtype="Float64").mask(missing)
-    for form in (holes, np.ma.array(XS, mask=missing), nullable, [None if np.isnan(x) else x for x in holes]):
+    listed = [None if np.isnan(x) else x for x in holes]
+    for form in (holes, np.ma.array(XS, mask=missing), nullable, list(nullable), nullable.astype(object), listed):
         est = fit(xs=form)
         assert est.params == pytest.approx(params, rel=1e-5)
         assert (est.log_likelihood, est.transitions) == pytest.approx((log_likelihood, len(ts) - 1))
+
+
+def test_a_mask_holds_in_any_series_of_a_list():
+    masked = np.ma.masked_values(changed(XS[500:], 3, -999), -999)
+    assert fit(0.5, [XS[:500], masked]).params == fit(0.5, [XS[:500], masked.filled(np.nan)]).params
+
+
+@pytest.mark.parametrize("form", [np.asarray, pd.DatetimeIndex, lambda dates: list(map(str, dates))])
+def test_dates_may_span_centuries(form):
+    dates = (np.datetime64("1700-01-01") + 180 * np.arange(1000)).astype("datetime64[ns]")
+    assert fit(form(dates), time_unit=datetime.timedelta(days=360)).params == pytest.approx(fit().params, rel=1e-9)
+
+
+def test_a_missing_date_is_a_gap_if_its_observation_is_missing_too():
+    expected, xs = fit(np.delete(TS, 0), np.delete(XS, 0)).params, changed(XS, 0, np.nan)
+    for dates in (DATES, DATES.to_period("h"), [date.isoformat() for date in DATES]):
+        assert fit([None, *dates[1:]], xs, time_unit="day").params == pytest.approx(expected, rel=1e-9)
+
+
+def test_the_columns_of_frames_are_matched_by_name():
+    sde, xs = jd.models.van_der_pol(), np.column_stack([XS, 3 * XS[::-1]])
+    first, second = (pd.DataFrame(half, columns=["x", "v"]) for half in np.split(xs, 2))
+    expected = fit(0.5, xs.reshape(2, 500, 2), sde, "euler").params
+    assert fit(0.5, [first, second[["v", "x"]]], sde, "euler").params == expected
+    assert fit(0.5, [first, second.add_suffix("2")], sde, "euler").params == expected  # by position
+    with pytest.raises(ValueError, match="can't be matched by name or by position"):
+        fit(0.5, [first, second.set_axis(["v", "y"], axis=1)], sde, "euler")
+
+
+def test_pandas_is_imported_only_for_dates_and_objects():
+    script = (
+        "import sys, jaxdual.estimation.reading as r; r.read(1, [1, 2], 1, None); assert 'pandas' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_partly_missing_row_is_a_gap():
@@ -89,6 +132,12 @@ def test_float32_keeps_the_gaps_of_large_times():
         (dict(ts=DATES, time_unit="fortnight"), "`time_unit` must be"),
         (dict(time_unit="day"), "applies to dates"),
         (dict(ts=["soon"] * 1000), "numbers, dates"),
+        (dict(ts=list(pd.period_range("1970", periods=1000, freq="M").strftime("%Y%m")), time_unit="year"), "ISO"),
+        (dict(ts=[f"01/02/{year}" for year in range(1000, 2000)], time_unit="year"), "ambiguous.*format="),
+        (dict(ts=[f"{year}.5" for year in range(1000, 2000)], time_unit="year"), "ambiguous"),
+        (dict(ts=DATES.to_period("h").where(TS != 3.5), time_unit="day"), "missing or not finite at row 7"),
+        (dict(ts=np.ma.masked_values(TS, 3.5)), "missing or not finite at row 7"),
+        (dict(xs=DATES), "`xs` must hold real numbers"),
         (dict(xs=np.ones(1000)), "constant"),
         (dict(xs=[XS, 0 * XS]), "series 1 of `xs` never changes"),
         (dict(xs=changed(XS, 3, np.inf)), "row 3, which is infinite"),

@@ -128,6 +128,30 @@ def test_one_entry_of_an_array_can_be_fixed():
     assert est.names == ("nu[1]",) and est.params["label"] == "walk" and "nu[1]" in est.summary()
 
 
+def test_a_sign_that_has_no_effect_is_that_of_the_guess():
+    model = lambda **p: jd.SDE(lambda t, x, p: p["pull"] * x + p["push"], lambda t, x, p: p["sigma"], 1, p)
+    fit = lambda guess: jd.estimate(model(pull=guess[0], push=guess[1], sigma=guess[2]), TS, OU, "euler")
+    slope, intercept = np.polyfit(OU[:-1], np.diff(OU) / 0.5, 1)
+    sigma = np.std(np.diff(OU) - 0.5 * slope * OU[:-1]) / 0.5**0.5
+    rng = np.random.default_rng(0)
+    guesses = rng.choice([-1, 1], (40, 3)) * 10 ** rng.uniform(-1.5, 1.5, (40, 3))
+    batch, positive = jax.vmap(fit)(guesses), fit([-1.0, 0.5, 0.7])
+    for i, guess in enumerate(guesses):
+        signs = np.array([1, 1, np.sign(guess[2])])
+        for est in (fit(guess), jax.tree.map(lambda a, i=i: a[i], batch)):
+            np.testing.assert_allclose(est.last, signs * [slope, intercept, sigma], rtol=1e-5)
+            np.testing.assert_allclose(est.covariance, np.outer(signs, signs) * positive.covariance, rtol=1e-3)
+
+
+def test_a_column_of_a_noise_matrix_keeps_its_sign_as_a_whole():
+    steps = np.random.default_rng(0).normal(size=(1000, 2)) @ np.array([[1.0, -0.7], [0.0, 0.3]])
+    root = np.linalg.cholesky(steps[1:].T @ steps[1:] / 999)
+    noise = lambda t, x, p: jnp.array([[p[0], 0], [p[1], p[2]]])
+    for a, c in 10 ** np.random.default_rng(0).uniform(-1.5, 1.5, (30, 2)):
+        est = jd.estimate(jd.SDE(lambda t, x, p: 0 * x, noise, 2, np.array([a, 0, c])), 1.0, steps.cumsum(0), "euler")
+        np.testing.assert_allclose(est.params, root[np.tril_indices(2)], rtol=1e-5)
+
+
 def test_the_summary_says_when_the_model_does_not_fit():
     sde, ts = jd.models.ornstein_uhlenbeck(), 0.1 * np.arange(8000)
     clean = exact_series.ou(ts)

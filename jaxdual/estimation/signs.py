@@ -1,0 +1,56 @@
+"""Gives a parameter whose sign has no effect, as σ's has none in σ², the sign of its guess."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from .fitting import Outcome, Problem
+from .laws import Euler
+from .transitions import Transitions, stream
+
+_ROUNDING = 4  # units in the last place by which two evaluations of one model may differ
+
+
+@eqx.filter_jit
+def with_signs_of(guess: Float[Array, " free"], problem: Problem, outcome: Outcome) -> Outcome:
+    """The outcome with each sign that has changed put back, if the model is then the same at every observation.
+
+    Signs are tried one at a time and then together, since a column of a noise matrix can only change sign as a whole.
+    Such a column may hold entries whose guess is 0.
+    """
+    size = guess.size
+    crossed = lambda signs: signs * outcome.vector * guess < 0
+
+    def is_worth_trying(state: tuple[Array, Array]) -> Array:
+        trial, signs = state
+        return crossed(signs).any() & (trial < size + 2)
+
+    def try_next(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        trial, signs = state
+        wrong = crossed(signs)
+        chosen = jnp.where(trial < size, wrong & (jnp.arange(size) == trial), wrong | ((trial > size) & (guess == 0)))
+        flipped = jnp.where(chosen, -signs, signs)
+        vector = flipped * outcome.vector
+        is_allowed = chosen.any() & jnp.all((problem.box[0] <= vector) & (vector <= problem.box[1]))
+        is_same = jax.lax.cond(is_allowed, lambda: _same_model(problem, outcome.vector, vector), lambda: False)
+        return trial + 1, jnp.where(is_same, flipped, signs)
+
+    _, signs = jax.lax.while_loop(is_worth_trying, try_next, (jnp.int32(0), jnp.ones_like(outcome.vector)))
+    covariance = signs[:, None] * outcome.covariance * signs[None]
+    return dataclasses.replace(outcome, vector=signs * outcome.vector, covariance=covariance)
+
+
+def _same_model(problem: Problem, one: Float[Array, " free"], other: Float[Array, " free"]) -> Bool[Array, ""]:
+    """Whether two parameter vectors give the same drift and covariance at the start of every transition."""
+    law, pair = Euler(), jnp.stack([one, other])
+    tolerance = _ROUNDING * jnp.finfo(one.dtype).eps
+
+    def count_differences(block: Transitions) -> tuple[Array, None]:
+        moments = jax.vmap(lambda vector: law.innovation(problem.model(vector), None, block))(pair)
+        return sum(jnp.sum(~jnp.isclose(*both, rtol=tolerance, atol=0)) for both in moments), None
+
+    return stream(count_differences, problem.data, law.block(problem.sde.dim, 1))[0] == 0
