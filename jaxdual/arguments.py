@@ -9,6 +9,9 @@ from jax import Array
 
 from .errors import is_traced
 
+# A legacy key is a bare array, and only its shape tells which implementation made it.
+_LEGACY_KEYS = {(2,): "threefry2x32", (4,): "rbg"}
+
 
 def real_dtype() -> np.dtype:
     """float64 if JAX has it turned on, else float32."""
@@ -59,11 +62,13 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
 
 
 def as_key(key: Any) -> Array:
-    """`key`, if it is one JAX random key of either style."""
-    typed = isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ()
-    if not typed and not (getattr(key, "dtype", None) == np.uint32 and key.shape == (2,)):
+    """`key`, if it is one JAX random key of either style and of any implementation."""
+    if isinstance(key, Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.shape == ():
+        return key
+    if getattr(key, "dtype", None) != np.uint32 or key.shape not in _LEGACY_KEYS:
         raise TypeError(f"`key` must be one random key, such as jax.random.key(0), got {key!r:.80}.")
-    return key
+    is_default = key.shape == jax.eval_shape(lambda: jax.random.PRNGKey(0)).shape
+    return jax.random.wrap_key_data(key, impl=None if is_default else _LEGACY_KEYS[key.shape])
 
 
 def non_negative(value: Any, name: str) -> Any:

@@ -89,7 +89,7 @@ def _at_whole_numbers(eqn: Any, value: Array) -> Array:
 
 
 _RULES: dict[str, Callable[..., Array]] = {
-    **dict.fromkeys(("gt", "ge", "lt", "le", "lt_to", "le_to", "max", "min"), _difference),
+    **dict.fromkeys(("eq", "ne", "gt", "ge", "lt", "le", "lt_to", "le_to", "max", "min"), _difference),
     **dict.fromkeys(("abs", "sign", "atan2"), lambda eqn, value, *_: value),
     **dict.fromkeys(("floor", "ceil", "convert_element_type"), _at_whole_numbers),
     **dict.fromkeys(("reduce_max", "reduce_min", "argmax", "argmin", "cummax", "cummin", "sort", "top_k"), _pairwise),

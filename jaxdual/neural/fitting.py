@@ -16,9 +16,10 @@ from ..errors import AccuracyError, is_traced
 from ..precision import in_float64, kept_exact
 from ..program import trace
 from ..sampling.grid import as_times
+from ..sampling.layout import chunk_size
 from ..sampling.noise import seed_of
 from ..sampling.paths import staged
-from ..sampling.stepper import as_starts, chunk_size, noise_width
+from ..sampling.stepper import as_starts, noise_width
 from ..sde import SDE
 from ..training import train
 from .data import Source, as_prior, check_finite

@@ -1,6 +1,7 @@
 """Sample paths, and expectations from them."""
 
-from .averages import MonteCarlo, monte_carlo
+from .averages import monte_carlo
 from .paths import simulate
+from .result import MonteCarlo
 
 __all__ = ["MonteCarlo", "monte_carlo", "simulate"]

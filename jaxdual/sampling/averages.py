@@ -1,51 +1,33 @@
 """Monte Carlo expectations, streamed: paths are reduced to a running mean and spread, one chunk at a time."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from ..arguments import as_count, as_real, real_dtype
 from ..errors import AccuracyError, is_traced, nan_unless
 from ..program import Program, trace
 from ..sde import SDE
-from .grid import Grid, make_grid
+from .derivatives import guard_derivatives
+from .grid import make_grid, unrounded
+from .job import Job, with_fine_clock
+from .layout import chunk_size
 from .noise import seed_of
 from .paths import as_scheme, blow_up_message, staged
-from .stepper import Scheme, as_starts, check_streams, chunk_size, in_domain, integrate
+from .result import MonteCarlo
+from .stepper import as_starts, check_streams, integrate
+from .tally import DEVIATIONS, FEWEST_PATHS, ROUNDINGS, UNSEEN, Mean, Tail
+from .trial import FEWEST_PAIRS, PATHS_PER_PAIR, run_trial
 
 
-class MonteCarlo(eqx.Module):
-    """A sampled expectation.
-
-    Attributes:
-        value: the mean over paths. Its axes are those of the starting points, then time, then the observable's.
-        stderr: the standard error of `value`. It leaves out the bias of the time step.
-        failed: for each starting point, the number of paths that blew up or on which the observable was not finite.
-        ok: for each starting point, whether no path failed. Where it is false `value` and `stderr` are NaN.
-        paths: the number of paths from each starting point.
-    """
-
-    value: Array
-    stderr: Array
-    failed: Array
-    ok: Array
-    paths: int = eqx.field(static=True)
-
-    def __repr__(self) -> str:
-        if is_traced(self) or not eqx.is_array(self.value):
-            return f"MonteCarlo({self.paths} paths)"
-        value, stderr = (
-            np.array2string(np.asarray(a), threshold=6, edgeitems=2, formatter={"float_kind": form.format})
-            for a, form in ((self.value, "{:.6g}"), (self.stderr, "{:.2g}"))
-        )
-        return f"MonteCarlo({value} ± {stderr}, {self.paths} paths{'' if np.all(self.ok) else ', some failed'})"
-
-
+@with_fine_clock
 def monte_carlo(
     sde: SDE,
     f: Callable[[Array], Any],
@@ -60,59 +42,56 @@ def monte_carlo(
     shared: bool = False,
     solver: Any = None,
 ) -> MonteCarlo:
-    """E[exp(−∫ discount ds) f(X_t) | X_t0 = x0] as a mean over the paths of `simulate`, with its standard error.
+    """E[exp(−∫ discount ds) f(X_t) | X_t0 = x0] as a mean over the paths of `simulate`, with a bound on its error.
 
-    Memory does not grow with `paths` or with the number of steps.
+    The bound covers the noise, and the bias of the step, which is measured on extra paths that are stepped with both
+    `dt` and `dt / 4`. Memory does not grow with `paths` or with the number of steps.
 
     Args:
         f: a function of one state `(dim,)` that returns an array of any shape. It need not be smooth.
         t: the end time, or a 1-D array of them in any order.
         x0: one point `(dim,)`, or a batch `(..., dim)`.
-        dt: the longest step. The bias, in proportion to `dt`, is not part of the standard error.
+        dt: the longest step.
         paths: how many paths leave each starting point.
         discount: a rate: a number, or a function of `(t, x, params)` that is integrated by the trapezoidal rule.
         shared, solver: as for `simulate`.
 
     Raises:
-        AccuracyError: if a path blows up or `f` is not finite on one. Under `jit` or `vmap`, `ok` is false instead.
+        AccuracyError: if a path blows up or `f` is not finite on one, if the step is unstable, or if a few paths carry
+            the mean. Under `jit` or `vmap`, `ok` is false and the value is NaN instead. Derivatives are refused as in
+            `simulate`, and for jumps and kinks in `f` and `discount` too.
 
     Example:
         >>> sde = jd.models.ornstein_uhlenbeck()
-        >>> mc = jd.monte_carlo(sde, lambda x: x[0], 1.0, 2.0, key=jax.random.key(0), paths=4000, dt=0.01)
-        >>> bool(abs(mc.value - 2 / np.e) < 4 * mc.stderr)
+        >>> mc = jd.monte_carlo(sde, lambda x: x[0], 1.0, 2.0, key=jax.random.key(0), paths=4000, dt=0.1)
+        >>> bool(abs(mc.value - 2 / np.e) < mc.error)
         True
     """
     sde, scheme, seed = staged(sde), as_scheme(solver), seed_of(key)
-    starts, count, ends, t0 = as_starts(sde, x0), as_count(paths, "paths", 2), as_real(t, "t"), as_real(t0, "t0")
-    check_streams(starts.size // sde.dim * count)
+    starts, count, ends, t0 = as_starts(sde, x0), as_count(paths, "paths", 2), unrounded(t, "t"), unrounded(t0, "t0")
+    batch, points = starts.shape[:-1], starts.reshape(-1, sde.dim)
+    check_streams(len(points) * count)
     if ends.ndim > 1 or ends.size == 0 or t0.ndim:
         raise ValueError(f"`t` must be a number or a 1-D array, and `t0` a number; got {ends.shape} and {t0.shape}.")
-    xp = jnp if is_traced(ends, t0) else np
-    if xp is np and np.any(ends < t0):
-        raise ValueError(f"`t` must not be before `t0` = {t0}, got {ends.min()}.")
+    xp: Any = jnp if is_traced(ends, t0) else np
+    if xp is np:
+        t0 = t0.astype(ends.dtype) if np.any(ends == t0.astype(ends.dtype)) else t0  # A float32 `t` may repeat `t0`.
+        if np.any(ends < t0):
+            raise ValueError(f"`t` must not be before `t0` = {t0}, got {ends.min()}.")
     observable, rate = _programs(sde, f, discount)
     fixed = is_traced(sde, starts, seed, observable, rate, ends, t0)
     order = xp.argsort(ends.reshape(-1))
-    grid = make_grid(xp.concatenate([t0[None], ends.reshape(-1)[order]]), dt, fixed=fixed)
+    times = xp.concatenate([t0[None], ends.reshape(-1)[order]])
+    grid = make_grid(times, dt, fixed=fixed)
+    job = Job(sde, scheme, grid, seed, points, np.asarray(bool(shared)), observable, rate)  # type: ignore[arg-type]
+    job.check_clock()
+
     slots = xp.argsort(order).reshape(ends.shape)
-    saves = ends.size * max(1, int(np.prod(observable.code.jaxpr.outvars[0].aval.shape)) // sde.dim)  # type: ignore[attr-defined]
-    size = chunk_size(count, sde.dim, saves)
-    group = max(1, chunk_size(starts.size // sde.dim * size, sde.dim, saves) // size)
-    job = _Job(
-        sde,
-        scheme,
-        grid,
-        seed,
-        observable,
-        rate,
-        np.asarray(bool(shared)),  # type: ignore[arg-type]
-        count if fixed else np.asarray(count, np.int32),
-    )
-    value, stderr, failed, ok = _average(job, starts, slots, group, size)
-    if not is_traced(ok) and not np.all(ok):
-        message = blow_up_message(int(np.sum(failed)), count * ok.size)
-        raise AccuracyError(f"{message} Paths on which `f` or the discount is not finite count too.")
-    return MonteCarlo(value, stderr, failed, ok, count)
+    found, verdict = _average(job, _share_out(job, count, fixed), slots, batch)
+    if not is_traced(verdict) and not np.all(verdict.ok):
+        raise AccuracyError(_explain(verdict, max(count, FEWEST_PATHS)))
+    value, stderr = guard_derivatives(job, count, (found.value, found.stderr))
+    return MonteCarlo(value, found.error, stderr, found.bias, verdict.failed, verdict.ok, count)
 
 
 def _programs(sde: SDE, f: Any, discount: Any) -> tuple[Program, Program | None]:
@@ -136,53 +115,145 @@ def _programs(sde: SDE, f: Any, discount: Any) -> tuple[Program, Program | None]
     return trace(observable, x), None if discount is None else trace(rate, t, x, sde.params)
 
 
-class _Job(eqx.Module):
-    sde: SDE
-    scheme: Scheme
-    grid: Grid
-    seed: Array
-    observable: Program
-    rate: Program | None
-    shared: Array
-    count: Any  # Fixed or not, as `Grid.total` is.
+class _Work(NamedTuple):
+    """How the paths are cut into chunks. Counts are fixed or not, as `Grid.total` is.
 
-    def chunk(self, points: Array, offsets: Array, numbers: Array) -> tuple[Array, Array, Array]:
-        """For each point, over the numbered paths that exist: the mean, the sum of squares about it, the failures."""
-        streams = (jnp.where(self.shared, 0, offsets)[:, None] + numbers).reshape(-1)
-        starts = jnp.repeat(points, len(numbers), 0)
-        states, integral = integrate(self.sde, self.scheme, self.grid, self.seed, starts, streams, rate=self.rate)
-        values = jax.vmap(jax.vmap(lambda x: self.observable(x).reshape(-1)))(states)
-        values = values if integral is None else values * jnp.exp(-integral)[..., None]
-        sound = jnp.isfinite(states).all((1, 2)) & jnp.isfinite(values).all((1, 2))
-        live, values = numbers < self.count, values.reshape(len(points), len(numbers), -1)
-        total = lambda terms: jnp.where(live[:, None], terms, 0).sum(1)
-        mean = total(values) / live.sum().astype(values.dtype)
-        return mean, total((values - mean[:, None]) ** 2), (live & ~sound.reshape(len(points), -1)).sum(1, jnp.int32)
+    Attributes:
+        count: the paths from each point that make the mean.
+        padded: whether more paths are run, because `count` is too few to judge the error by.
+        group: the points that are run together.
+        size, trial_size: the paths, and the pairs, from each point in one chunk.
+    """
+
+    count: Any
+    trial_chunks: Any
+    padded: bool
+    group: int
+    size: int
+    trial_size: int
+
+
+class _Numbers(NamedTuple):
+    value: Float[Array, "points values"]
+    error: Float[Array, "points values"]
+    stderr: Float[Array, "points values"]
+    bias: Float[Array, "points values"]
+
+
+class _Verdict(NamedTuple):
+    ok: Bool[Array, " points"]
+    failed: Int[Array, " points"]
+    unstable: Bool[Array, " points"]
+    carried: Bool[Array, " points"]  # by a few paths
+
+
+def _share_out(job: Job, count: int, fixed: bool) -> _Work:
+    dim, run = job.sde.dim, max(count, FEWEST_PATHS)
+    saves = len(job.grid.gaps) * max(1, math.prod(_shape_of_values(job)) // dim)
+    size = chunk_size(run, dim, saves)
+    group = max(1, chunk_size(len(job.starts) * size, dim, saves) // size)
+    pairs = max(run // PATHS_PER_PAIR, FEWEST_PAIRS)
+    trial_size = max(chunk_size(pairs, 2 * dim, saves), FEWEST_PAIRS)
+    number = lambda n: n if fixed else np.asarray(n, np.int32)
+    return _Work(number(count), number(-(-pairs // trial_size)), run > count, group, size, trial_size)
+
+
+def _shape_of_values(job: Job) -> tuple[int, ...]:
+    return job.observable.code.jaxpr.outvars[0].aval.shape  # type: ignore[union-attr]
 
 
 @eqx.filter_jit
-def _average(job: _Job, starts: Array, slots: Array, group: int, size: int) -> tuple[Array, Array, Array, Array]:
-    batch, points, dtype = starts.shape[:-1], starts.reshape(-1, job.sde.dim), starts.dtype
-    shape = (slots.size, *jax.eval_shape(job.observable, points[0]).shape)
-
-    def run_group(rows: Array) -> tuple[Array, Array, Array]:
-        def merge(chunk: Array, carry: Any) -> Any:  # The pairwise update of Chan, Golub and LeVeque.
-            seen = jnp.asarray(chunk, jnp.int32) * size
-            mean, squares, failed = job.chunk(points[rows], rows * job.count, seen + jnp.arange(size, dtype=jnp.int32))
-            new, old, shift = jnp.minimum(size, job.count - seen).astype(dtype), seen.astype(dtype), mean - carry[0]
-            share = new / (old + new)
-            return carry[0] + share * shift, carry[1] + squares + old * share * shift**2, carry[2] + failed
-
-        zeros = jnp.zeros((group, int(np.prod(shape))), dtype)
-        return jax.lax.fori_loop(0, (job.count + size - 1) // size, merge, (zeros, zeros, jnp.zeros(group, jnp.int32)))
-
-    rows = np.minimum(np.arange(-(-len(points) // group) * group, dtype=np.int32), len(points) - 1).reshape(-1, group)
-    mean, squares, failed = (a.reshape(-1, *a.shape[2:])[: len(points)] for a in jax.lax.map(run_group, rows))
-    ok = (failed == 0) & job.grid.ok & job.sde.valid() & in_domain(job.sde, points)
-    count = jnp.asarray(job.count, dtype)
+def _average(job: Job, work: _Work, slots: Int[Array, "..."], batch: tuple[int, ...]) -> tuple[_Numbers, _Verdict]:
+    """The numbers and the verdict for every point, with the axes of `batch` and the times in the order of `slots`."""
+    count = len(job.starts)
+    rows = np.minimum(np.arange(-(-count // work.group) * work.group, dtype=np.int32), count - 1)
+    groups = jax.lax.map(lambda rows: _run_group(job, work, rows), rows.reshape(-1, work.group))
+    found, verdict = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], groups)
 
     def arrange(array: Array) -> Array:
-        array = nan_unless(ok[:, None], array).reshape(-1, *shape)[:, slots]
+        array = nan_unless(verdict.ok[:, None], array).reshape(count, slots.size, *_shape_of_values(job))[:, slots]
         return array.reshape((*batch, *array.shape[1:]))
 
-    return arrange(mean), arrange(jnp.sqrt(squares / count / (count - 1))), failed.reshape(batch), ok.reshape(batch)
+    return jax.tree.map(arrange, found), jax.tree.map(lambda flags: flags.reshape(batch), verdict)
+
+
+def _run_group(job: Job, work: _Work, rows: Int[Array, " points"]) -> tuple[_Numbers, _Verdict]:
+    points, firsts = job.starts[rows], rows * work.count
+    arrays, rest = eqx.partition(job, eqx.is_inexact_array)
+    held = eqx.combine(jax.lax.stop_gradient(arrays), rest)  # Errors have no derivatives.
+    trial = run_trial(held, held.starts[rows], firsts, work.trial_chunks, work.trial_size)
+    flat = lambda array: array.reshape(len(points), -1)
+
+    # Values are tallied as distances from a typical one, in units of their size, which keeps digits in float32.
+    center, unit = flat(trial.center), flat(jnp.maximum(trial.deviation, jnp.abs(trial.center)))
+    usable = jnp.isfinite(unit) & (unit > 0)
+    center, unit = jnp.where(usable, center, 0), jnp.where(usable, unit, 1)
+    tally = _tally(job, work, points, firsts, center, unit)
+
+    judged = jax.lax.stop_gradient(tally.run)
+    seen, expected, heavy = tally.tail.extent()
+    ceiling = flat(trial.ceiling) / unit
+    bounded = jnp.isfinite(ceiling) & (seen <= ceiling)
+    unseen = jnp.maximum(jnp.where(bounded, jnp.minimum(expected, ceiling), expected) * unit, flat(trial.hit))
+    bias, bias_noise = map(flat, trial.bias(jnp.asarray(work.trial_chunks * work.trial_size, points.dtype)))
+    noise = jnp.hypot(DEVIATIONS * judged.stderr * unit, bias_noise) + UNSEEN * unseen / judged.count
+    error = bias + noise + jnp.abs(jax.lax.stop_gradient(tally.asked.mean) - judged.mean) * unit
+
+    unstable = trial.unstable(job)
+    carried = ((heavy & ~bounded) | ~jnp.isfinite(error)).any(-1)
+    ok = job.valid(points) & (tally.failed == 0) & ~unstable & ~carried
+    found = _Numbers(center + tally.asked.mean * unit, error, tally.asked.stderr * unit, bias)
+    return found, _Verdict(ok, tally.failed, unstable, carried)
+
+
+class _Tally(NamedTuple):
+    asked: Mean  # of the paths that the caller asked for
+    run: Mean  # of all that were run
+    tail: Tail
+    failed: Int[Array, " points"]
+
+
+def _tally(job: Job, work: _Work, points: Array, firsts: Array, center: Array, unit: Array) -> _Tally:
+    """Run the paths from a group of points, and tally `(value - center) / unit`."""
+    total = FEWEST_PATHS if work.padded else work.count
+    starts = jnp.repeat(points, work.size, 0)
+    rounding = ROUNDINGS * np.finfo(points.dtype).eps * jnp.abs(center) / unit
+
+    def tally_of(values: Array, sound: Array, numbers: Array) -> _Tally:
+        live = numbers < total
+        run = Mean.of(values, live)
+        asked = Mean.of(values, numbers < work.count) if work.padded else run
+        sizes = jnp.abs(jax.lax.stop_gradient(values))
+        tail = Tail.of(jnp.where(sizes > rounding[:, None], sizes, 0), live, numbers[0])
+        return _Tally(asked, run, tail, (live & ~sound).sum(1, jnp.int32))
+
+    def add_chunk(chunk: Array, old: _Tally) -> _Tally:
+        numbers = jnp.asarray(chunk, jnp.int32) * work.size + jnp.arange(work.size, dtype=jnp.int32)
+        streams = job.streams(firsts, numbers)
+        states, integral = integrate(job.sde, job.scheme, job.grid, job.seed, starts, streams, rate=job.rate)
+        values = job.observe(states) if integral is None else job.observe(states) * jnp.exp(-integral)[..., None]
+        sound = jnp.isfinite(states).all((1, 2)) & jnp.isfinite(values).all((1, 2))
+        values = (values.reshape(len(points), work.size, -1) - center[:, None]) / unit[:, None]
+        new = tally_of(values, sound.reshape(len(points), -1), numbers)
+        return _Tally(
+            old.asked.merge(new.asked), old.run.merge(new.run), old.tail.merge(new.tail), old.failed + new.failed
+        )
+
+    shapes = jax.eval_shape(tally_of, center[:, None], jnp.ones((len(points), 1), bool), firsts[:1])
+    return jax.lax.fori_loop(0, (total + work.size - 1) // work.size, add_chunk, jax.tree.map(jnp.zeros_like, shapes))
+
+
+def _explain(verdict: _Verdict, paths: int) -> str:
+    """Why a mean was refused, and what to do."""
+    if failed := int(np.sum(verdict.failed)):
+        message = blow_up_message(failed, paths * verdict.ok.size)
+        return f"{message} Paths on which `f` or the discount is not finite count too."
+    if np.any(verdict.unstable):
+        return (
+            "The step is unstable: trial paths with a quarter of it behave quite differently, or the drift changes "
+            "too fast for it. Use a smaller `dt`, or an implicit `solver` for a stiff model."
+        )
+    return (
+        "A few paths carry the mean, so paths too rare to have been drawn could change it by any amount. Use many "
+        "more `paths`, a shorter time or an `f` that grows more slowly; or use jd.expectation, which draws no paths."
+    )

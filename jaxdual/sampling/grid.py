@@ -3,58 +3,104 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
-from ..arguments import as_real
+from ..arguments import as_real, real_dtype
 from ..errors import is_traced
 
 MAX_STEPS = 10**9
+# Traced times were rounded before they could be subtracted. They are refused if that blurs more than this share of the
+# time span, and a smaller blur is counted in the error of a mean.
+MAX_BLUR = 1e-3
+# A model that reads the time needs a clock that tells apart the quarter steps with which the bias is measured.
+TICKS_PER_STEP = 4
 
 
 class Grid(eqx.Module):
     """The save `times`, and how many steps are `taken` by each. Its size does not depend on the number of steps.
 
-    `total` is a Python int, which fixes the length of the loop, where a reverse-mode derivative may follow. Otherwise
-    it is an array, so that a new number of steps does not recompile.
+    Attributes:
+        gaps: the differences of the times, taken before rounding where the times are known.
+        total: a Python int, which fixes the length of the loop, where a reverse-mode derivative may follow. Otherwise
+            it is an array, so that a new number of steps does not recompile.
+        blur: the share of the time span that is uncertain because traced times were rounded.
+        ticks: whether the working precision resolves a step at these times.
     """
 
-    times: Array
-    taken: Array
-    total: Any
-    ok: Any
+    times: Float[Array, " intervals+1"]
+    gaps: Float[Array, " intervals"]
+    taken: Int[Array, " intervals+1"]
+    total: int | Int[Array, ""]
+    blur: Float[Array, ""]
+    ticks: Bool[Array, ""]
+    ok: Bool[Array, ""]
 
-    def steps(self, numbers: Array) -> tuple[Array, Array, Array]:
+    def steps(self, numbers: Int[Array, " steps"]) -> tuple[Array, Array, Array]:
         """The interval, start and length of each numbered step. Those past the end have length 0."""
         real = jnp.clip(numbers, 0, jnp.maximum(self.total - 1, 0))
-        last = len(self.times) - 2
+        last = len(self.gaps) - 1
         interval = jnp.clip(jnp.searchsorted(self.taken, real, "right") - 1, 0, last) if last else 0 * real
         count = jnp.maximum(self.taken[interval + 1] - self.taken[interval], 1)
-        length = (self.times[interval + 1] - self.times[interval]) / count.astype(self.times.dtype)
+        length = self.gaps[interval] / count.astype(self.gaps.dtype)
         start = self.times[interval] + (real - self.taken[interval]).astype(length.dtype) * length
         return interval, start, jnp.where(numbers < self.total, length, 0)
+
+    def evenly(self, intervals: int) -> "Grid":
+        """The same time span in equal intervals, with at least as many steps."""
+        gap, numbers = self.gaps.sum() / intervals, jnp.arange(intervals + 1, dtype=jnp.int32)
+        taken = numbers * ((self.total + intervals - 1) // intervals)
+        times = self.times[0] + numbers.astype(gap.dtype) * gap
+        return Grid(times, jnp.full(intervals, gap), taken, taken[-1], self.blur, self.ticks, self.ok)
 
 
 def make_grid(times: Any, dt: Any, *, fixed: bool) -> Grid:
     """The grid through `times`, which do not decrease. Equal times are joined by one step of length 0."""
-    dt = as_real(dt, "dt")
+    dt, dtype = unrounded(dt, "dt"), real_dtype()
     if dt.shape != () or (not is_traced(dt) and dt <= 0):
         raise ValueError(f"`dt` must be one positive number, got {dt}.")
-    xp = jnp if is_traced(times, dt) else np
-    gaps = xp.diff(times)
-    slack = 4 * np.finfo(times.dtype).eps * xp.abs(times[1:]) + 1e-6 * gaps  # Rounding must not add a step.
+    gaps = times[1:] - times[:-1]
+    slack = 4 * np.finfo(times.dtype).eps * abs(times[1:]) + 1e-6 * gaps  # Rounding must not add a step.
+    xp: Any = jnp if is_traced(times, dt) else np
     counts = xp.maximum(xp.ceil((gaps - xp.minimum(slack, dt / 2)) / dt), 1)
     ok = xp.all(gaps >= 0) & (dt > 0) & (counts.sum() <= MAX_STEPS)
     if xp is np and not ok:
         raise ValueError(f"`dt` = {dt} needs {counts.sum():.3g} steps, and the limit is {MAX_STEPS:.0e}: raise `dt`.")
     taken = xp.cumsum(xp.pad(xp.where(ok, counts, 1), (1, 0)).astype(np.int32), dtype=np.int32)
-    return Grid(times, taken, int(taken[-1]) if fixed and xp is np else xp.asarray(taken[-1]), xp.asarray(ok))
+
+    tick, span = np.finfo(dtype).eps * abs(times).max(), gaps.sum()
+    blur = tick / xp.maximum(span, dt) if is_traced(times) else 0
+    ticks = (TICKS_PER_STEP * tick <= xp.minimum(dt, span)) | (span == 0)
+    return Grid(
+        times=times.astype(dtype),
+        gaps=gaps.astype(dtype),
+        taken=taken,
+        total=int(taken[-1]) if fixed and xp is np else xp.asarray(taken[-1]),
+        blur=xp.asarray(blur, dtype),
+        ticks=xp.asarray(ticks),
+        ok=xp.asarray(ok & (blur <= MAX_BLUR)),
+    )
+
+
+def unrounded(value: Any, name: str) -> Any:
+    """Times as an array that keeps every digit given, whatever the working precision."""
+    if is_traced(value):
+        return as_real(value, name)
+    with jax.enable_x64(True):
+        times = as_real(value, name)
+    return times.astype(np.float32) if getattr(value, "dtype", None) == np.float32 else times
 
 
 def as_times(ts: Any, least: int = 1) -> Any:
-    """Save times, checked to increase."""
-    times = as_real(ts, "ts")
+    """Save times in the working precision, checked to increase."""
+    return check_times(as_real(ts, "ts"), least)
+
+
+def check_times(times: Any, least: int = 1) -> Any:
+    """`times`, if they are a row of at least `least` that increase."""
     if times.ndim != 1 or len(times) < least:
         raise ValueError(
             f"`ts` must be a 1-D array of {least} or more times, the start first; got shape {times.shape}."

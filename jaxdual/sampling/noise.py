@@ -12,22 +12,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Complex64, Int, UInt32
 
 from ..arguments import as_key
 from ..errors import is_traced
+from .grid import MAX_STEPS
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 _OFFSET = np.array([0x243F6A88, 0x85A308D3], np.uint32)  # Digits of π: keeps these streams apart from JAX's.
+_OTHER = np.array([0x13198A2E, 0x03707344], np.uint32)  # The next digits of π.
+_NEXT_SEED = np.uint32(0x9E3779B9)  # It is odd, so 2³² of its multiples all differ.
 
 
 def seed_of(key: Any) -> Any:
     """The two words that key the generator, from one JAX key."""
-    words = key if as_key(key).shape else jax.random.key_data(key)
+    words = jax.random.key_data(as_key(key))
     return (words if is_traced(words) else np.asarray(words))[-2:] ^ _OFFSET
 
 
-def threefry(seed: Array, left: Any, right: Any) -> tuple[Array, Array]:
+def other_seed(seed: UInt32[Array, "2"]) -> UInt32[Array, "2"]:
+    """A seed whose normals are independent of this one's."""
+    return seed ^ _OTHER
+
+
+def threefry(seed: Any, left: Any, right: Any) -> tuple[Array, Array]:
     """Two random words for each counter `(left, right)`; all are uint32."""
     keys = seed[0], seed[1], seed[0] ^ seed[1] ^ _PARITY
     left, right = jnp.broadcast_arrays(left + keys[0], right + keys[1])
@@ -61,6 +70,21 @@ def box_muller(first: Array, second: Array) -> Array:
 
 
 @jax.jit
-def normal_pairs(seed: Array, path: Any, position: Any) -> Array:
+def normal_pairs(seed: Any, path: Any, position: Any) -> Array:
     """The pair of normals at each `position` of each `path`. The two integer arrays broadcast."""
     return box_muller(*threefry(seed, jnp.asarray(path, jnp.uint32), jnp.asarray(position, jnp.uint32)))
+
+
+def normals_of_steps(
+    seed: UInt32[Array, "2"], paths: Int[Array, " paths"], numbers: Int[Array, " pairs"], width: int
+) -> Complex64[Array, "pairs width paths"]:
+    """`width` normals for each path and step. The pair numbered k holds those of steps 2k and 2k + 1.
+
+    Positions have 32 bits. Each time that a path uses them up, it goes on with a new seed.
+    """
+    pairs, per_seed = numbers.astype(jnp.uint32)[:, None, None], 2**32 // width
+    words: Any = seed
+    if 2 * per_seed < MAX_STEPS:
+        seeds, pairs = jnp.divmod(pairs, np.uint32(per_seed))
+        words = seed[0] + seeds * _NEXT_SEED, seed[1]
+    return normal_pairs(words, paths, pairs * np.uint32(width) + np.arange(width, dtype=np.uint32)[:, None])

@@ -13,13 +13,17 @@ from jax import Array
 from ..arguments import as_count
 from ..errors import is_traced, nan_unless
 from ..sde import SDE
-from .grid import Grid, as_times, make_grid
+from .derivatives import guard_derivatives
+from .grid import check_times, make_grid, unrounded
+from .job import Job, with_fine_clock
+from .layout import chunk_size
 from .noise import seed_of
-from .stepper import EULER, Scheme, as_starts, check_streams, chunk_size, in_domain, integrate
+from .stepper import EULER, Scheme, as_starts, check_streams, integrate
 
 MAX_VALUES = 2 * 10**9
 
 
+@with_fine_clock
 def simulate(
     sde: SDE,
     x0: Any,
@@ -48,6 +52,10 @@ def simulate(
     Returns:
         Shape `(..., paths, len(ts), dim)`, with `x0` at the first time. A path that blows up is NaN from there on.
 
+    Raises:
+        AccuracyError: for a derivative that would miss a term: a first derivative where paths cross a jump in the drift
+            or the noise, or a second one where they cross a kink or meet a face. Under `jit` or `vmap` it is NaN.
+
     Warns:
         RuntimeWarning: with the number of paths that blew up. Under `jit` or `vmap` there is only the NaN.
 
@@ -57,18 +65,21 @@ def simulate(
         (100, 3, 1)
     """
     sde, scheme, seed = staged(sde), as_scheme(solver), seed_of(key)
-    starts, times, count = as_starts(sde, x0), as_times(ts), 1 if paths is None else as_count(paths, "paths")
+    starts, times = as_starts(sde, x0), check_times(unrounded(ts, "ts"))
+    count = 1 if paths is None else as_count(paths, "paths")
     if (values := starts.size * count * len(times)) > MAX_VALUES:
         raise ValueError(
             f"The paths would hold {values:.3g} numbers, and the limit is 2e9: jd.monte_carlo stores none."
         )
     check_streams(starts.size // sde.dim * count)
     grid = make_grid(times, dt, fixed=is_traced(sde, starts, seed))
+    job = Job(sde, scheme, grid, seed, starts.reshape(-1, sde.dim), np.asarray(bool(shared)))  # type: ignore[arg-type]
+    job.check_clock()
     shape = (*starts.shape[:-1], *([] if paths is None else [count]))
-    states, failed = _simulate(sde, scheme, grid, seed, starts, np.asarray(bool(shared)), shape)  # type: ignore[arg-type]
+    states, failed = _simulate(job, shape)
     if not is_traced(failed) and failed:
-        warnings.warn(blow_up_message(int(failed), math.prod(shape)) + " They hold NaN.", RuntimeWarning, stacklevel=2)
-    return states
+        warnings.warn(blow_up_message(int(failed), math.prod(shape)) + " They hold NaN.", RuntimeWarning, stacklevel=3)
+    return guard_derivatives(job, count, states)
 
 
 def staged(sde: Any) -> SDE:
@@ -96,23 +107,21 @@ def blow_up_message(failed: int, count: int) -> str:
 
 
 @eqx.filter_jit
-def _simulate(
-    sde: SDE, scheme: Scheme, grid: Grid, seed: Array, starts: Array, shared: Array, shape: tuple[int, ...]
-) -> tuple[Array, Array]:
-    starts, total, saves = starts.reshape(-1, sde.dim), math.prod(shape), len(grid.times)
+def _simulate(job: Job, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    sde, starts, total, saves = job.sde, job.starts, math.prod(shape), len(job.grid.times)
     count, size = total // len(starts), min(chunk_size(total, sde.dim, saves), total)
 
     def fill(chunk: Array, states: Array) -> Array:
-        first = jnp.minimum(
-            jnp.asarray(chunk, jnp.int32) * size, total - size
-        )  # The last chunk overlaps its neighbour.
+        # The last chunk overlaps its neighbour.
+        first = jnp.minimum(jnp.asarray(chunk, jnp.int32) * size, total - size)
         numbers = first + jnp.arange(size, dtype=jnp.int32)
         points = starts[numbers // count]
         rows = points[:, None]
         if saves > 1:
-            later, _ = integrate(sde, scheme, grid, seed, points, jnp.where(shared, numbers % count, numbers))
+            streams = jnp.where(job.shared, numbers % count, numbers)
+            later, _ = integrate(sde, job.scheme, job.grid, job.seed, points, streams)
             rows = jnp.concatenate([rows, later], 1)
-        rows = nan_unless(grid.ok & sde.valid() & in_domain(sde, points)[:, None, None], rows)
+        rows = nan_unless(job.valid(points)[:, None, None], rows)
         return jax.lax.dynamic_update_slice_in_dim(states, rows, first, 0)
 
     states = jax.lax.fori_loop(0, -(-total // size), fill, jnp.zeros((total, saves, sde.dim), starts.dtype))

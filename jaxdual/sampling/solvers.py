@@ -8,14 +8,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax
+import numpy as np
 from jax import Array
 
 from ..sde import SDE
-from .stepper import Scheme, split
+from .faces import State, has_faces, ito_drift, near_root
+from .layout import Parts, join, split
+from .stepper import EULER, Scheme
 
 # The variances of a step's increment W and of its Lévy areas H and K, over the step's length. They are independent.
 _VARIANCES = {"W": 1.0, "H": 1 / 12, "K": 1 / 720}
 _INCREMENTS = diffrax.BrownianIncrement, diffrax.SpaceTimeLevyArea, diffrax.SpaceTimeTimeLevyArea
+# Explicit solvers are stable up to κh = 2 or more. Below this limit their quarter steps are all stable, and so the trial
+# of `monte_carlo` sees an unstable step by its growth.
+_EXPLICIT_STABILITY = 6.0
 
 
 def diffrax_scheme(solver: Any) -> Scheme:
@@ -32,7 +38,8 @@ def diffrax_scheme(solver: Any) -> Scheme:
         )
     needed = getattr(solver, "minimal_levy_area", diffrax.AbstractBrownianIncrement)
     draws = next(i for i, kind in enumerate(_INCREMENTS, 1) if issubclass(kind, needed))
-    return Scheme(_Step(solver, draws), draws)
+    stability = np.inf if isinstance(solver, diffrax.AbstractImplicitSolver) else _EXPLICIT_STABILITY
+    return Scheme(_Step(solver, draws), draws, stability)
 
 
 class _Drawn(diffrax.AbstractBrownianPath):
@@ -51,30 +58,44 @@ class _Step(eqx.Module):
     solver: Any
     draws: int
 
-    def __call__(self, sde: SDE, t: Array, h: Array, x: Array, normals: Array) -> Any:
+    def __call__(self, sde: SDE, t: Array, h: Array, x: State, normals: Array) -> Parts:
+        normals = normals.reshape(self.draws, -1)
+        if not has_faces(sde):
+            return split(self._increment(sde, t, h, x, normals))
+        # Near a root the solver's stages leave the domain and its correction B ∂B is singular, so Euler's step is
+        # taken. The choice must not depend on this step's noise, or it would add a drift.
+        singular = near_root(sde, t, h, x)
+        euler = join(EULER.step(sde, t, h, x, normals[0]))
+        solved = self._increment(sde, t, h, jnp.where(singular, jax.lax.stop_gradient(x), x), normals)
+        return split(jnp.where(singular, euler, solved))
+
+    def _increment(self, sde: SDE, t: Array, h: Array, x: State, normals: Array) -> State:
+        """The solver's step. It counts time from `t`, and in float32 the state from `x`, so that no digit is lost."""
         weight = self._evaluation_point(x.dtype)
         as_stratonovich = sde._with(calculus="stratonovich")
+        origin = x if x.dtype == np.float32 else jnp.zeros_like(x)
 
-        def drift(t: Array, x: Array, _: Any) -> Array:
-            correction = as_stratonovich.ito_drift_at(t, x) - sde.drift_at(t, x)  # ½ B ∂B
-            return sde.ito_drift_at(t, x) - 2 * weight * correction
+        def drift(s: Array, y: State, _: None) -> State:
+            time, state = t + s, origin + y
+            correction = ito_drift(as_stratonovich, time, state) - sde.drift_at(time, state)  # ½ B ∂B
+            return sde.drift_at(time, state) + ((sde.calculus == "stratonovich") - 2 * weight) * correction
 
-        def noise(t: Array, x: Array, _: Any) -> Any:
-            value = sde.noise_at(t, x)
+        def noise(s: Array, y: State, _: None) -> Any:
+            value = sde.noise_at(t + s, origin + y)
             return lineax.DiagonalLinearOperator(value) if value.ndim == 1 else value
 
-        length = jnp.where(h > 0, h, 1e-6 * (1 + jnp.abs(t)))  # Solvers divide by it.
-        moved = self._advance(drift, noise, t, length, x, normals.reshape(self.draws, -1))
-        return split(jnp.where(h > 0, moved - x, 0))
+        length = jnp.where(h > 0, h, 1e-6)  # Solvers divide by it.
+        moved = self._advance(drift, noise, length, x - origin, normals)
+        return jnp.where(h > 0, moved - (x - origin), 0)
 
-    def _advance(self, drift: Any, noise: Any, t: Any, h: Any, x: Array, normals: Array) -> Array:
+    def _advance(self, drift: Any, noise: Any, h: Array, x: State, normals: Array) -> State:
         kind: Any = _INCREMENTS[self.draws - 1]
         names = [field.name for field in dataclasses.fields(kind) if field.name != "dt"]
         parts = {name: jnp.sqrt(h * _VARIANCES[name]) * row for name, row in zip(names, normals, strict=True)}
         path = _Drawn(kind(dt=h, **parts), kind)
         terms: Any = diffrax.MultiTerm(diffrax.ODETerm(drift), diffrax.ControlTerm(noise, path))
-        memory = self.solver.init(terms, t, t + h, x, None)
-        moved, *_, result = self.solver.step(terms, t, t + h, x, None, memory, False)
+        memory = self.solver.init(terms, 0 * h, h, x, None)
+        moved, *_, result = self.solver.step(terms, 0 * h, h, x, None, memory, False)
         return jnp.where(result == diffrax.RESULTS.successful, moved, jnp.nan)
 
     def _evaluation_point(self, dtype: Any) -> Any:
@@ -87,5 +108,5 @@ class _Step(eqx.Module):
         if isinstance(self.solver, diffrax.AbstractStratonovichSolver):
             return 0.5
         one, drift, noise = jnp.ones(1, dtype), lambda t, y, _: 0 * y, lambda t, y, _: y[:, None]
-        factor = lambda w: self._advance(drift, noise, 0 * one[0], one[0], one, jnp.full((self.draws, 1), w))[0]
+        factor = lambda w: self._advance(drift, noise, one[0], one, jnp.full((self.draws, 1), w))[0]
         return jnp.round((jax.vmap(factor)(jnp.array([0.1, -0.1], dtype)).sum() - 2) / 0.1**2) / 2

@@ -5,120 +5,175 @@ over the cores.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from equinox.internal import unvmap_any
 from jax import Array
+from jaxtyping import Float, Int, UInt32
 
 from ..arguments import as_points, real_dtype
 from ..errors import is_traced
 from ..sde import SDE
+from .faces import State, in_domain, inside, ito_drift, meet_faces
 from .grid import Grid
-from .noise import normal_pairs
+from .layout import FEW_AXES, Parts, budget, join, split
+from .noise import normals_of_steps
 
-_FEW = 6  # Up to this many axes each is its own array over the paths, so that every kernel vectorises along the paths.
+Carry = TypeVar("Carry")
+Rate = Callable[..., Float[Array, ""]]
 
 
 class Scheme(NamedTuple):
-    """`step(sde, t, h, x, normals)` gives the increment of one path from `draws` normals for each Wiener process."""
+    """A rule for one step.
 
-    step: Callable[..., Any]
+    Attributes:
+        step: `step(sde, t, h, x, normals)` gives the increment of one path.
+        draws: how many normals it takes for each Wiener process.
+        stability: a value of κh beyond which its steps of dX = −κX dt grow without bound.
+    """
+
+    step: Callable[..., Parts]
     draws: int
+    stability: float
+
+
+class Sum(NamedTuple):
+    """A running sum. In float32 it keeps what rounding `lost` and adds it to the next term, as Kahan's does."""
+
+    total: Parts
+    lost: Parts | None
+
+    @staticmethod
+    def of(first: Parts) -> "Sum":
+        return Sum(first, jax.tree.map(jnp.zeros_like, first) if real_dtype() == np.float32 else None)
+
+    def plus(self, term: Parts) -> "Sum":
+        if self.lost is None:
+            return Sum(jax.tree.map(jnp.add, self.total, term), None)
+        owed = jax.tree.map(jnp.add, term, self.lost)
+        total = jax.tree.map(jnp.add, self.total, owed)
+        lost = jax.tree.map(lambda owed, new, old: owed - (new - old), owed, total, self.total)
+        return Sum(total, jax.lax.stop_gradient(lost))
+
+
+class Walker(NamedTuple):
+    """One path on its way: its free variable (see `faces`), and the integral of the discount rate if there is one."""
+
+    free: Sum
+    integral: Sum | None
+
+    @staticmethod
+    def at(start: State, rate: Rate | None) -> "Walker":
+        return Walker(Sum.of(split(start)), None if rate is None else Sum.of(jnp.zeros((), start.dtype)))
+
+    def step(self, sde: SDE, scheme: Scheme, rate: Rate | None, t: Array, h: Array, normals: Array) -> "Walker":
+        x = inside(sde, self.free.total)
+        free = self.free.plus(scheme.step(sde, t, h, x, normals))
+        free = free._replace(total=meet_faces(sde, t + h, free.total))
+        if rate is None or self.integral is None:
+            return Walker(free, None)
+        trapezoid = h / 2 * (rate(t, x, sde.params) + rate(t + h, inside(sde, free.total), sde.params))
+        return Walker(free, self.integral.plus(trapezoid))
+
+    def record(self) -> tuple[Parts, Any]:
+        """What is saved at the end of an interval."""
+        return self.free.total, None if self.integral is None else self.integral.total
 
 
 def integrate(
     sde: SDE,
     scheme: Scheme,
     grid: Grid,
-    seed: Array,
-    starts: Array,
-    streams: Array,
+    seed: UInt32[Array, "2"],
+    starts: Float[Array, "paths dim"],
+    streams: Int[Array, " paths"],
     *,
-    rate: Callable[..., Array] | None = None,
+    rate: Rate | None = None,
     vary: Callable[[SDE], SDE] | None = None,
-) -> tuple[Array, Array | None]:
-    """States `(paths, intervals, dim)` at the end of each interval, and there the integral of `rate(t, x, params)`.
+) -> tuple[Float[Array, "paths intervals dim"], Float[Array, "paths intervals"] | None]:
+    """The states at the end of each interval, and there the integral of `rate(t, x, params)`.
 
     Path i leaves from `starts[i]` and is driven by the Wiener path numbered `streams[i]`, however the work is cut up.
     `vary` is a callable pytree whose leaves have one row for each path; it gives that path its own model.
     """
-    width = scheme.draws * noise_width(sde)
-    block = 2 * int(np.clip(_budget() * 16 // (len(streams) * width), 1, 128))
+
+    def step(t: Array, h: Array, walkers: Walker, normals: Array) -> Walker:
+        def one(walker: Walker, normals: Array, vary: Callable[[SDE], SDE] | None) -> Walker:
+            return walker.step(sde if vary is None else vary(sde), scheme, rate, t, h, normals)
+
+        return jax.vmap(one, (0, 1, 0))(walkers, normals, vary)
+
+    walkers = jax.vmap(lambda start: Walker.at(start, rate))(starts)
+    _, (free, integral) = march(grid, seed, streams, scheme.draws * noise_width(sde), step, walkers, Walker.record)
+    return jnp.swapaxes(states_of(sde, free), 0, 1), None if integral is None else integral.T
+
+
+def march(
+    grid: Grid,
+    seed: UInt32[Array, "2"],
+    streams: Int[Array, " paths"],
+    width: int,
+    step: Callable[[Array, Array, Carry, Float[Array, "width paths"]], Carry],
+    first: Carry,
+    record: Callable[[Carry], Any],
+) -> tuple[Carry, Any]:
+    """Apply `step(t, h, carry, normals)` across the grid, with `width` fresh normals for each path and step.
+
+    Returns the last carry, and its `record` at the end of each interval, stacked along a new first axis.
+    """
+    block = 2 * int(np.clip(budget() * 16 // (len(streams) * width), 1, 128))
     if fixed := isinstance(grid.total, int):
         block = 2 * -(-grid.total // (2 * -(-grid.total // block)))
-    intervals = len(grid.times) - 1
+    intervals = len(grid.gaps)
+    at = lambda array, i: jax.lax.dynamic_index_in_dim(array, i, 0, False, allow_negative_indices=False)
 
-    def step(t: Array, h: Array, state: Any, normals: Array, vary: Any) -> Any:
-        model, (free, integral) = sde if vary is None else vary(sde), state
-        x = _inside(sde, free)
-        free = _meet_faces(model, t + h, jax.tree.map(jnp.add, free, scheme.step(model, t, h, x, normals)))
-        if rate is not None:
-            integral += h / 2 * (rate(t, x, model.params) + rate(t + h, _inside(sde, free), model.params))
-        return free, integral
+    def run_block(number: Array, carried: tuple[Carry, Any]) -> tuple[Carry, Any]:
+        done = jnp.asarray(number, jnp.int32) * block
+        slots, times, lengths = grid.steps(done + jnp.arange(block, dtype=jnp.int32))
+        pairs = normals_of_steps(seed, streams, done // 2 + jnp.arange(block // 2, dtype=jnp.int32), width)
 
-    def run_block(number: Array, carry: Any) -> Any:
-        first = jnp.asarray(number, jnp.int32) * block
-        slots, times, lengths = grid.steps(first + jnp.arange(block, dtype=jnp.int32))
-        positions = (first // 2).astype(jnp.uint32) * width + jnp.arange(block // 2 * width, dtype=jnp.uint32)
-        pairs = normal_pairs(seed, streams, positions.reshape(-1, width, 1))
-
-        def run_step(i: Array, carry: Any) -> Any:
-            (state, saved), at = (
-                carry,
-                lambda array, i: jax.lax.dynamic_index_in_dim(array, i, 0, False, allow_negative_indices=False),
-            )
-            pair = at(pairs, i >> 1)
-            normals = jnp.where(i & 1 == 0, pair.real, pair.imag).astype(starts.dtype)
-            state = jax.vmap(step, (None, None, 0, 1, 0))(at(times, i), at(lengths, i), state, normals, vary)
+        def run_step(i: Array, carried: tuple[Carry, Any]) -> tuple[Carry, Any]:
+            (carry, saved), pair = carried, at(pairs, i >> 1)
+            normals = jnp.where(i & 1 == 0, pair.real, pair.imag).astype(real_dtype())
+            carry = step(at(times, i), at(lengths, i), carry, normals)
             write = lambda rows, row: jax.lax.dynamic_update_index_in_dim(
                 rows, row, at(slots, i), 0, allow_negative_indices=False
             )
-            return state, None if saved is None else jax.tree.map(write, saved, state)
+            return carry, None if saved is None else jax.tree.map(write, saved, record(carry))
 
-        return jax.lax.fori_loop(0, block if fixed else jnp.minimum(block, grid.total - first), run_step, carry)
+        return jax.lax.fori_loop(0, block if fixed else jnp.minimum(block, grid.total - done), run_step, carried)
 
-    state = jax.vmap(split)(starts), None if rate is None else jnp.zeros(len(starts), starts.dtype)
-    saved = None if intervals == 1 else jax.tree.map(lambda a: jnp.zeros((intervals, *a.shape), a.dtype), state)
-    state, saved = jax.lax.fori_loop(0, (grid.total + block - 1) // block, run_block, (state, saved))
-    free, integral = jax.tree.map(lambda a: a[None], state) if saved is None else saved
-    states = jnp.where(jnp.isfinite(_join(free)), _inside(sde, free), jnp.nan)
-    return jnp.swapaxes(states, 0, 1), None if integral is None else integral.T
+    empty_rows = lambda row: jnp.zeros((intervals, *row.shape), row.dtype)
+    saved = None if intervals == 1 else jax.tree.map(empty_rows, record(first))
+    last, saved = jax.lax.fori_loop(0, (grid.total + block - 1) // block, run_block, (first, saved))
+    return last, jax.tree.map(lambda row: row[None], record(last)) if saved is None else saved
 
 
-def _euler(sde: SDE, t: Array, h: Array, x: Array, normals: Array) -> Any:
+def states_of(sde: SDE, free: Parts) -> Float[Array, "... dim"]:
+    """The states of saved free variables. One that overflowed is NaN, even beyond a face."""
+    return jnp.where(jnp.isfinite(join(free)), inside(sde, free), jnp.nan)
+
+
+def _euler(sde: SDE, t: Array, h: Array, x: State, normals: Array) -> Parts:
     noise, kicks = sde.noise_at(t, x), normals * _root(h)
     if noise.ndim == 1:
         shocks = jax.tree.map(jnp.multiply, split(noise), split(kicks))
-    elif len(kicks) <= _FEW:
+    elif len(kicks) <= FEW_AXES:
         columns = [jax.tree.map(lambda b, j=j: b * kicks[j], split(noise[:, j])) for j in range(len(kicks))]
         shocks = jax.tree.map(lambda *terms: sum(terms), *columns)
     else:
         shocks = split(jnp.matmul(noise, kicks, precision="highest"))
-    return jax.tree.map(lambda a, shock: a * h + shock, split(sde.ito_drift_at(t, x)), shocks)
+    return jax.tree.map(lambda a, shock: a * h + shock, split(ito_drift(sde, t, x)), shocks)
 
 
-EULER = Scheme(_euler, 1)
-
-
-def split(vector: Any) -> Any:
-    """One path's vector in the form in which the stepper carries it."""
-    return tuple(vector[i] for i in range(len(vector))) if len(vector) <= _FEW else vector
+EULER = Scheme(_euler, draws=1, stability=2.0)
 
 
 def noise_width(sde: SDE) -> int:
     """The number of Wiener processes."""
     return jax.eval_shape(sde.noise_at, *(jax.ShapeDtypeStruct(s, real_dtype()) for s in ((), (sde.dim,)))).shape[-1]
-
-
-def chunk_size(count: int, dim: int, saves: int) -> int:
-    """How many of `count` paths to step together: nearly equal chunks, from few sizes so that few need compiling."""
-    most = max(1, min(_budget() // max(dim, 2), _budget() * 256 // (dim * saves)))
-    size = -(-count // -(-count // most))
-    grain = 2 ** max(size.bit_length() - 4, 0)
-    return -(-size // grain) * grain
 
 
 def as_starts(sde: SDE, x0: Any) -> Any:
@@ -131,71 +186,12 @@ def as_starts(sde: SDE, x0: Any) -> Any:
     return points
 
 
-def in_domain(sde: SDE, points: Any) -> Any:
-    """Whether each point lies in the model's domain."""
-    lower, upper = np.asarray(sde.domain, points.dtype)
-    return ((points >= lower) & (points <= upper)).all(-1)
-
-
 def check_streams(count: int) -> None:
     """Each path has a 32-bit number."""
     if count > 2 * 10**9:
         raise ValueError(f"`paths` times the starting points is {count:.3g}, and the limit for one key is 2e9.")
 
 
-def _budget() -> int:
-    """State variables in a chunk: the second-level cache of a CPU core, or enough to fill an accelerator."""
-    return 2**13 if jax.default_backend() == "cpu" else 2**20
-
-
 def _root(h: Array) -> Array:
     """√h, with a finite derivative on the empty steps that pad a block."""
     return jnp.where(h > 0, jnp.sqrt(jnp.where(h > 0, h, 1)), 0)
-
-
-def _join(parts: Any) -> Array:
-    return jnp.stack(parts, -1) if isinstance(parts, tuple) else parts
-
-
-def _inside(sde: SDE, free: Any) -> Array:
-    """The state: the stepper's variable, which may owe a little beyond a face, cut to the domain."""
-
-    def cut(y: Array, low: Any, high: Any) -> Array:
-        y = jnp.where(y < low, low, y) if np.isfinite(low).any() else y
-        return jnp.where(y > high, high, y) if np.isfinite(high).any() else y
-
-    return _join(jax.tree.map(cut, free, *map(split, np.asarray(sde.domain, real_dtype()))))
-
-
-def _meet_faces(sde: SDE, t: Array, free: Any) -> Any:
-    """Mirror an overshoot, unless the noise vanishes at the face and the drift there does not push outwards.
-
-    At such a face (0 for square-root noise) the true process needs no push, and mirroring would add one that shrinks
-    very slowly with the step. The overshoot is kept as a debt that the drift pays off: the full truncation of Lord,
-    Koekkoek and van Dijk.
-    """
-    if not np.isfinite(sde.domain).any():
-        return free
-    # Most steps take no path of a chunk across a face, and then the model need not be read there.
-    ends = map(split, np.asarray(sde.domain, real_dtype()))
-    beyond = jax.tree.map(lambda y, low, high: jnp.any((y < low) | (y > high)), free, *ends)
-    crossed = unvmap_any(jax.tree.reduce(jnp.logical_or, beyond))
-    return jax.lax.cond(crossed, lambda free: _mirrored(sde, t, free), lambda free: free, free)
-
-
-def _mirrored(sde: SDE, t: Array, free: Any) -> Any:
-    face = _inside(sde, free)
-    noise = jnp.abs(sde.noise_at(t, face))
-
-    def meet(y: Array, low: Any, high: Any, x: Array, drift: Array, noise: Array) -> Array:
-        if not np.isfinite([low, high]).any():
-            return y
-        mirrored = 2 * x - y
-        if np.any(boxed := np.isfinite(high - low)):  # Between two faces, repeated mirroring is a triangular wave.
-            base, period = np.where(boxed, low, 0), np.where(boxed, 2 * (high - low), 1)
-            folded = base + jnp.abs(y - base - period * jnp.round((y - base) / period))
-            mirrored = jnp.where(boxed, folded, mirrored)
-        return jnp.where((x == y) | ((noise == 0) & (drift * (x - y) >= 0)), y, mirrored)
-
-    vectors = *np.asarray(sde.domain, real_dtype()), face, sde.ito_drift_at(t, face), noise.reshape(sde.dim, -1).sum(1)
-    return jax.tree.map(meet, free, *map(split, vectors))

@@ -1,0 +1,33 @@
+"""How paths lie in memory: in chunks that stay in cache, and with a short vector split into its axes."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import ArrayLike
+
+FEW_AXES = 6  # Up to this many axes each is its own array over the paths, so that every kernel vectorises along them.
+
+Parts = tuple[Array, ...] | Array
+
+
+def split(vector: ArrayLike) -> Parts:
+    """One path's vector in the form in which the stepper carries it."""
+    return tuple(vector[i] for i in range(len(vector))) if len(vector) <= FEW_AXES else vector  # type: ignore[arg-type, index, return-value]
+
+
+def join(parts: Parts) -> Array:
+    """The inverse of `split`, for one path or many."""
+    return jnp.stack(parts, -1) if isinstance(parts, tuple) else parts
+
+
+def budget() -> int:
+    """State variables in a chunk: the second-level cache of a CPU core, or enough to fill an accelerator."""
+    return 2**13 if jax.default_backend() == "cpu" else 2**20
+
+
+def chunk_size(count: int, dim: int, saves: int) -> int:
+    """How many of `count` paths to step together: nearly equal chunks, from few sizes so that few need compiling."""
+    most = max(1, min(budget() // max(dim, 2), budget() * 256 // (dim * saves)))
+    size = -(-count // -(-count // most))
+    grain = 2 ** max(size.bit_length() - 4, 0)
+    return -(-size // grain) * grain
