@@ -37,14 +37,19 @@ class Axis(NamedTuple):
     tests: Array  # what the coefficients are read with: the dual basis under the Gaussian weight
     stop: Array  # 1 if drift stops at the walls
     faces: Array  # whether each wall is a face of the domain
+    silent: Array  # whether each wall is a face that no noise crosses
 
     @property
     def normal(self) -> np.ndarray:
         """Outward at the walls, and 0 elsewhere."""
         return np.concatenate([[-1], np.zeros(len(self.x) - 2), [1]]).astype(self.x.dtype)
 
+    def at_walls(self, pair: Array) -> Array:
+        """A value for the lower and the upper wall, laid out along the nodes."""
+        return jnp.where(self.normal < 0, pair[0], pair[1])
 
-def _grids(placement: Array, domain: Array, kinks: Array, orders: tuple[int, int], nodes: int) -> Axis:
+
+def _grids(placement: Array, domain: Array, silent: Array, kinks: Array, orders: tuple[int, int], nodes: int) -> Axis:
     """Gauss rules of `nodes` points between neighbouring kinks, with leading axes for the three solves and the state.
 
     `placement` is `placement.legendre`'s. A check's tables and tests are zero past its order.
@@ -54,7 +59,8 @@ def _grids(placement: Array, domain: Array, kinks: Array, orders: tuple[int, int
     points, weights = (a.astype(dtype) for a in roots_legendre(nodes))
     # The walls are read a hair inside, where x log x and 1/x are still numbers.
     wall = xp.full((*frame.origin.shape, 1), 1 - 64 * eps, dtype)
-    inner = xp.sort(xp.clip(xp.nan_to_num(frame.coordinate("legendre", kinks)), -wall, wall))
+    kinks = xp.where(xp.isfinite(kinks), kinks, placement[3, :, None])
+    inner = xp.clip(frame.coordinate("legendre", kinks), -wall, wall)
     edges = xp.concatenate([-wall, inner, wall], -1)[..., None]
     halves, flat = xp.diff(edges, axis=-2) / 2, (*frame.origin.shape, -1)
     xi = xp.concatenate([-wall, (edges[..., :-1, :] + halves * (points + 1)).reshape(flat), wall], -1)
@@ -75,10 +81,16 @@ def _grids(placement: Array, domain: Array, kinks: Array, orders: tuple[int, int
         xp.stack([frame.lower <= domain[0], frame.upper >= domain[1]], -1),
     )
     slope, bend = own.scale * half * xp.cosh(angle), half * xp.tanh(angle)
-    return Axis(x, rule, slope, bend, tables, xp.linalg.solve(mass, weighted), placement[8] + 0 * frame.origin, faces)
+    tests, stop = xp.linalg.solve(mass, weighted), placement[8] + 0 * frame.origin
+    return Axis(x, rule, slope, bend, tables, tests, stop, faces, faces & silent.T[None])
 
 
-grids = on_host(_grids, 3, 4)
+grids = on_host(_grids, 4, 5)
+
+
+def frame(placement: Any) -> Frame:
+    """The solution's frame."""
+    return Frame(*placement[:4])
 
 
 def frames(placement: Any) -> Frame:
@@ -118,13 +130,14 @@ def fields(problem: Problem, t: Any, order: Any, axes: list[Axis]) -> Fields:
         # Where the drift leaves the box it is stopped in the layer of the last node, which keeps the scheme stable.
         normal = on(i, axis.normal)
         outflow = axis.stop * jnp.maximum(speed * normal, 0) * 2 / (order + 1) ** 2
-        found[counts(i)] = speed * weight() - (spread(i, i) + outflow) * weight(i)
+        # The wall is read a hair inside, so at a silent face the flux is set to the 0 that it should be.
+        flux = spread(i, i) * on(i, ~axis.at_walls(axis.silent))
+        found[counts(i)] = speed * weight() - (flux + outflow) * weight(i)
         found[counts(i, i)] = spread(i, i) * weight()
     for i, j in itertools.permutations(range(dim), 2) if _correlated(problem) else ():
         found[counts(i, j)] = 2 * spread(i, j) * weight()
         # A face of the domain reflects along its normal. Other walls take the conormal, which is always stable.
-        face = jnp.where(axes[i].normal < 0, axes[i].faces[0], axes[i].faces[1])
-        found[counts(j)] -= spread(i, j) * weight(i) * on(i, ~face)
+        found[counts(j)] -= spread(i, j) * weight(i) * on(i, ~axes[i].at_walls(axes[i].faces))
     return found
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal import unvmap_any
 
 from ..errors import is_traced
 
@@ -14,6 +15,19 @@ from ..errors import is_traced
 def namespace(*arrays: Any) -> Any:
     """NumPy for known values, and `jax.numpy` for traced ones."""
     return jnp if is_traced(arrays) else np
+
+
+def fetched(tree: Any) -> Any:
+    """`tree` in NumPy, unless it is traced."""
+    return tree if is_traced(tree) else jax.device_get(tree)
+
+
+def when(wanted: Any, compute: Callable[[], Any], otherwise: Any) -> Any:
+    """`compute()` if it is `wanted`. A `vmap` runs it only if some member wants it."""
+    if not is_traced(wanted):
+        return compute() if wanted else otherwise
+    found = jax.lax.cond(unvmap_any(wanted), compute, lambda: otherwise)
+    return jax.tree.map(lambda new, old: jnp.where(wanted, new, old), found, otherwise)
 
 
 def on_host(function: Callable[..., Any], *static: int) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """Solvers of the dual equation dv/dt = G v. Vectors are the rows of `v`, and results gain a first axis of times."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import diffrax
 import equinox as eqx
@@ -11,12 +11,25 @@ import numpy as np
 from jax import Array
 
 from ..errors import nan_unless
+from .derivatives import with_derivatives
 
 Operator = Callable[[Array], Array]
 
 # With 8 stages, a pole at 1/0.16 makes the rational step L-stable and of order 7.
 STAGES, POLE = 8, 0.16
 _INVERTED = 500  # states: up to here a product with the inverse is faster than two triangular solves
+# A step's error in the derivative is usually 10 to 20 times that in the value, and the step tolerances have that much
+# to spare. So weighted, the derivative shortens only the steps that the value would leave far too long.
+_DERIVATIVE_WEIGHT = 0.05
+
+
+class Clock(NamedTuple):
+    """The times of a solve."""
+
+    t0: Array
+    times: Array
+    cuts: Array  # where the model has a jump or a kink, sorted and padded with infinity
+    pace: Array | None  # the longest step, as a share of the whole time; None if the model doesn't read the time
 
 
 def squaring(matrix: Array, v: Array, times: Array) -> Array:
@@ -77,7 +90,7 @@ def resolvent(matrix: Array, v: Array, times: Array, steps: Array) -> Array:
 
 
 def collocation(
-    matrices: Callable[[Array], Array], v: Array, t0: Array, times: Array, steps: Array, nodes: Array
+    matrices: Callable[[Array], Array], v: Array, t0: Array, times: Array, cuts: Array, steps: Array, nodes: Array
 ) -> Array:
     """Equal implicit Runge–Kutta steps backward from each end time to `t0`, for small time-dependent systems.
 
@@ -86,11 +99,9 @@ def collocation(
     powers, size = np.arange(1, len(nodes) + 1, dtype=v.dtype)[None], len(nodes) * v.shape[-1]
     tableau = jnp.linalg.solve((nodes[:, None] ** (powers - 1)).T, (nodes[:, None] ** powers / powers).T).T
 
-    def one(t: Array) -> Array:
-        h = (t - t0) / steps
-
+    def advance(v: Array, piece: _Piece) -> Array:
         def step(k: Array, v: Array) -> Array:
-            g = h * matrices(t - (k.astype(v.dtype) + nodes) * h)
+            g = piece.length / steps * matrices(piece.time((k.astype(v.dtype) + nodes) / steps))
             left = lambda y: y - jnp.einsum("ij,ojm->oim", tableau, jnp.einsum("jmn,ojn->ojm", g, y))
             blocks = tableau[:, None, :, None] * jax.lax.stop_gradient(g).swapaxes(0, 1)[None]
             factors = jax.scipy.linalg.lu_factor(jnp.eye(size, dtype=v.dtype) - blocks.reshape(size, size))
@@ -98,6 +109,36 @@ def collocation(
             return jax.lax.custom_linear_solve(left, jnp.repeat(v[:, None], len(nodes), 1), solve)[:, -1]
 
         return jax.lax.fori_loop(jnp.int32(0), steps.astype(jnp.int32), step, v)
+
+    return _in_pieces(advance, v, t0, times, cuts)
+
+
+class _Piece(NamedTuple):
+    """A stretch of time within which the model has no jump or kink."""
+
+    start: Array
+    end: Array
+
+    @property
+    def length(self) -> Array:
+        return self.end - self.start
+
+    def time(self, share: Array) -> Array:
+        """So far back from the end. The ends themselves are read a hair inside, on this piece's side of a jump."""
+        t = self.end - share * self.length
+        hair = jnp.minimum(8 * jnp.finfo(t.dtype).eps * (abs(self.start) + abs(self.end)), self.length / 2)
+        return t + jax.lax.stop_gradient(jnp.clip(t, self.start + hair, self.end - hair) - t)
+
+
+def _in_pieces(advance: Callable[[Array, _Piece], Array], v: Array, t0: Array, times: Array, cuts: Array) -> Array:
+    """Backward from each end time to `t0`, starting afresh at each of the sorted `cuts`."""
+
+    def one(t: Array) -> Array:
+        if not len(cuts):
+            return advance(v, _Piece(t0, t))
+        edges = jnp.concatenate([t0[None], jnp.where(cuts < t, jnp.where(cuts > t0, cuts, t0), t), t[None]])
+        count = jnp.sum(cuts < t) + 1
+        return jax.lax.fori_loop(0, count, lambda k, v: advance(v, _Piece(edges[count - k - 1], edges[count - k])), v)
 
     return jax.lax.map(one, times)
 
@@ -115,16 +156,18 @@ def _solver(matrix: Array) -> Operator:
 
 
 def varying(
-    operator: Callable[[Array], Operator], v: Array, t0: Array, times: Array, tolerance: Any, longest: Any, stiff: bool
+    operator: Callable[[Array], Operator], v: Array, clock: Clock, tolerance: Array | float, stiff: bool
 ) -> Array:
-    """Runge–Kutta steps backward from each end time to `t0`, none longer than the share `longest` of the way."""
+    """Adaptive Runge–Kutta steps backward from each end time to the start."""
 
-    def one(t: Array) -> Array:
-        field = lambda s, v, _: (t - t0) * operator(t - s * (t - t0))(v)
+    def advance(v: Array, piece: _Piece) -> Array:
+        field = lambda share, v, _: piece.length * operator(piece.time(share))(v)
         solver = diffrax.Kvaerno5() if stiff else diffrax.Tsit5()
+        whole = clock.times.max() - clock.t0
+        longest = jax.lax.stop_gradient(jnp.fmin(clock.pace * whole / piece.length, 1))
         return _integrate(field, solver, v, None, _controller(tolerance, longest), longest / 64, 20_000)[0]
 
-    return jax.lax.map(one, times)
+    return _in_pieces(advance, v, clock.t0, clock.times, clock.cuts)
 
 
 def _unit_interval(times: Array) -> tuple[Array, Array | None]:
@@ -140,8 +183,17 @@ def _largest(error: Array) -> Array:
 
 
 def _controller(tolerance: Any, longest: Any = None) -> diffrax.PIDController:
+    # A derivative that is not finite is refused later, and must not cost the value its steps.
+    worse = lambda value, derivative: jnp.maximum(value, jnp.nan_to_num(derivative, posinf=0))
+    norm = with_derivatives(_largest, worse, _DERIVATIVE_WEIGHT)
     return diffrax.PIDController(
-        tolerance, tolerance, norm=_largest, dtmax=longest, dtmin=1e-13, force_dtmin=False, factormin=0.02
+        tolerance,
+        tolerance,
+        norm=lambda error: norm(error),
+        dtmax=longest,
+        dtmin=1e-13,
+        force_dtmin=False,
+        factormin=0.02,
     )
 
 

@@ -1,7 +1,7 @@
 """Where the process goes from the region, roughly: what a basis needs to know before it is placed.
 
 A few hundred particles are stepped with a fixed table of increments, some with the noise amplified so that they reach
-the tails. They only place the basis. No expectation is taken from them, and the checks of a solve don't rely on them.
+the tails. They place the basis, and show whether it holds the paths. No expectation is taken from them.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from .region import unit_ball
 
 _GROUP, _ROWS, _BUDGET = 96, 67, 1200
 _GAINS = (1.0, 2.4, 3.2)
+LONGEST_STEP = 1 / 200  # as a share of the time, where the model reads the time
 
 
 class Survey(NamedTuple):
@@ -66,7 +67,8 @@ def survey(problem: Problem, boldness: Any = 1.0) -> Survey:
         accept = (error < 1) & jnp.isfinite(moved).all(-1, keepdims=True)
         x, elapsed = jnp.where(accept, reflected(moved), x), jnp.where(accept, elapsed + h, elapsed)
         factor = jnp.where(jnp.isfinite(error), jnp.clip(jnp.sqrt(0.15 / error), 0.2, 1.6), 0.2)
-        h = jnp.minimum(h * factor, horizon / (200 if problem.varies else 24))
+        h = jnp.minimum(h * factor, horizon / 24)
+        h = jnp.minimum(h, horizon * LONGEST_STEP) if problem.varies else h
         return k + 1, x, elapsed, h, jnp.minimum(low, x), jnp.maximum(high, x)
 
     running = lambda state: jnp.mean(state[2] < horizon * (1 - 1e-5)) > 0.02

@@ -36,6 +36,21 @@ def hermite(found: Survey, region: Region, stretch: float = 1.0) -> Any:
     return xp.stack([origin, stretch * xp.maximum(0.08 * half, farthest / 5.5)]).astype(region.center.dtype)
 
 
+def reach(found: Survey, region: Region, boldness: float = 1.0) -> tuple[Any, Any]:
+    """The lowest and highest positions that a box should hold, each `(gains, dim)`."""
+    xp, probes, median = namespace(found, region), region.probes(), found.quantiles[1]
+    # A tail that falls like a power throws single particles absurdly far.
+    farthest = _core(found, probes) * np.array([[1e2], [1e3], [3e4]]) * boldness**10
+    low = xp.minimum(xp.maximum(found.extents[:, 0], median - farthest), probes.min(0))
+    return low, xp.maximum(xp.minimum(found.extents[:, 1], median + farthest), probes.max(0))
+
+
+def _core(found: Survey, probes: Any) -> Any:
+    """The width of the starts and the bulk of the ends together."""
+    xp, (early, _, late) = namespace(found, probes), found.quantiles
+    return xp.maximum(late, probes.max(0)) - xp.minimum(early, probes.min(0))
+
+
 def legendre(
     found: Survey, region: Region, stretch: float = 1.0, boldness: float = 1.0, style: tuple[bool, bool] = STYLES[0]
 ) -> Any:
@@ -44,12 +59,8 @@ def legendre(
     """
     xp, probes = namespace(found, region), region.probes()
     early, median, late = found.quantiles
-    first, last = probes.min(0), probes.max(0)
-    core = xp.maximum(late, last) - xp.minimum(early, first)
-    # A tail that falls like a power throws single particles absurdly far.
-    farthest = core * np.array([[1e2], [1e3], [3e4]]) * boldness**10
-    low = xp.minimum(xp.maximum(found.extents[:, 0], median - farthest), first)
-    high = xp.maximum(xp.minimum(found.extents[:, 1], median + farthest), last)
+    first, last, core = probes.min(0), probes.max(0), _core(found, probes)
+    low, high = reach(found, region, boldness)
     below, above = median - low[1], high[1] - median
     # A lopsided spread is taken as multiplicative: logarithmic in the distance from its short end.
     lopsided = (xp.maximum(below, above) > 4 * xp.minimum(below, above)) & (xp.minimum(below, above) < 2 * core)
@@ -66,8 +77,23 @@ def legendre(
     angles = start[2] - 0.04 * span, end[2] + 0.04 * span, start[1] - 0.01 * span, end[1] + 0.02 * span
     walls = [xp.clip(origin + scale * xp.sinh(angle), region.lower, region.upper) for angle in angles]
     middle = origin + scale * xp.sinh((start[0] + end[0]) / 2)
-    # The weight falls by as many e-folds as the working precision can afford.
-    fall, stop, frequency = (
-        v + 0 * scale for v in (-0.4 * np.log(np.finfo(real_dtype()).eps) * style[0], style[1], found.frequency)
-    )
+    fall, stop, frequency = (v + 0 * scale for v in (_steepest_fall() * style[0], style[1], found.frequency))
     return xp.stack([origin, scale, *walls, middle, fall, stop, frequency]).astype(real_dtype())
+
+
+def carried_over(rows: Any, region: Region) -> Any:
+    """The box of another problem's plan, within this one's domain and precision."""
+    xp = namespace(region, rows)
+    walls, fall = xp.clip(rows[2:6], region.lower, region.upper), xp.minimum(rows[7:8], _steepest_fall())
+    return xp.concatenate([rows[:2], walls, rows[6:7], fall, rows[8:]]).astype(real_dtype())
+
+
+def unless_outgrown(rows: Any, outgrown: Any, found: Survey, region: Region) -> Any:
+    """A plan's box if it holds the paths. If not, the default box for this problem, in the plan's style."""
+    xp = namespace(rows, outgrown)
+    return xp.concatenate([xp.where(outgrown, legendre(found, region)[:7], rows[:7]), rows[7:]])
+
+
+def _steepest_fall() -> float:
+    """The weight falls by as many e-folds as the working precision can afford."""
+    return -0.4 * float(np.log(np.finfo(real_dtype()).eps))

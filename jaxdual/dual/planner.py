@@ -13,7 +13,7 @@ from . import placement, solve, tails
 from .lattice import Lattice, count, reach, rise
 from .plan import Plan
 from .results import Expansion
-from .task import Task
+from .task import UNSEEN_F, Task
 
 _ORDERS: dict[str, dict[int, tuple[int, ...]]] = {
     "monomial": {1: (16, 32, 64), 2: (12, 20, 32), 3: (8, 14, 22)},
@@ -150,6 +150,8 @@ class Search:
         self.attempts: list[Attempt] = []
         self.best: Expansion | None = None
         self.miss = np.inf
+        self.doubt: str | None = None  # why a solve was not trusted, whatever its checks
+        self.values_passed = False  # in some solve, although its derivatives may not have
 
     def run(self, wishes: Wishes) -> Expansion:
         task, names = self.task, bases(self.task, wishes)
@@ -169,10 +171,12 @@ class Search:
         return self.conclude()
 
     def follow(self, plan: Plan) -> Expansion:
+        """One solve. But a box that doesn't hold the paths was planned for another problem, so a search may follow."""
         if plan.basis != "legendre" and not self.task.faces[1]:
             self.refuse("paths reach a face of the domain or a clamp, which the basis of `plan` can't follow")
         self.check_tails(plan.basis)
-        self.attempt(plan)
+        if self.attempt(plan).max() > 1 and self.task.has_outgrown(plan):
+            return self.run(Wishes("legendre", None, None, None))
         return self.conclude()
 
     def check_tails(self, basis: str) -> None:
@@ -183,10 +187,18 @@ class Search:
             )
 
     def conclude(self) -> Expansion:
-        if self.best is not None and self.best.ok:
+        if self.best is not None and self.best.ok and (self.miss <= 1 or self.task.rtol is None):
             return self.best
+        if self.doubt:
+            self.refuse(*self.doubt.split(". ", 1))
         if not self.attempts:
             self.refuse("every lattice for this problem is too large for memory")
+        if self.values_passed:
+            self.refuse(
+                f"the values meet the tolerance, but the derivative's estimated error is {self.miss:.2g} times its own",
+                "Try a looser `rtol`, an `atol`, or a smaller `radius`. A `plan` for derivatives should come from a "
+                "call with a tighter `rtol`.",
+            )
         best = min(self.attempts, key=lambda a: np.nan_to_num(a.error / (a.tolerance + 1e-300), nan=np.inf))
         if not np.isfinite(best.error):
             self.refuse(
@@ -195,8 +207,9 @@ class Search:
         self.refuse(
             f"the best of {len(self.attempts)} solves ({best.basis}, order {best.order}) has an estimated error of "
             f"{best.error:.1e} against a tolerance of {best.tolerance:.1e}",
-            "Try a smaller `radius`, a shorter time, a looser `rtol`, an `atol` if the answer is near 0, or "
-            "jd.monte_carlo. jd.plot.convergence(error) draws the search.",
+            "Try a smaller `radius` (it should be of the order of the paths' own spread), a shorter time, a looser "
+            "`rtol`, an `atol` if the answer is near 0, or jd.monte_carlo. "
+            "jd.plot.convergence(error) draws the search.",
         )
 
     def refuse(self, reason: str, advice: str = "Use jd.monte_carlo.") -> NoReturn:
@@ -205,11 +218,27 @@ class Search:
         raise error
 
     def attempt(self, plan: Plan, where: Any = None) -> np.ndarray:
-        result, misses = self.task.attempt(plan, where)
-        misses, bound, tolerance = (np.asarray(a, float) for a in (misses, result.bound, result.tolerance))
+        """By what factor the first and the last check miss the tolerance, in the values or in their derivatives."""
+        where = self.task.place(plan) if where is None else where
+        if doubts := [doubt for doubt, holds in self.task.doubts(plan, where).items() if holds]:
+            self.doubt = doubts[0]
+            return np.full(2, np.inf)
+        result, value_misses, derivative_misses, sees_f = self.task.attempt(plan, where)
+        if not sees_f:
+            self.doubt = UNSEEN_F
+            return np.full(2, np.inf)
+        misses, bound, tolerance = (np.asarray(a, float) for a in (value_misses, result.bound, result.tolerance))
         with np.errstate(all="ignore"):
             worst = np.argmax(np.nan_to_num(bound / tolerance))
         self.attempts.append(Attempt(plan.basis, plan.order, float(bound[worst]), float(tolerance[worst])))
+        self.values_passed |= bool(result.ok)
+        if self.task.rtol is not None:
+            if result.ok and derivative_misses[-1] > 1:
+                self.refuse(
+                    "the derivative moves a jump or a kink that does not lie across one variable, or one of too many",
+                    "Make the threshold's argument a state variable, smooth the step, or take finite differences.",
+                )
+            misses = np.maximum(misses[[0, -1]], derivative_misses[:2])
         if self.best is None or misses.max() < self.miss:
             self.best, self.miss = result, misses.max()
         return misses
@@ -245,7 +274,7 @@ class Search:
         stretch, before, task = 1.0, np.inf, self.task
         for plan in plans:
             miss_at = functools.cache(
-                lambda s, plan=plan: self.attempt(plan, placement.hermite(task.survey(), task.region, s)).max()
+                lambda s, plan=plan: self.attempt(plan, placement.hermite(task.sight.survey(), task.region, s)).max()
             )
             # Past a time that depends on the model, this basis has spurious growing modes at every width.
             if miss_at(stretch) > 1 and miss_at(stretch * 1.15) > 1 and self.hopeless() and not last:
@@ -262,7 +291,7 @@ class Search:
 
             @functools.cache
             def misses(s: float, b: float, k: Any, plan: Plan = plan) -> np.ndarray:
-                return self.attempt(plan, placement.legendre(task.survey(b), task.region, s, b, k))
+                return self.attempt(plan, placement.legendre(task.sight.survey(b), task.region, s, b, k))
 
             # The walls are at fault if the check that moves them is well the worse.
             cheap = plan.lattice.size <= 2000 and not task.known.varies

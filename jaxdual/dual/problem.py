@@ -14,6 +14,7 @@ from ..arguments import as_real, per_axis, real_dtype
 from ..errors import is_traced
 from ..program import Program, numbers, trace
 from ..sde import SDE
+from .derivatives import without_derivatives
 from .host import namespace
 from .region import Region
 
@@ -26,6 +27,7 @@ class Problem(eqx.Module):
     observable: Any  # a Program, or None where only the model matters
     t0: Array
     times: Array
+    clock_error: Array  # how far rounding may have moved the times, as a share of the time elapsed
     region: Region
     finite: tuple[bool, ...] = eqx.field(static=True)  # for each time; all true if they are traced
     discounted: bool = eqx.field(static=True)
@@ -44,6 +46,12 @@ class Problem(eqx.Module):
         """Without the observable and the earlier times, so that what is compiled for it serves any of them."""
         last = namespace(self.times).max(self.times, keepdims=True)
         return dataclasses.replace(self, observable=None, times=last, finite=(all(self.finite),))
+
+    def sample_times(self) -> Array:
+        """Times at which to read the model. They are unevenly spaced, so that no period hides between them."""
+        if not self.varies:
+            return self.t0[None]
+        return self.t0 + np.linspace(0, 1, 17, dtype=self.t0.dtype) ** 1.1 * (self.times.max() - self.t0)
 
     def coefficients(self, t: Any, x: Array) -> tuple[Array, Array, Array]:
         """Drift, covariance and discount rate at points of shape `(n, dim)`."""
@@ -66,7 +74,7 @@ def pose(
         raise TypeError(f"`sde` must be a jd.SDE, got {sde!r:.80}.")
     if not callable(f):
         raise TypeError(f"`f` must be a function of the state, such as `lambda x: x[0] ** 2`, got {f!r:.80}.")
-    times, t0 = as_real(t, "t", finite=False), as_real(t0, "t0")
+    times, t0 = _unrounded(t, "t", finite=False), _unrounded(t0, "t0")
     if times.ndim > 1 or times.size == 0 or t0.ndim:
         raise ValueError(f"`t` must be a number or a 1-D array, and `t0` a number; got {times.shape} and {t0.shape}.")
     if not is_traced(times, t0) and not np.all(times >= t0):
@@ -90,12 +98,12 @@ def pose(
         shapes.append(value.shape)
         return value.astype(x.dtype).ravel()
 
+    program = trace(model, time, state, params).without_assertions(on=slice(2))
     problem = Problem(
-        trace(model, time, state, params).without_assertions(on=slice(2)),
+        program,
         tuple(numbers(params)),
         trace(observable, state).without_assertions(on=slice(1)),
-        t0,
-        times.reshape(-1),
+        *_clock(t0, times.reshape(-1), program.reads_first),
         _region(sde, center, radius),
         (True,) * times.size if is_traced(times) else tuple(np.isfinite(times).reshape(-1).tolist()),
         discount is not None,
@@ -104,6 +112,29 @@ def pose(
     if not all(problem.finite) and (problem.varies or problem.discounted):
         raise ValueError("`t=inf` needs a model that doesn't depend on time, and no `discount`.")
     return problem, times.shape + shapes[0]
+
+
+def _unrounded(value: Any, name: str, finite: bool = True) -> Any:
+    """A known time stays in float64 until the start is subtracted: float32 cuts a year like 2024 into whole hours."""
+    if is_traced(value):
+        return as_real(value, name)
+    with jax.enable_x64(True):
+        return as_real(value, name, finite=finite)
+
+
+def _clock(t0: Any, times: Any, varies: bool) -> tuple[Any, Any, Any]:
+    """The start, the end times and `clock_error`. Time starts at 0 for a model that doesn't read it."""
+    dtype, xp = real_dtype(), namespace(t0, times)
+    if xp is np:
+        elapsed = (times - t0).astype(dtype)
+    else:
+        elapsed = (times - t0.astype(dtype)) - (0 if is_traced(t0) else (t0 - t0.astype(dtype)).astype(dtype))
+    # A time is rounded if the model reads it, or if it arrives traced. That matters only with a start far from 0.
+    rounded = varies or xp is jnp
+    with np.errstate(all="ignore"):
+        shares = xp.where(elapsed > 0, np.finfo(dtype).eps / 2 * abs(t0.astype(dtype)) / elapsed, 0)
+    error = without_derivatives(rounded * shares.max().astype(dtype))
+    return (t0.astype(dtype), times.astype(dtype), error) if varies else (np.zeros((), dtype), elapsed, error)
 
 
 def _region(sde: SDE, center: Any, radius: Any) -> Region:

@@ -18,6 +18,11 @@ class Region(eqx.Module):
     lower: Array
     upper: Array
 
+    @property
+    def faces(self) -> Any:
+        """`lower` and `upper`, shape `(2, dim)`."""
+        return namespace(self.lower, self.upper).stack([self.lower, self.upper])
+
     def in_domain(self, x: Any) -> Any:
         slack = 1e-6 * self.radius
         return ((x >= self.lower - slack) & (x <= self.upper + slack)).all(-1)

@@ -14,7 +14,8 @@ from scipy.special import gammaln
 
 from ..arguments import as_points
 from ..errors import AccuracyError, float64_advice, is_traced, nan_unless
-from .derivatives import without_derivatives
+from ..precision import for_caller, in_float64, is_promoted
+from .derivatives import known_values, without_derivatives
 from .host import each, matmul, namespace, on_host
 from .plan import Plan
 from .region import Region
@@ -22,7 +23,13 @@ from .series import Series, recurrence
 
 # A check's distance from the solution is usually the check's own, larger, error. The factor covers slow convergence.
 SAFETY = 2.5
+# A derivative that is 0 has no size to be relative to. So one that changes u by less than this share of itself,
+# when its input changes by a natural amount, is held to the tolerance of one that does.
+LEAST_DERIVATIVE = 1e-3
+# The default `atol`, as a share of the size of `f`: rounding, with room for it to grow.
+_ROUNDING = {name: float(np.finfo(name).eps) ** 0.75 for name in ("float32", "float64")}
 _BLOCK = 2**21
+_FEW = 24  # points, where a rough size is enough
 
 
 class Expansion(eqx.Module):
@@ -47,6 +54,11 @@ class Expansion(eqx.Module):
     def _arranged(self, flat: Array) -> Any:
         return flat.reshape(flat.shape[:-1] + self.shape)
 
+    def default_atol(self, floor: Array, size: Array, hint: Array) -> Array:
+        """From `rounding_floor` and each output's size. `hint` caps the scale of each output of `f`."""
+        xp = namespace(floor, hint)
+        return xp.minimum(floor, _ROUNDING[floor.dtype.name] * xp.tile(hint, len(floor) // len(hint)))
+
     @property
     def dim(self) -> int:
         return self.layout.lattice.dim
@@ -60,6 +72,7 @@ class Expansion(eqx.Module):
         )
         return Plan(layout.basis, layout.lattice, layout.depth, layout.dense, rows)
 
+    @in_float64
     def __call__(self, x: Any) -> Any:
         """Values at points of shape `(..., dim)`. Raises `AccuracyError` at one that can't be vouched for."""
         x = self._points(x)
@@ -72,10 +85,12 @@ class Expansion(eqx.Module):
             raise AccuracyError(f"The point {point} is outside {where}{float64_advice()}")
         return values
 
+    @in_float64
     def evaluate(self, x: Any) -> Any:
         """The series' values, with no check."""
         return self._each(_unchecked, self._points(x))[0]
 
+    @in_float64
     def error(self, x: Any) -> Any:
         """The estimated error of the values at `x`, in their shape."""
         return self._each(_error, self._points(x))[0]
@@ -86,7 +101,7 @@ class Expansion(eqx.Module):
     def _each(self, function: Any, x: Any) -> Any:
         small = x.size * self.series.cost <= self.dim * _BLOCK // 8 and not self.ok.ndim
         values, passed = (_each_on_host if small else _each_compiled)(self, x, function)
-        return values if is_traced(values) else jax.device_put(values), passed
+        return values if is_traced(values) else jax.device_put(for_caller(values)), passed
 
     def __repr__(self) -> str:
         head = f"{type(self).__name__} of shape {self.shape}, {self.layout}"
@@ -101,10 +116,34 @@ class Expansion(eqx.Module):
             f"  error about {self.bound[worst]:.1e}, tolerance {self.tolerance[worst]:.1e}, ok={bool(self.ok)}"
         )
 
-    def judged(self, initial: Series, atol: Any, sound: Any) -> tuple[Self, Array]:
+    def judged(self, initial: Series, atol: Any, hint: Any, sound: Any) -> tuple[Self, Array]:
         """With `tolerance`, `bound` and `ok` filled in; and by what factor each check misses the tolerance."""
-        *verdict, misses = _judged(*without_derivatives((self, initial)), atol, sound)
+        *verdict, misses = _judged(*known_values((self, initial)), atol, hint, sound)
         return dataclasses.replace(self, **dict(zip(("tolerance", "bound", "ok"), verdict, strict=True))), misses
+
+    def compared(self, x: Array) -> tuple[Array, Array]:
+        """The values `(points, outputs)`, and what each check's differ from them by."""
+        values = self._outputs(self.series(x))
+        return values, self._outputs(self.checks(x)) - values
+
+    def probes(self) -> Array:
+        """The points of the region at which values are judged."""
+        return self.region.probes(max(128, 8 * self.layout.order) if self.dim == 2 else None)
+
+    def derivative_probes(self) -> Array:
+        """Those at which derivatives are. A lattice that closes has only its rounding to show."""
+        return _few(self.probes()) if self.is_exact else self.probes()
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the lattice closes, so that the series holds at every point."""
+        return self.layout.lattice.truncation == "reach" and self.layout.depth is None
+
+    def rounding_floor(self, initial: Series) -> Array:
+        """For each output, the error that rounding at the scale of `f` on the region may leave."""
+        own = self._outputs(abs(initial(_few(self.probes()))).max(0), 1)
+        times = self.series.coefficients.shape[0] // len(own)
+        return _ROUNDING[own.dtype.name] * namespace(own).tile(own, times)
 
 
 class Expectation(Expansion):
@@ -116,12 +155,14 @@ class Expectation(Expansion):
         return self.series.lattice.indices.astype(int)
 
     @property
+    @in_float64
     def coefficients(self) -> Array:
         """Shape `(terms, *shape)`: of powers of x − center, or of the orthonormal Hermite or Legendre polynomials."""
         return (
             self.monomial_coefficients() if self.layout.basis == "monomial" else self._shaped(self.series.coefficients)
         )
 
+    @in_float64
     def monomial_coefficients(self) -> Array:
         """P(n, t) of equation (11) of Sugishita and Ohkubo: the coefficients of (x − center)ⁿ for n in `indices`."""
         if self.layout.basis == "legendre":
@@ -131,7 +172,7 @@ class Expectation(Expansion):
         return self._shaped(_monomials(self.series, self.region.center))
 
     def _shaped(self, coefficients: Array) -> Array:
-        return nan_unless(self.ok, coefficients).T.reshape(-1, *self.shape)
+        return for_caller(nan_unless(self.ok, coefficients).T.reshape(-1, *self.shape))
 
 
 class Moments(Expansion):
@@ -144,6 +185,17 @@ class Moments(Expansion):
         covariance = raw[..., dim:] + sign * mean[..., i] * mean[..., j]
         outputs = namespace(raw, center).concatenate([mean + (center if sign < 0 else abs(center)), covariance], -1)
         return outputs.reshape(*raw.shape[:-2], -1)
+
+    def default_atol(self, floor: Array, size: Array, hint: Array) -> Array:
+        """A covariance is a difference of far larger moments, so its tolerance comes from the variances instead.
+
+        `hint` says for each time and variable whether there is any variance.
+        """
+        xp, dim, (i, j) = namespace(floor, size, hint), self.dim, np.triu_indices(self.dim)
+        floor, size = floor.reshape(len(hint), -1), size.reshape(len(hint), -1)
+        spread = xp.sqrt(size[:, dim:][:, i == j])
+        own = xp.minimum(floor[:, dim:], self.rtol * spread[:, i] * spread[:, j] * (i != j))
+        return xp.concatenate([floor[:, :dim], xp.where(hint[:, i] & hint[:, j], own, floor[:, dim:])], 1).ravel()
 
     def _arranged(self, flat: Array) -> Any:
         values, places = super()._arranged(flat), np.zeros((self.dim, self.dim), int)
@@ -186,6 +238,8 @@ def _checked(u: Expansion, x: Array) -> tuple[Array, Array]:
         passed |= jax.lax.cond(_everywhere(passed), lambda *_: passed, outside, *known)
     elif not passed.all():
         passed |= outside(*known)
+    if x.dtype == np.float32:
+        passed &= _survives_float32(known[0])
     return nan_unless(u.ok & passed[:, None], values), passed
 
 
@@ -196,13 +250,23 @@ def _everywhere(flags: Array) -> Array:
 
 def _gaps(u: Expansion, x: Array) -> tuple[Array, Array]:
     """The values, and their distance from each check's, shape `(checks, points, outputs)`."""
-    values = u._outputs(u.series(x))
-    gaps = SAFETY * abs(u._outputs(u.checks(x)) - values)
+    values, differences = u.compared(x)
+    gaps = SAFETY * abs(differences)
     return values, namespace(gaps).where(gaps >= 0, gaps, np.inf)
 
 
 def _rounding(u: Expansion, x: Array) -> Array:
-    return u.precision * u._outputs(u.series(x, absolute=True), 1)
+    precision = namespace(u).maximum(u.precision, 4 * np.finfo(x.dtype).eps)
+    return precision * u._outputs(u.series(x, absolute=True), 1)
+
+
+def _survives_float32(u: Expansion) -> Array:
+    """Whether a result that was solved in float64 still meets its tolerance in a caller's float32 transformation."""
+    x, eps = _few(u.probes()), np.finfo(np.float32).eps
+    shifted = abs(u._outputs(u.series(x * (1 + eps))) - u._outputs(u.series(x)))
+    return (
+        (u.precision >= eps) | (u.bound + (_rounding(u, x) + shifted).max(0) <= u.tolerance).all() | jnp.isinf(u.rtol)
+    )
 
 
 def _error(u: Expansion, x: Array) -> tuple[Array, Array]:
@@ -216,28 +280,33 @@ def _error(u: Expansion, x: Array) -> tuple[Array, Array]:
 
 
 @on_host
-def _judged(u: Expansion, initial: Series, atol: Any, sound: Any) -> tuple[Array, ...]:
-    xp, x = namespace(u), u.region.probes(max(128, 8 * u.layout.order) if u.dim == 2 else None)
+def _judged(u: Expansion, initial: Series, atol: Any, hint: Any, sound: Any) -> tuple[Array, ...]:
+    xp, x = namespace(u), u.probes()
     parts = math.ceil(len(x) * u.series.cost / (8 * _BLOCK))
     largest = lambda x: jax.tree.map(lambda a: abs(a).max(-2), _gaps(u, x))
     if parts == 1:
         size, bounds = largest(x)
     else:
         size, bounds = (a.max(0) for a in each(largest, x[np.resize(np.arange(len(x)), (parts, -(-len(x) // parts)))]))
-    few = x[np.linspace(0, len(x) - 1, 24).astype(int)]
+    few = _few(x)
     if u.dim > 3 and u.layout.basis == "monomial":  # Points can't cover a ball of many dimensions.
         raw = SAFETY * _largest_on_ball(u.series.coefficients - u.checks.coefficients[0], u.series.lattice.indices)
         sizes = abs(u.series(few)).max(0)
         bounds = xp.maximum(bounds, u._outputs(sizes + raw, 1) - u._outputs(sizes, 1))
     bounds = bounds + _rounding(u, few).max(0)
+    if is_promoted():  # The caller receives float32.
+        bounds = bounds + np.finfo(np.float32).eps / 2 * size
     if atol is None:
-        own = u._outputs(abs(initial(few)).max(0), 1)
-        atol = np.finfo(x.dtype).eps ** 0.75 * xp.tile(own, len(size) // len(own))
+        atol = u.rounding_floor(initial) if hint is None else u.default_atol(u.rounding_floor(initial), size, hint)
     lifted = xp.isinf(u.rtol)
     tolerance = atol + xp.where(lifted, 1e-4, u.rtol) * size
     misses = xp.where(bounds == 0, 0, xp.nan_to_num(bounds / tolerance, nan=np.inf, posinf=np.inf)).max(1)
     ok = sound & xp.isfinite(u.series.coefficients).all() & (lifted | (misses.max() <= 1))
     return tolerance, bounds.max(0), xp.asarray(ok), misses
+
+
+def _few(x: Array) -> Array:
+    return x[np.linspace(0, len(x) - 1, _FEW).astype(int)]
 
 
 def _largest_on_ball(coefficients: Array, indices: np.ndarray) -> Array:

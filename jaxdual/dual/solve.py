@@ -13,7 +13,6 @@ from ..arguments import real_dtype
 from ..errors import is_traced
 from ..program import Program, trace
 from . import box, integrate, pilot, tails
-from .derivatives import without_derivatives
 from .generator import Generator, bands, entries, rescale
 from .host import namespace
 from .lattice import Lattice, Stencil, fingerprints, reach, rise
@@ -22,6 +21,7 @@ from .polynomial import Polynomials, add_at
 from .problem import Problem
 from .reading import Reading, read
 from .series import Frame, Series
+from .thresholds import Cuts
 
 MAX_NUMBERS = 100_000_000  # states × outputs × times
 MAX_SQUARING = 3_000
@@ -63,7 +63,14 @@ def reached(reading: Reading, dim: int, order: int, depth: int | None) -> Lattic
     return found[0]
 
 
-def on_lattice(problem: Problem, plan: Plan, placement: Any, reading: Reading | None = None) -> Expansions:
+def closes(reading: Reading, plan: Plan) -> bool:
+    """Whether the lattice of a monomial or Hermite plan holds the whole dual process."""
+    stencil, start = reading.polynomials
+    holds_f = rise(stencil) == 0 and start.degree <= plan.order
+    return plan.depth is None and (plan.lattice.truncation == "reach" or holds_f)
+
+
+def on_lattice(problem: Problem, plan: Plan, placement: Any, cuts: Array, reading: Reading | None = None) -> Expansions:
     """Monomial or Hermite expansions. The checks are the same lattice with its outer states masked."""
     origin, scale = placement
     reading = reading or read(problem, origin)
@@ -71,9 +78,7 @@ def on_lattice(problem: Problem, plan: Plan, placement: Any, reading: Reading | 
     stencil, values = reading.generator  # type: ignore[misc]
     lattice = reached(reading, dim, plan.order, plan.depth) if plan.lattice.truncation == "reach" else plan.lattice
     _check_size(problem, lattice)
-    closed = plan.depth is None and (
-        lattice.truncation == "reach" or (rise(stencil) == 0 and start.degree <= lattice.order)
-    )
+    closed = closes(reading, plan)
     if not all(problem.finite) and lattice.size > MAX_SQUARING:
         raise ValueError(f"`t=inf` needs a dense matrix, and {lattice.size:,} states are too large ({MAX_SQUARING:,}).")
     # Other scales round differently, so the checks see rounding too.
@@ -83,13 +88,15 @@ def on_lattice(problem: Problem, plan: Plan, placement: Any, reading: Reading | 
     mask = np.ones(lattice.size, bool) if closed else coarser(reading, lattice, plan.depth)
     masks = np.stack([np.ones_like(mask)] + [mask] * (len(factors) - 1))[:, None].astype(real_dtype())
     v = namespace(start.values, scales).stack([initial(start, lattice, hermite, s) for s in scales])
-    pace = None
     if problem.varies:
         values = trace(lambda t: read(problem, origin, t).generator.values, np.zeros((), real_dtype()))  # type: ignore[union-attr]
-        pace = tails.pace(without_derivatives(problem.bare()))
     dense = not all(problem.finite) or lattice.size <= (600 if closed or dim == 1 else 64)
     shapes = dict(stencil=stencil, lattice=lattice, basis=plan.basis, finite=_pattern(problem), dense=dense)
-    return _lattice_solve(values, v, masks, origin, scales, problem.t0, problem.times, pace, **shapes)
+    return _lattice_solve(values, v, masks, origin, scales, _clock(problem, cuts), **shapes)
+
+
+def _clock(problem: Problem, cuts: Array) -> integrate.Clock:
+    return integrate.Clock(problem.t0, problem.times, cuts, tails.pace(problem.bare()) if problem.varies else None)
 
 
 def _pattern(problem: Problem) -> tuple[bool, ...] | None:
@@ -137,9 +144,7 @@ def _lattice_solve(
     masks: Array,
     origin: Array,
     scales: Array,
-    t0: Array,
-    times: Array,
-    pace: Array | None,
+    clock: integrate.Clock,
     *,
     stencil: Stencil,
     lattice: Lattice,
@@ -147,6 +152,8 @@ def _lattice_solve(
     finite: tuple[bool, ...] | None,
     dense: bool,
 ) -> Expansions:
+    t0, times = clock.t0, clock.times
+
     def generators(values: Array) -> Generator:
         return Generator(jax.vmap(lambda s: rescale(stencil, values, s))(scales), stencil, lattice, basis == "hermite")
 
@@ -162,9 +169,7 @@ def _lattice_solve(
         return integrate.squaring(matrix, v, spans)
 
     if isinstance(values, Program):
-        solved = integrate.varying(
-            lambda t: operator(values(t)), masks * v, t0, times, step_tolerance(1e-11), pace, False
-        )
+        solved = integrate.varying(lambda t: operator(values(t)), masks * v, clock, step_tolerance(1e-11), False)
     elif dense:
         stretches = np.linspace(1, 0.6, len(v), dtype=v.dtype)
         solved = jax.vmap(by_squaring, out_axes=1)(generators(values), masks * v, masks, stretches)
@@ -201,25 +206,25 @@ def step_tolerance(double: float) -> float:
     return double if real_dtype() == np.float64 else 1e-6
 
 
-def in_box(problem: Problem, plan: Plan, placement: Any, kinks: tuple[Any, Any]) -> Expansions:
+def in_box(problem: Problem, plan: Plan, placement: Any, cuts: Cuts, silent: Array) -> Expansions:
     """Legendre expansions. One check has a lower order, and the other nearer walls as well."""
     _check_size(problem, plan.lattice)
     orders = plan.order, max(0, min(plan.order - 2, round(0.72 * plan.order)))
-    pace = tails.pace(without_derivatives(problem.bare())) if problem.varies else None
-    domain = namespace(problem.region).stack([problem.region.lower, problem.region.upper])
+    clock, domain = _clock(problem, cuts.times), problem.region.faces
     # Enough points for two polynomials and a smooth coefficient, or many where they are cheap and f may be rough.
     enough = plan.order * 3 // 2 + 2
     many = max(enough, {1: 1024, 2: 256, 3: 48}[problem.dim])
-    v = _projections(problem.observable, box.grids(placement, domain, kinks[1], orders, many))
+    v = _projections(problem.observable, box.grids(placement, domain, silent, cuts.observable, orders, many))
     grids = box.grids(
-        _after(v, placement) if is_traced(placement, domain, kinks) else placement,
+        _after(v, placement) if is_traced(placement, domain, cuts) else placement,
         domain,
-        kinks[0],
+        silent,
+        cuts.model,
         orders,
-        many if problem.dim == 1 and pace is None else enough,
+        many if problem.dim == 1 and not problem.varies else enough,
     )
     return _box_solve(
-        dataclasses.replace(problem, observable=None), v, placement, grids, pace, orders, plan.dense, plan.checked
+        dataclasses.replace(problem, observable=None), v, placement, grids, clock, orders, plan.dense, plan.checked
     )
 
 
@@ -236,7 +241,7 @@ def _box_solve(
     v: Array,
     placement: Array,
     grids: box.Axis,
-    pace: Array | None,
+    clock: integrate.Clock,
     orders: tuple[int, int],
     dense: bool,
     checked: bool,
@@ -244,7 +249,7 @@ def _box_solve(
     (order, lower_order), frames = orders, box.frames(placement)
     dim, finite = problem.dim, np.array(problem.finite)
     spans, late = jnp.where(finite, problem.times - problem.t0, 0), jnp.asarray(~finite)
-    factorised = dense and dim > 1 and pace is None
+    factorised = dense and dim > 1 and not problem.varies
     # The plan may come from other parameters, so the flow's rate of turning is also read here.
     rate = jnp.maximum(placement[9, 0], pilot.frequency(problem, problem.region.probes(16)) if factorised else 0)
     turns = jax.lax.stop_gradient(rate * spans.max())
@@ -260,10 +265,10 @@ def _box_solve(
     def solve(size: int, n: Array, grid: box.Axis, v: Array, fields: box.Fields) -> Array:
         """At order `n`, on arrays of the order `size`."""
         axes, v = box.split(grid, size), v[:, *[slice(size + 1)] * dim].reshape(len(v), -1)
-        if pace is not None:
+        if problem.varies:
             operator = lambda t: functools.partial(box.apply, axes, box.fields(problem, t, n, axes))
             tolerance = step_tolerance(1e-9) * jnp.where(n == order, 1, 8).astype(v.dtype)
-            return integrate.varying(operator, v, problem.t0, problem.times, tolerance, pace, dim == 1)
+            return integrate.varying(operator, v, clock, tolerance, dim == 1)
         if not dense:
             return integrate.taylor(
                 functools.partial(box.apply, axes, fields), v, spans, int(np.clip(2e8 / v.size, 500, 5000))
@@ -288,7 +293,7 @@ def _box_solve(
     if not checked:  # Checks stand in that nothing can pass.
         main = solve(order, *_part(members, 0))
         checks = jnp.full((2, *main.shape[:-1], smaller.size), jnp.nan, main.dtype)
-    elif lattice.size <= _SHARED or pace is not None:  # One program for all three compiles sooner.
+    elif lattice.size <= _SHARED or problem.varies:  # One program for all three compiles sooner.
         solved, smaller = jax.lax.map(lambda member: solve(order, *member), members), lattice
         main, checks = solved[0], solved[1:]
     else:

@@ -31,7 +31,7 @@ _EXTRA_NODES = 8  # of the quadrature, beyond the order
 _RADAU, _LOBATTO = ((np.sort(legroots(series).real) + 1) / 2 for series in ([0, 0, 0, 0, -1, 1], [0, 0, 0, -1, 0, 1]))
 
 
-def on_lattice(problem: Problem, plan: SteppedPlan, placement: Any) -> solve.Expansions:
+def on_lattice(problem: Problem, plan: SteppedPlan, placement: Any, cuts: Array) -> solve.Expansions:
     """The checks have a lower order, fewer steps, other widths and, for the quadrature, other nodes."""
     (origin, scale), lattice = placement, plan.lattice
     reading, members = read(problem, origin), slice(3 if plan.checked else 1)
@@ -55,7 +55,7 @@ def on_lattice(problem: Problem, plan: SteppedPlan, placement: Any) -> solve.Exp
         if not problem.varies:
             return integrate.resolvent(mask[:, None] * matrix, mask[None] * v, problem.times - problem.t0, steps), v
         matrices = jax.vmap(lambda t: mask[:, None] * system(origin, scale, t)[0])
-        return integrate.collocation(matrices, mask[None] * v, problem.t0, problem.times, steps, nodes), v
+        return integrate.collocation(matrices, mask[None] * v, problem.t0, problem.times, cuts, steps, nodes), v
 
     masks, steps = each(np.ones_like(kept), kept, kept), plan.steps - each(0, 1, 1)
     with jax.default_matmul_precision("highest"):
@@ -89,7 +89,7 @@ def _axes(order: int, degree: int, origin: Array, scale: Array, domain: Array) -
     z, weights, tables = (part.astype(scale.dtype) for part in _rule(order + _EXTRA_NODES, degree))
     hair = 4 * np.finfo(z.dtype).eps * (jnp.abs(origin) + scale)
     x = jnp.clip(origin[:, None] + scale[:, None] * z[None], (domain[0] + hair)[:, None], (domain[1] - hair)[:, None])
-    rest: Any = np.zeros_like(z), tables, tables[0], 0, np.zeros(2, bool)
+    rest: Any = np.zeros_like(z), tables, tables[0], 0, np.zeros(2, bool), np.zeros(2, bool)
     return [box.Axis(x[i], weights, scale[i] + rest[0], *rest) for i in range(len(x))]  # type: ignore[arg-type]
 
 

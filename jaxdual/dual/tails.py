@@ -1,13 +1,13 @@
-"""What no comparison of orders can see: how the model behaves at the edges of its domain, at infinity and in time."""
+"""What no comparison of orders can see: how the model behaves at infinity and in time, and where its noise goes."""
 
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .derivatives import with_derivatives
 from .problem import Problem
 
 HAZARDS = (
@@ -15,35 +15,6 @@ HAZARDS = (
     "the noise leaves tails so heavy that the expectation of `f` is infinite, or has no limit",
     "`f` grows faster than the tails of the process fall, so its expectation is infinite",
 )
-
-
-@jax.jit
-def inert(problem: Problem, faces: Array, leak: Any) -> Array:
-    """`(2, dim)`: whether paths never press on each face, since the noise across it is 0 and the drift leads inward.
-
-    Then reflection there changes nothing, and a clamp there is idle. `leak` is the noise that may pass for 0, as a
-    share of that in the region: a clamp is often set at 1e-12 rather than 0.
-    """
-    region, dim, eps = problem.region, problem.dim, jnp.finfo(faces.dtype).eps
-    near = region.probes(8)[:8] - region.center
-    others = jnp.clip(region.center + jnp.concatenate([near, 1e3 * near, -1e3 * near]), *faces)
-    depth = jnp.minimum(region.radius, faces[1] - faces[0]) / 2
-
-    def face(axis: Array, side: Array, t: Array) -> Array:
-        position, inward = faces[side, axis], (1 - 2 * side).astype(faces.dtype)
-        hair = eps * (jnp.abs(position) + eps**0.5 * depth[axis])
-        at = lambda distance: problem.marginals(t, others.at[:, axis].set(position + inward * distance))
-        (drift, variance), (usual_drift, usual_variance) = (
-            tuple(a[:, axis] for a in at(d)) for d in (hair, depth[axis])
-        )
-        rounding = 8 * hair / depth[axis]
-        quiet = variance <= (leak + rounding) * usual_variance
-        return jnp.isinf(position) | jnp.all(quiet & (inward * drift >= -(100 * eps + rounding) * jnp.abs(usual_drift)))
-
-    sides = lambda axis: jax.vmap(lambda side: jax.vmap(lambda t: face(axis, side, t))(_times(problem)).all())(
-        jnp.arange(2)
-    )
-    return jax.lax.map(sides, jnp.arange(dim), batch_size=16).T
 
 
 @jax.jit
@@ -104,7 +75,18 @@ def hazards(problem: Problem) -> Array:
     last = jnp.argmax(sizes > 0.95 * np.log(jnp.finfo(unit.dtype).max), 0)[None]
     before, earlier = (jnp.take_along_axis(sizes, jnp.maximum(last - k, 0), 0)[0] for k in (1, 2))
     exponent = jnp.where((last[0] > 1) & (earlier > 0.5), jnp.log2(before / earlier), 0)
-    return jax.vmap(at)(_times(problem)).any(0)
+    return jax.vmap(at)(problem.sample_times()).any(0)
+
+
+@jax.jit
+def noisy(problem: Problem) -> Array:
+    """For each variable, whether noise reaches it: directly, or through the drift from another that has noise."""
+    x, times = problem.region.probes(4)[:4], problem.sample_times()
+    direct = jax.vmap(lambda t: problem.marginals(t, x)[1] != 0)(times).any((0, 1))
+    coupling = jax.jacfwd(lambda t, x: problem.model(t, x, problem.params)[0], 1)
+    feeds = jax.vmap(lambda t: jax.vmap(lambda x: coupling(t, x) != 0)(x))(times).any((0, 1))
+    spread = lambda reached: reached | (feeds & reached[None]).any(1)
+    return jax.lax.while_loop(lambda reached: (spread(reached) != reached).any(), spread, direct)
 
 
 @jax.jit
@@ -113,13 +95,12 @@ def pace(problem: Problem) -> Array:
     x, dtype = problem.region.probes(4)[:4], problem.t0.dtype
     times = problem.t0 + np.linspace(0, 1, 8193, dtype=dtype) * (problem.times.max() - problem.t0)
     sample = lambda t: jax.vmap(lambda x: problem.model(t, x, problem.params))(x)
-    values = jnp.concatenate([part.reshape(len(times), -1) for part in jax.vmap(sample)(times)], 1)
+    values = [part.reshape(len(times), -1) for part in jax.vmap(sample)(jax.lax.stop_gradient(times))]
+    return with_derivatives(_longest_stride, jnp.minimum)(jnp.concatenate(values, 1))
+
+
+def _longest_stride(values: Array) -> Array:
     travel = lambda stride: jnp.nansum(jnp.abs(jnp.diff(values[::stride], axis=0)), 0)
     strides = 4 ** np.arange(6)
     seen = jnp.stack([jnp.all(travel(stride) >= 0.8 * travel(1)) for stride in strides])
-    return jnp.max(jnp.where(seen, strides / 8192, 0)).astype(dtype)
-
-
-def _times(problem: Problem) -> Array:
-    shares = np.linspace(0, 1, 17, dtype=problem.t0.dtype) if problem.varies else None
-    return problem.t0[None] if shares is None else problem.t0 + shares * (problem.times.max() - problem.t0)
+    return jnp.max(jnp.where(seen, strides / (len(values) - 1), 0)).astype(values.dtype)

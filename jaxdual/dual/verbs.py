@@ -10,6 +10,7 @@ from jax import Array
 
 from ..arguments import as_count, as_real, non_negative, per_axis
 from ..errors import is_traced
+from ..precision import in_float64, kept_exact
 from ..sde import SDE
 from . import planner
 from .derivatives import known_values
@@ -23,6 +24,7 @@ from .series import BASES
 from .task import Task
 
 
+@in_float64
 def expectation(
     sde: SDE,
     f: Callable[[Array], Any],
@@ -74,6 +76,7 @@ def expectation(
     return _answer(Expectation, sde, f, t, t0, center, radius, discount, *options)
 
 
+@in_float64
 def moments(
     sde: SDE,
     t: Any,
@@ -180,10 +183,9 @@ def _answer(
         if reason := task.reading.not_smooth if projected else planner.obstacle(task, plan.basis):
             raise ValueError(f"`plan` doesn't suit this problem: {reason}.")
     if _under_a_transformation(task):
-        return task.attempt(plan or planner.fixed(task, wishes))[0]
-    search = planner.Search(dataclasses.replace(task, problem=task.known) if is_traced(problem) else task)
-    result = search.follow(plan) if plan else search.run(wishes)
-    return task.attempt(result.plan)[0] if is_traced(problem) else result
+        return task.attempt(plan or planner.fixed(task, wishes)).result
+    search = planner.Search(task)
+    return kept_exact(search.follow(plan) if plan else search.run(wishes))
 
 
 def _under_a_transformation(task: Task) -> bool:

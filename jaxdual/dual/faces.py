@@ -1,0 +1,118 @@
+"""What each face of the domain does to the paths, read from the coefficients on it and just inside it.
+
+A face reflects, unless the noise across it vanishes there. Then a path stays for as long as the drift lets it, which
+is for good if the inward drift vanishes too.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from .problem import Problem
+
+# A box follows a face whose variance vanishes at least as fast as this power of the distance. On one that is steeper,
+# its polynomials can't tell a path that stays from one that is reflected.
+_LEAST_POWER = 0.45
+
+Flags = Bool[Array, "2 dim"]  # for the lower and the upper face of each axis
+
+
+class Behaviour(NamedTuple):
+    """All are false for a face at infinity, except `inert`."""
+
+    inert: Flags  # Paths never press on it, so reflection there changes nothing and a clamp there is idle.
+    silent: Flags  # No noise crosses it.
+    holds: Flags  # A path on it stays for good.
+    reached: Flags  # Paths from inside get there in a finite time.
+    rests: Flags  # A share of the paths is on it at any later time.
+    abrupt: Flags  # It keeps paths by coefficients that vanish too suddenly for a box.
+
+
+class _Face(NamedTuple):
+    """Some points of one face."""
+
+    points: Float[Array, "points dim"]
+    axis: Array
+    inward: Array  # 1 or −1
+    depth: Array  # a distance into the domain, of the order of that to the region
+    hair: Array  # the least distance that rounding leaves distinct
+
+    def at(self, distance: Array) -> Float[Array, "points dim"]:
+        return self.points.at[:, self.axis].add(self.inward * distance)
+
+
+@jax.jit
+def behaviour(problem: Problem, positions: Float[Array, "2 dim"], leak: Array) -> Behaviour:
+    """`leak` is the noise that may pass for 0, as a share of that in the region: a clamp is often set at 1e-12."""
+    eps = jnp.finfo(positions.dtype).eps
+
+    def at_time(face: _Face, t: Array) -> Behaviour:
+        def across(distance: Array) -> tuple[Array, Array]:
+            drift, variance = problem.marginals(t, face.at(distance))
+            return face.inward * drift[:, face.axis], variance[:, face.axis]
+
+        # Powers of the distance are read between two distances that are small, but far above rounding.
+        near, nearer = 1e3 * face.hair + eps**0.4 * face.depth, 1e2 * face.hair + eps**0.4 * face.depth / 10
+        drifts, variances = jax.vmap(across)(jnp.stack([0 * near, face.hair, nearer, near, face.depth]))
+        drift_power, noise_power = (jnp.log10(values[3] / values[2]) for values in (drifts, variances))
+        rounding = 8 * face.hair / face.depth
+        slight_drift, slight_noise = (100 * eps + rounding) * jnp.abs(drifts[4]), (leak + rounding) * variances[4]
+
+        silent = ~(variances[0] > slight_noise)  # A root of what rounding made negative is NaN.
+        leads_inward = jnp.where(jnp.isfinite(drifts[0]), drifts[0], drifts[1]) > slight_drift
+        # Feller's test: noise that vanishes slower than the distance gets there, unless the drift repels.
+        by_noise = (noise_power < 1.95) & (2 * drifts[2] * nearer < variances[2])
+        reached = by_noise | ((drifts[2] < 0) & (drift_power < 0.95))
+        holds, sticky = silent & ~leads_inward, silent & (noise_power < 0.95)
+        sudden = (silent & (noise_power < _LEAST_POWER)) | (holds & reached & (drifts[1] > 1e3 * slight_drift))
+        inert = (variances[1] <= slight_noise) & (drifts[1] >= -slight_drift) & ~sudden
+        rests = reached & (holds | sticky)
+        return Behaviour(inert.all(), silent.all(), holds.any(), reached.any(), rests.any(), sudden.any())
+
+    def over_time(face: _Face) -> Behaviour:
+        found = jax.vmap(lambda t: at_time(face, t))(problem.sample_times())
+        return Behaviour(found.inert.all(), found.silent.all(), *(flags.any() for flags in found[2:]))
+
+    found = _each_face(over_time, problem, positions)
+    finite = jnp.isfinite(positions)
+    return Behaviour(found.inert | ~finite, *(flags & finite for flags in found[1:]))
+
+
+@jax.jit
+def hidden_values(problem: Problem) -> Flags:
+    """Whether `f` or the discount rate has a value on a face, or within a sliver of it, that a box would overlook."""
+    region = problem.region
+
+    def differs(face: _Face) -> Array:
+        def values(distance: Array) -> Array:
+            x = face.at(distance)
+            return jnp.column_stack([jax.vmap(problem.observable)(x), problem.coefficients(problem.t0, x)[2]])
+
+        shares = jnp.geomspace(face.hair / face.depth, 1, 24)
+        on_face, inside = values(0 * face.hair), jax.vmap(values)(shares * face.depth)
+        size = jnp.nan_to_num(jnp.abs(inside), posinf=0).max(0)
+        # A box resolves a function that leaves its value on the face no faster than a square root does.
+        allowed = jnp.where(shares < 0.02, 2 * jnp.sqrt(shares) + 1e-6, jnp.inf)
+        return jnp.any(jnp.abs(inside - on_face) > allowed[:, None, None] * size)
+
+    return _each_face(differs, problem, jnp.stack([region.lower, region.upper]))
+
+
+def _each_face(read: Callable[[_Face], Array | Behaviour], problem: Problem, positions: Array) -> Behaviour:
+    region, eps = problem.region, jnp.finfo(positions.dtype).eps
+    near = region.probes(8)[:8] - region.center
+    others = jnp.clip(region.center + jnp.concatenate([near, 1e3 * near, -1e3 * near]), *positions)
+    depths = jnp.minimum(region.radius + jnp.abs(region.center - positions), positions[1] - positions[0]) / 2
+
+    def face(axis: Array, side: Array) -> Array | Behaviour:
+        position, depth = positions[side, axis], depths[side, axis]
+        hair = eps * (jnp.abs(position) + eps**0.5 * depth)
+        return read(_Face(others.at[:, axis].set(position), axis, (1 - 2 * side).astype(depth.dtype), depth, hair))
+
+    sides = lambda axis: jax.vmap(lambda side: face(axis, side))(np.arange(2))
+    return jax.tree.map(jnp.transpose, jax.lax.map(sides, jnp.arange(problem.dim), batch_size=16))

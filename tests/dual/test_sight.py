@@ -1,0 +1,108 @@
+"""A solve sees where its paths go, and what happens on the faces, also with a plan made for other parameters."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import integrate, stats
+
+import jaxdual as jd
+from jaxdual import models
+
+first = lambda x: x[0]
+scalar = lambda drift, noise, **options: jd.SDE(lambda t, x, p: drift(x), lambda t, x, p: noise(x), 1, **options)
+FELLER = scalar(lambda x: 0 * x, jnp.sqrt, domain=(0, None))
+NEAR = dict(center=0.5, radius=0.1)
+
+
+def black_scholes(spot, strike, deviation):
+    d = np.log(spot / strike) / deviation + deviation / 2
+    return spot * stats.norm.cdf(d) - strike * stats.norm.cdf(d - deviation)
+
+
+def test_a_plan_for_a_calm_market_prices_a_far_call():
+    def call(sigma, strike, **plan):
+        payoff = lambda x: jnp.maximum(x[0] - strike, 0)
+        return jd.expectation(models.geometric_brownian_motion(0, sigma), payoff, 0.25, center=100, radius=5, **plan)
+
+    price = call(0.4, 150.0, plan=call(0.05, 100.0).plan)(100.0)
+    np.testing.assert_allclose(price, black_scholes(100, 150, 0.2), rtol=1e-4)
+
+
+def test_a_plan_for_little_noise_sees_a_far_threshold():
+    def above(sigma, level, **plan):
+        return jd.expectation(models.ornstein_uhlenbeck(sigma=sigma), lambda x: x[0] > level, 1.0, **plan)
+
+    plan, expected = above(0.2, 0.0).plan, stats.norm.sf(3, scale=4 * np.sqrt((1 - np.exp(-2)) / 2))
+    np.testing.assert_allclose(above(4.0, 3.0, plan=plan)(0.0), expected, rtol=1e-4)
+    members = jax.vmap(lambda sigma, level: above(sigma, level, plan=plan)(0.0))
+    np.testing.assert_allclose(members(jnp.array([4.0, 0.2]), jnp.array([3.0, 0.0])), [expected, 0.5], rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, dict(basis="hermite", order=32), dict(basis="monomial", order=16)], ids=str)
+def test_a_plan_for_a_short_time_does_not_miss_a_far_well(options):
+    sde, region = scalar(lambda x: x - x**3 - 0.05, lambda x: 0.15), dict(center=1.0, radius=0.05)
+    plan = jd.expectation(sde, first, 0.5, **region, **options).plan
+    weight = lambda x, k: x**k * np.exp(2 / 0.15**2 * (x**2 / 2 - x**4 / 4 - 0.05 * x))
+    expected = np.divide(*(integrate.quad(weight, -3, 3, (k,), points=(-1, 1))[0] for k in (1, 0)))
+    value = jax.jit(lambda t: jd.expectation(sde, first, t, plan=plan, **region)(1.0))(1e11)
+    assert np.isnan(value) or abs(value - expected) < 1e-4
+
+
+def test_a_payoff_beyond_the_walls_is_not_answered_with_0():
+    """The model is too stiff for the particles to reach the time at which it moves."""
+    sde = jd.SDE(lambda t, x, p: 1e4 * (10 * t**8 - x), lambda t, x, p: 10.0, 1)
+    with pytest.raises(jd.AccuracyError, match="beyond"):
+        jd.expectation(sde, lambda x: x[0] > 8, 1.0, radius=0.1, order=24)
+
+
+@pytest.mark.parametrize(
+    "sde, f, t",
+    [
+        (FELLER, lambda x: x[0] <= 0, 1.0),
+        (FELLER, lambda x: x[0] == 0, 1.0),
+        (FELLER, lambda x: x[0] > 0, 1.0),
+        (FELLER, lambda x: x[0] > 1e-8, 1.0),
+        (scalar(lambda x: 0 * x, lambda x: jnp.sqrt(jnp.maximum(x, 0))), lambda x: x[0] > 0, 1.0),
+        (scalar(lambda x: 2 * x * (1 - x), lambda x: jnp.sqrt(x * (1 - x)), domain=(0, 1)), lambda x: x[0] >= 1, 50.0),
+        (scalar(lambda x: 0 * x - 1, lambda x: 0.0, domain=(0, None)), lambda x: x[0] <= 0, 1.0),
+    ],
+)
+def test_mass_that_rests_on_a_face_is_not_overlooked(sde, f, t):
+    with pytest.raises(jd.AccuracyError, match="rest on a face"):
+        jd.expectation(sde, f, t, **NEAR)
+
+
+def test_mass_on_a_face_is_nan_when_traced():
+    alive = lambda t: jd.expectation(FELLER, lambda x: x[0] > 0, t, **NEAR)
+    assert not jax.jit(alive)(1.0).ok
+
+
+def test_a_face_is_no_obstacle_where_f_is_continuous_or_no_mass_rests():
+    laplace = jd.expectation(FELLER, lambda x: jnp.exp(-x[0]), 1.0, **NEAR)(0.5)
+    np.testing.assert_allclose(laplace, np.exp(-0.5 / 1.5), rtol=1e-4)
+    for sde in (models.geometric_brownian_motion(), models.cir(1.0, 0.1, 1.0)):
+        np.testing.assert_allclose(jd.expectation(sde, lambda x: x[0] > 0, 1.0, **NEAR)(0.5), 1, rtol=1e-4)
+
+
+def test_certain_extinction_is_not_taken_for_a_stationary_law():
+    logistic = scalar(lambda x: x * (1 - x), lambda x: 0.2 * jnp.sqrt(x), domain=(0, None))
+    with pytest.raises(jd.AccuracyError, match="absorbs"):
+        jd.expectation(logistic, first, jnp.inf, center=1.0, radius=0.2)
+
+
+def test_a_face_where_the_noise_vanishes_holds_the_path():
+    cev = lambda power: scalar(lambda x: 0 * x, lambda x: jnp.maximum(x, 0) ** power, domain=(0, None))
+    np.testing.assert_allclose(jd.expectation(cev(0.25), first, 1.0, **NEAR)(0.5), 0.5, rtol=1e-4)
+    with pytest.raises(jd.AccuracyError, match="absorbs"):
+        jd.expectation(cev(0.1), first, 1.0, **NEAR)
+    barrier = scalar(lambda x: 0 * x, lambda x: jnp.where(x > 90, 0.2 * x, 0), domain=(90, None))
+    with pytest.raises(jd.AccuracyError, match="absorbs"):
+        jd.expectation(barrier, lambda x: jnp.maximum(x[0] - 100, 0), 1.0, center=100)
+
+
+def test_a_region_far_wider_than_the_model_asks_for_a_radius():
+    tiny, square = models.double_well(1, 1e18, 1e-9), lambda x: x[0] ** 2
+    with pytest.raises(jd.AccuracyError, match="radius"):
+        jd.expectation(tiny, square, 1.0)
+    np.testing.assert_allclose(jd.expectation(tiny, square, 1.0, radius=1e-9)(5e-10), 8.32897e-19, rtol=1e-4)
