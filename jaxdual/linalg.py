@@ -96,6 +96,13 @@ def _eigh_derivative(primals: tuple[Square], tangents: tuple[Square]) -> tuple[A
     return (values, vectors), (jnp.diag(coupling), _dot(vectors, _inverse_gaps(values) * coupling))
 
 
+def pinvh(matrix: Square) -> Square:
+    """The pseudo-inverse of a symmetric matrix. Eigenvalues within rounding of 0 count as 0."""
+    values, vectors = eigh(matrix)
+    kept = jnp.abs(values) > 10 * len(values) * jnp.finfo(values.dtype).eps * jnp.abs(values).max()
+    return _dot(vectors * jnp.where(kept, 1 / values, 0)[None], vectors.T)
+
+
 @jax.custom_jvp
 def qr(matrix: Float[Array, "m n"]) -> tuple[Float[Array, "m n"], Square]:
     """The thin factors Q and R of a tall matrix of full rank."""

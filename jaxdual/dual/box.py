@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 from scipy.special import roots_legendre
 
-from .host import matmul, namespace, on_host
+from .host import matmul, namespace, on_host, solved
 from .problem import Problem
 from .series import Frame, polynomials
 
@@ -81,7 +81,7 @@ def _grids(placement: Array, domain: Array, silent: Array, kinks: Array, orders:
         xp.stack([frame.lower <= domain[0], frame.upper >= domain[1]], -1),
     )
     slope, bend = own.scale * half * xp.cosh(angle), half * xp.tanh(angle)
-    tests, stop = xp.linalg.solve(mass, weighted), placement[8] + 0 * frame.origin
+    tests, stop = solved(mass, weighted), placement[8] + 0 * frame.origin
     return Axis(x, rule, slope, bend, tables, tests, stop, faces, faces & silent.T[None])
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from equinox.internal import unvmap_any
 
+from .. import linalg
 from ..errors import is_traced
 
 
@@ -56,3 +57,10 @@ def each(function: Callable[[Any], Any], items: Any) -> Any:
 def matmul(a: Any, b: Any) -> Any:
     """At full precision, which an accelerator doesn't use by default."""
     return jnp.matmul(a, b, precision="highest") if is_traced(a, b) else a @ b
+
+
+def solved(matrices: Any, sides: Any) -> Any:
+    """`numpy.linalg.solve`, for stacks of matrices and of matrices of right-hand sides."""
+    if not is_traced(matrices, sides):
+        return np.linalg.solve(matrices, sides)
+    return jnp.vectorize(linalg.solve, signature="(n,n),(n,k)->(n,k)")(matrices, sides)

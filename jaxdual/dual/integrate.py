@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .. import linalg
 from ..errors import nan_unless
 from .derivatives import with_derivatives
 
@@ -52,8 +53,8 @@ def squaring(matrix: Array, v: Array, times: Array) -> Array:
 def averaged(matrix: Array, v: Array) -> Array:
     """The average of exp(tG) v over times far beyond every rate that rounding leaves distinct from 0."""
     rate = jax.lax.stop_gradient(jnp.abs(matrix).sum(0).max()) * jnp.finfo(v.dtype).eps ** 0.75
-    factors = jax.scipy.linalg.lu_factor(jnp.eye(len(matrix), dtype=v.dtype) - matrix / rate)
-    return jax.lax.fori_loop(0, 16, lambda _, v: jax.scipy.linalg.lu_solve(factors, v), v.T).T
+    solve = linalg.solver(jnp.eye(len(matrix), dtype=v.dtype) - matrix / rate)
+    return jax.lax.fori_loop(0, 16, lambda _, v: solve(v), v.T).T
 
 
 def taylor(operator: Operator, v: Array, times: Array, max_steps: int) -> Array:
@@ -97,15 +98,15 @@ def collocation(
     `matrices` gives G at an array of times. `nodes` are the shares of a step at which the equation holds, up to 1.
     """
     powers, size = np.arange(1, len(nodes) + 1, dtype=v.dtype)[None], len(nodes) * v.shape[-1]
-    tableau = jnp.linalg.solve((nodes[:, None] ** (powers - 1)).T, (nodes[:, None] ** powers / powers).T).T
+    tableau = linalg.solve((nodes[:, None] ** (powers - 1)).T, (nodes[:, None] ** powers / powers).T).T
 
     def advance(v: Array, piece: _Piece) -> Array:
         def step(k: Array, v: Array) -> Array:
             g = piece.length / steps * matrices(piece.time((k.astype(v.dtype) + nodes) / steps))
             left = lambda y: y - jnp.einsum("ij,ojm->oim", tableau, jnp.einsum("jmn,ojn->ojm", g, y))
             blocks = tableau[:, None, :, None] * jax.lax.stop_gradient(g).swapaxes(0, 1)[None]
-            factors = jax.scipy.linalg.lu_factor(jnp.eye(size, dtype=v.dtype) - blocks.reshape(size, size))
-            solve = lambda _, y: jax.scipy.linalg.lu_solve(factors, y.reshape(len(y), size).T).T.reshape(y.shape)
+            inverse = linalg.solver(jnp.eye(size, dtype=v.dtype) - blocks.reshape(size, size))
+            solve = lambda _, y: inverse(y.reshape(len(y), size).T).T.reshape(y.shape)
             return jax.lax.custom_linear_solve(left, jnp.repeat(v[:, None], len(nodes), 1), solve)[:, -1]
 
         return jax.lax.fori_loop(jnp.int32(0), steps.astype(jnp.int32), step, v)
@@ -145,14 +146,11 @@ def _in_pieces(advance: Callable[[Array, _Piece], Array], v: Array, t0: Array, t
 
 def _solver(matrix: Array) -> Operator:
     """Applies the inverse to each row. A derivative reuses the factors, rather than differentiate them."""
-    fixed = jax.lax.stop_gradient(matrix)
-    if len(matrix) <= _INVERTED:
-        inverse = jnp.linalg.inv(fixed.T)
-        solve = lambda _, v: v @ inverse
-    else:
-        factors = jax.scipy.linalg.lu_factor(fixed)
-        solve = lambda _, v: jax.scipy.linalg.lu_solve(factors, v.T).T
-    return lambda v: jax.lax.custom_linear_solve(lambda v: v @ matrix.T, v, solve)
+    if len(matrix) > _INVERTED:
+        solve = linalg.solver(matrix)
+        return lambda v: solve(v.T).T
+    inverse = linalg.inv(jax.lax.stop_gradient(matrix).T)
+    return lambda v: jax.lax.custom_linear_solve(lambda v: v @ matrix.T, v, lambda _, v: v @ inverse)
 
 
 def varying(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .. import linalg
 from .problem import Problem
 from .region import unit_ball
 
@@ -104,7 +105,7 @@ def equilibria(problem: Problem) -> Array:
     drift = lambda x: problem.model(problem.t0, x, problem.params)[0]
 
     def newton(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        move = jax.vmap(lambda x: jnp.linalg.solve(jax.jacfwd(drift)(x), drift(x)))(pair[0])
+        move = jax.vmap(lambda x: linalg.solve(jax.jacfwd(drift)(x), drift(x)))(pair[0])
         return pair[0] - move, move
 
     start = jnp.clip(region.center + region.radius * offsets, region.lower, region.upper)

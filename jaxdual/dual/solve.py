@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from ..arguments import real_dtype
-from ..errors import is_traced
 from ..program import Program, trace
 from . import box, integrate, pilot, tails
 from .generator import Generator, bands, entries, rescale
@@ -215,14 +214,8 @@ def in_box(problem: Problem, plan: Plan, placement: Any, cuts: Cuts, silent: Arr
     enough = plan.order * 3 // 2 + 2
     many = max(enough, {1: 1024, 2: 256, 3: 48}[problem.dim])
     v = _projections(problem.observable, box.grids(placement, domain, silent, cuts.observable, orders, many))
-    grids = box.grids(
-        _after(v, placement) if is_traced(placement, domain, cuts) else placement,
-        domain,
-        silent,
-        cuts.model,
-        orders,
-        many if problem.dim == 1 and not problem.varies else enough,
-    )
+    points = many if problem.dim == 1 and not problem.varies else enough
+    grids = box.grids(placement, domain, silent, cuts.model, orders, points)
     return _box_solve(
         dataclasses.replace(problem, observable=None), v, placement, grids, clock, orders, plan.dense, plan.checked
     )
@@ -281,11 +274,7 @@ def _box_solve(
             solved = integrate.resolvent(matrix, v, spans, jnp.ceil((order / 6 + turns * 0.7) * n / order))
         else:
             solved = integrate.squaring(matrix, v, spans)
-        return (
-            solved
-            if finite.all()
-            else jnp.where(finite[:, None, None], solved, integrate.averaged(_after(solved, matrix), v))
-        )
+        return solved if finite.all() else jnp.where(finite[:, None, None], solved, integrate.averaged(matrix, v))
 
     own = np.array([order, lower_order, lower_order], v.dtype)
     members = own, grids, v, jax.vmap(lambda n, grid: box.fields(problem, problem.t0, n, box.split(grid)))(own, grids)
@@ -298,7 +287,6 @@ def _box_solve(
         main, checks = solved[0], solved[1:]
     else:
         main = solve(order, *_part(members, 0))
-        members = *members[:3], jax.tree.map(functools.partial(_after, main), members[3])
         checks = jax.lax.map(lambda member: solve(lower_order, *member), _part(members, slice(1, None)))
     return Expansions(
         Series(_settled(main, late).reshape(-1, lattice.size), _part(frames, 0), "legendre", lattice),
@@ -309,12 +297,3 @@ def _box_solve(
 
 def _part(tree: Any, rows: Any) -> Any:
     return jax.tree.map(lambda a: a[rows], tree)
-
-
-def _after(earlier: Array, value: Array) -> Array:
-    """`value`, but not before `earlier` is done.
-
-    On a CPU a batched factorisation holds one of XLA's threads while it waits for the others. As many of them at once
-    as there are cores wait for ever.
-    """
-    return value + jnp.where(jnp.isnan(earlier.ravel()[0]), jnp.nan, 0).astype(value.dtype)

@@ -12,6 +12,7 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 
+from .. import linalg
 from ..errors import is_traced
 
 LAGS = 5
@@ -24,6 +25,9 @@ MEANINGS = {
 }
 
 
+_pinvh = functools.partial(np.linalg.pinv, hermitian=True)
+
+
 def p_values(residuals: Any, starts: Any) -> dict[str, Any]:
     """The p-value of each test, from arrays of shape `(..., n, dim)` with NaN in the gaps.
 
@@ -32,6 +36,7 @@ def p_values(residuals: Any, starts: Any) -> dict[str, Any]:
     xp, special = (jnp, jax.scipy.special) if is_traced(residuals) else (np, scipy.special)
     # By default an NVIDIA card would round the factors of a float32 product to 10 bits.
     product = functools.partial(jnp.matmul, precision="highest") if xp is jnp else np.matmul
+    inverted = jnp.vectorize(linalg.pinvh, signature="(n,n)->(n,n)") if xp is jnp else _pinvh
     order = xp.argsort(xp.isnan(residuals), axis=-2, stable=True)  # closes the gaps
     z, x = (xp.swapaxes(xp.take_along_axis(xp.asarray(a), order, -2), -1, -2) for a in (residuals, starts))
     seen = ~xp.isnan(z)
@@ -49,9 +54,7 @@ def p_values(residuals: Any, starts: Any) -> dict[str, Any]:
         total = (error * h).sum(-1, keepdims=True)
         variances = outer(error * h), outer(h) * outer(error) / xp.maximum(count[..., None], 1)
         # The first variance is right in the limit. The second guards against a short sample of a skewed error.
-        statistic = xp.minimum(
-            *((total * product(xp.linalg.pinv(v, hermitian=True), total)).sum((-1, -2)) for v in variances)
-        )
+        statistic = xp.minimum(*((total * product(inverted(v), total)).sum((-1, -2)) for v in variances))
         p = xp.minimum(1, z.shape[-2] * special.gammaincc(len(instruments) / 2, xp.abs(statistic) / 2).min(-1))
         return xp.where(count[..., 0, 0] > 0, p, np.nan)[()]
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .. import linalg
 from ..least_squares import Minimum, levenberg_marquardt
 from ..sde import SDE
 from .gmm import ROUNDS, MomentConditions, count_conditions
@@ -130,7 +131,7 @@ def _pressed(problem: Problem, vector: Array, gradient: Array) -> Array:
 def _invert(curvature: Array, free: Array) -> tuple[Array, Array]:
     """The pseudo-inverse over the `free` parameters, and which of them take part in a flat direction."""
     unit = free * jax.lax.rsqrt(jnp.where(jnp.diag(curvature) > 0, jnp.diag(curvature), 1))
-    values, vectors = jnp.linalg.eigh(unit[:, None] * curvature * unit[None] + jnp.diag(~free).astype(unit.dtype))
+    values, vectors = linalg.eigh(unit[:, None] * curvature * unit[None] + jnp.diag(~free).astype(unit.dtype))
     flat = values < max(1e-11, 32 * float(jnp.finfo(values.dtype).eps))
     scaled = unit[:, None] * vectors
     inverse = jnp.matmul(scaled * jnp.where(flat, 0, 1 / values)[None], scaled.T, precision="highest")

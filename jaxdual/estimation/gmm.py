@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .. import linalg
 from ..least_squares import gauss_newton
 from .laws import Law, linearise
 from .likelihood import Assessment, Criterion, Model, apply, gram, whitening
@@ -68,6 +69,6 @@ class MomentConditions(Criterion):
 def _inverse_root(variance: Array) -> Array:
     """R with RᵀR the pseudo-inverse of `variance`. A condition that repeats others gets a row of zeros."""
     unit = jax.lax.rsqrt(jnp.where(jnp.diag(variance) > 0, jnp.diag(variance), 1))
-    values, vectors = jnp.linalg.eigh(unit[:, None] * variance * unit[None])
+    values, vectors = linalg.eigh(unit[:, None] * variance * unit[None])
     kept = values > 16 * jnp.finfo(values.dtype).eps * values[-1]
     return jnp.where(kept, jax.lax.rsqrt(values), 0 * values)[:, None] * vectors.T * unit[None]

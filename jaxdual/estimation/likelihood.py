@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .. import linalg
 from ..least_squares import Quadratic
 from ..sde import SDE
 from .laws import CIR, Law, linearise
@@ -99,7 +100,7 @@ class Density(Criterion):
             return jax.jacfwd(scores, has_aux=True)(vector), apply(whitening(covariance)[0], e)
 
         (hessian, (cost, gradient, variance)), z = stream(step, data, law.block(1, vector.size))
-        curvature = jnp.where(jnp.isfinite(jnp.linalg.cholesky(hessian)).all(), hessian, variance)
+        curvature = jnp.where(jnp.isfinite(linalg.cholesky(hessian)).all(), hessian, variance)
         return Assessment(cost, gradient, curvature, variance, -cost, z)
 
 
