@@ -9,6 +9,8 @@ from jax import Array
 
 from .errors import is_traced
 
+AnyArray = Array | np.ndarray  # Known values are often kept in NumPy, where they compile nothing.
+
 # A legacy key is a bare array, and only its shape tells which implementation made it.
 _LEGACY_KEYS = {(2,): "threefry2x32", (4,): "rbg"}
 

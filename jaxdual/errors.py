@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+TURN_FLOAT64_ON = 'turn float64 on with jax.config.update("jax_enable_x64", True)'
+
 
 class AccuracyError(ArithmeticError):
     """The library could not establish that a result meets its tolerance.
@@ -31,4 +33,4 @@ def float64_advice() -> str:
     """A sentence on turning float64 on, or nothing if it is on."""
     if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
         return ""
-    return ' JAX is in float32: turn float64 on with jax.config.update("jax_enable_x64", True).'
+    return f" JAX is in float32: {TURN_FLOAT64_ON}."

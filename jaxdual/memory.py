@@ -8,6 +8,7 @@ if they are needed: the library's own first, and all the others only if that was
 import gc
 import time
 from pathlib import Path
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -60,7 +61,7 @@ def _drop_own_programs() -> None:
     """Clear each function of this package that is under `jax.jit` or `equinox.filter_jit`."""
     for item in gc.get_objects():
         if type(item) in (_JITTED, _FILTER_JITTED) and str(getattr(item, "__module__", "")).startswith("jaxdual."):
-            jitted = getattr(item, "_cached", item)  # where Equinox keeps its `jax.jit`
+            jitted: Any = getattr(item, "_cached", item)  # where Equinox keeps its `jax.jit`
             if type(jitted) is _JITTED:
-                jitted.clear_cache()
+                jitted.clear_cache()  # type: ignore[attr-defined]
     gc.collect()

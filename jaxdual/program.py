@@ -92,7 +92,7 @@ def trace(function: Callable[..., Any], *args: Any) -> Program:
 
 
 def trace_as_written(function: Callable[..., Any], *args: Any) -> Program:
-    """As `trace`, for a whole computation that is only to be run: it is not rewritten, and keyed on its values alone."""
+    """As `trace`, for a computation that is only to be run: it is not rewritten, and is keyed on its values alone."""
     return _program(function, args, rewriting.lifted, 0)
 
 

@@ -39,7 +39,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, Ty
 
 
 def save(path: str | os.PathLike[str], result: Any) -> None:
-    """Store expectations, moments, networks, fits, estimates or trained estimators, alone or in tuples, lists and dicts.
+    """Store expectations, moments, networks, fits, estimates or estimators, alone or in tuples, lists and dicts.
 
     The file is written under exactly this name, and atomically: a failure leaves any older file as it was. It keeps
     the older file's permissions. An `Estimate` is stored without its model's functions.

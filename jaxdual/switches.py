@@ -4,7 +4,7 @@ Automatic differentiation follows the branch that is taken, so it misses what a 
 integral. A *switch* is a number whose sign chooses a branch: `x - K` in `maximum(x, K)`, or sin πx in `floor(x)`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,21 +15,35 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from .program import Program, numbers
+from .tracing.equations import opened
 
 # A crossing is narrowed to 2⁻²⁴ of the distance between two points of the path. Newton's method can do the rest.
 _HALVINGS = 24
 
 
+Rules = Mapping[str, Callable[..., Array]]  # for each operation of interest, what to record of its operands
+
+
 def switches(program: Program, *args: Any) -> Float[Array, " switches"]:
     """The value of every switch in `program` at these arguments. Some may turn out to join their branches smoothly."""
-    jaxpr = program.code.jaxpr
-    pairs = zip([*program.constants, *numbers(args)], jaxpr.invars, strict=True)
-    return _of_jaxpr(jaxpr, [jnp.asarray(value, variable.aval.dtype) for value, variable in pairs])  # type: ignore[attr-defined]
+    return recorded(_SWITCHES, program, *args)
 
 
 def has_switches(program: Program) -> bool:
     """Whether `switches` can return any."""
-    return any(map(_holds_switch, program.code.jaxpr.eqns))
+    return records_any(_SWITCHES, program)
+
+
+def recorded(rules: Rules, program: Program, *args: Any) -> Float[Array, " records"]:
+    """What the `rules` record as `program` runs on these arguments, within its calls, branches and loops too."""
+    jaxpr: Any = program.code.jaxpr
+    pairs = zip([*program.constants, *numbers(args)], jaxpr.invars, strict=True)
+    return _of_jaxpr(rules, jaxpr, [jnp.asarray(value, variable.aval.dtype) for value, variable in pairs])
+
+
+def records_any(rules: Rules, program: Program) -> bool:
+    """Whether `program` has an operation that the `rules` name."""
+    return any(_holds_match(rules, eqn) for eqn in program.code.jaxpr.eqns)
 
 
 class Crossings(NamedTuple):
@@ -88,7 +102,7 @@ def _at_whole_numbers(eqn: Any, value: Array) -> Array:
     return jnp.sin(np.pi * value)
 
 
-_RULES: dict[str, Callable[..., Array]] = {
+_SWITCHES: Rules = {
     **dict.fromkeys(("eq", "ne", "gt", "ge", "lt", "le", "lt_to", "le_to", "max", "min"), _difference),
     **dict.fromkeys(("abs", "sign", "atan2"), lambda eqn, value, *_: value),
     **dict.fromkeys(("floor", "ceil", "convert_element_type"), _at_whole_numbers),
@@ -99,47 +113,47 @@ _RULES: dict[str, Callable[..., Array]] = {
 }
 
 
-def _is_switch(eqn: Any) -> bool:
-    if eqn.primitive.name not in _RULES or not jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating):
+def _matches(rules: Rules, eqn: Any) -> bool:
+    if eqn.primitive.name not in rules or not jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating):
         return False
     return eqn.primitive.name != "convert_element_type" or jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.integer)
 
 
-def _holds_switch(eqn: Any) -> bool:
+def _holds_match(rules: Rules, eqn: Any) -> bool:
     inner = core.jaxprs_in_params(eqn.params)
-    return _is_switch(eqn) or any(_holds_switch(each) for jaxpr in inner for each in jaxpr.eqns)
+    return _matches(rules, eqn) or any(_holds_match(rules, each) for jaxpr in inner for each in jaxpr.eqns)
 
 
-def _of_jaxpr(jaxpr: Any, args: Sequence[Array]) -> Float[Array, " switches"]:
-    """The switches of an open or a closed jaxpr."""
-    constants, jaxpr = getattr(jaxpr, "consts", []), getattr(jaxpr, "jaxpr", jaxpr)
-    equations = list(filter(_holds_switch, jaxpr.eqns))
+def _of_jaxpr(rules: Rules, jaxpr: Any, args: Sequence[Array]) -> Float[Array, " records"]:
+    """The records of an open or a closed jaxpr."""
+    jaxpr, constants = opened(jaxpr)
+    equations = [eqn for eqn in jaxpr.eqns if _holds_match(rules, eqn)]
     wanted = jaxpr.replace(outvars=[atom for eqn in equations for atom in eqn.invars])
-    operands = iter(jax.core.eval_jaxpr(wanted, constants, *args))
-    parts = [part for eqn in equations for part in _of_equation(eqn, [jnp.asarray(next(operands)) for _ in eqn.invars])]
+    values = map(jnp.asarray, jax.core.eval_jaxpr(wanted, constants, *args))
+    parts = [part for eqn in equations for part in _of_equation(rules, eqn, [next(values) for _ in eqn.invars])]
     return jnp.concatenate([jnp.zeros(0), *(part.ravel().astype(float) for part in parts)])
 
 
-def _of_equation(eqn: Any, operands: list[Array]) -> Iterator[Array]:
+def _of_equation(rules: Rules, eqn: Any, operands: list[Array]) -> Iterator[Array]:
     name, params = eqn.primitive.name, eqn.params
-    if _is_switch(eqn):
-        yield _RULES[name](eqn, *operands)
+    if _matches(rules, eqn):
+        yield rules[name](eqn, *operands)
     elif name == "cond":
-        yield from (_of_jaxpr(branch, operands[1:]) for branch in params["branches"])
+        yield from (_of_jaxpr(rules, branch, operands[1:]) for branch in params["branches"])
     elif name == "scan":
-        yield _of_scan(params, operands)
+        yield _of_scan(rules, params, operands)
     elif name == "while":  # The number of turns is unknown, so only the first is looked into.
-        yield _of_jaxpr(params["body_jaxpr"], operands[params["cond_nconsts"] :])
+        yield _of_jaxpr(rules, params["body_jaxpr"], operands[params["cond_nconsts"] :])
     elif body := params.get("jaxpr", params.get("call_jaxpr")):
-        yield _of_jaxpr(body, operands)
+        yield _of_jaxpr(rules, body, operands)
 
 
-def _of_scan(params: dict[str, Any], operands: list[Array]) -> Array:
+def _of_scan(rules: Rules, params: dict[str, Any], operands: list[Array]) -> Array:
     body, fixed, carried = params["jaxpr"], params["num_consts"], params["num_carry"]
 
     def turn(carry: list[Array], row: list[Array]) -> tuple[list[Array], Array]:
         args = [*operands[:fixed], *carry, *row]
-        return core.jaxpr_as_fun(body)(*args)[:carried], _of_jaxpr(body, args)
+        return core.jaxpr_as_fun(body)(*args)[:carried], _of_jaxpr(rules, body, args)
 
     start, rows = operands[fixed : fixed + carried], operands[fixed + carried :]
     return jax.lax.scan(turn, start, rows, params["length"], params["reverse"])[1]

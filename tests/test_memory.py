@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,7 +45,7 @@ def test_the_users_programs_are_dropped_only_if_they_fill_the_room(room):
     limit = room(200)
     functions = []
     while memory.count_maps() < limit - 50:
-        functions.append(jax.jit(lambda x, n=len(functions): jnp.sin(x) + n))
+        functions.append(jax.jit(functools.partial(lambda n, x: jnp.sin(x) + n, len(functions))))
         functions[-1](1.0)
     jd.models.ornstein_uhlenbeck()
     assert memory.count_maps() < limit - 100

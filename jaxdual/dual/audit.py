@@ -15,9 +15,10 @@ from . import thresholds
 from .derivatives import without_derivatives
 from .problem import Problem
 from .region import unit_ball
-from .results import LEAST_DERIVATIVE, SAFETY, Expansion
+from .results import Expansion
 from .series import Frame
 from .solve import Expansions
+from .tolerance import LEAST_DERIVATIVE, SAFETY, missed_by
 
 
 class Arguments(NamedTuple):
@@ -85,11 +86,7 @@ def _misses(probed: _Probed, standard: _Standard, units: Array) -> Array:
     tolerance = standard.rounding[:, None] + standard.atol * jnp.minimum(units, 1) + standard.rtol * size
     gaps = SAFETY * jnp.abs(probed.gaps).max(1)
     bounds = jnp.stack([gaps[0], gaps[-1], standard.size[:, None] * jnp.abs(probed.missed).sum(0)])
-    return (
-        jnp.where(bounds == 0, 0, jnp.nan_to_num(bounds / tolerance, nan=np.inf, posinf=np.inf))
-        .max((1, 2))
-        .astype(np.float32)
-    )
+    return jnp.asarray(missed_by(bounds, tolerance).max((1, 2)), np.float32)
 
 
 @jax.jit

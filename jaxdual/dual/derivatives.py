@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PyTree
 
+from ..arguments import AnyArray
 from ..errors import is_traced
 
 Inputs = dict[int, Array]  # the traced leaves of a solve's arguments, by their place among all leaves
@@ -37,13 +38,13 @@ class _Stage(NamedTuple):
     """A solution with its derivatives up to some order."""
 
     value: PyTree
-    misses: Array  # the worst so far
+    misses: AnyArray  # the worst so far
     probed: PyTree = None  # its arrays end in an axis of parts: the probes themselves, then their derivatives
     standard: PyTree = None
     units: Any = None  # for each part, the product of the changes of inputs that it is taken along
 
 
-def by_forward_mode(solve: Callable[[PyTree], PyTree], tree: PyTree, audit: Audit | None) -> tuple[PyTree, Array]:
+def by_forward_mode(solve: Callable[[PyTree], PyTree], tree: PyTree, audit: Audit | None) -> tuple[PyTree, AnyArray]:
     """`solve(tree)`, differentiated through its Jacobian; and the audit's misses, for the derivatives that are taken.
 
     A loop of unknown length has only a forward mode. A product with the Jacobian can be transposed, so this serves
@@ -58,20 +59,19 @@ def by_forward_mode(solve: Callable[[PyTree], PyTree], tree: PyTree, audit: Audi
     def first(inputs: Inputs, probing: bool) -> _Stage:
         solution, no_misses = solve(whole(inputs)), np.zeros(audit.checks if audit else 1, np.float32)
         if audit is None or not probing:
-            return _Stage(solution, no_misses)  # type: ignore[arg-type]
+            return _Stage(solution, no_misses)
         probed, standard = audit.probe(whole(inputs), solution)
-        return _Stage(
-            solution, no_misses, jax.tree.map(lambda a: a[..., None], probed), standard, np.ones(1, np.float32)
-        )  # type: ignore[arg-type]
+        probed = jax.tree.map(lambda a: a[..., None], probed)
+        return _Stage(solution, no_misses, probed, standard, np.ones(1, np.float32))
 
     def following(stage: Callable[..., _Stage], moved: tuple[int, ...], inputs: Inputs, probing: bool) -> _Stage:
         """The stage of the next order: its value is that of `stage`, and the Jacobian of that."""
         point, unravel = ravel_pytree({i: inputs[i] for i in moved})
         fixed = without_derivatives(inputs)
-        sizes = audit and (lambda point: audit.sizes(whole(fixed | unravel(point))))
+        sizes = None if audit is None else lambda point: audit.sizes(whole(fixed | unravel(point)))
         changes = _natural_changes(sizes, jax.lax.stop_gradient(point))
 
-        def along(direction: Array) -> tuple[_Stage, PyTree, PyTree, Array]:
+        def along(direction: Array) -> tuple[_Stage, PyTree, PyTree, AnyArray]:
             def run(point: Array) -> tuple[PyTree, _Stage]:
                 found = stage(inputs | unravel(point), True)
                 return (found.value, found.probed), found
@@ -92,7 +92,7 @@ def by_forward_mode(solve: Callable[[PyTree], PyTree], tree: PyTree, audit: Audi
         units = joined(found.units, found.units[:, None] * changes)
         return found._replace(probed=jax.tree.map(joined, found.probed, probed), units=units)
 
-    def differentiable(stage: Callable[..., _Stage]) -> Callable[[Inputs], tuple[PyTree, Array]]:
+    def differentiable(stage: Callable[..., _Stage]) -> Callable[[Inputs], tuple[PyTree, AnyArray]]:
         def rule(primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[Any, Any]:
             moved = {i: tangent for i, tangent in tangents[0].items() if not isinstance(tangent, SymbolicZero)}
             (value, jacobian), misses = differentiable(functools.partial(following, stage, tuple(moved)))(*primals)

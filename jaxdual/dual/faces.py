@@ -5,7 +5,7 @@ is for good if the inward drift vanishes too.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from .problem import Problem
 # its polynomials can't tell a path that stays from one that is reflected.
 _LEAST_POWER = 0.45
 
+Found = TypeVar("Found")
 Flags = Bool[Array, "2 dim"]  # for the lower and the upper face of each axis
 
 
@@ -103,13 +104,13 @@ def hidden_values(problem: Problem) -> Flags:
     return _each_face(differs, problem, jnp.stack([region.lower, region.upper]))
 
 
-def _each_face(read: Callable[[_Face], Array | Behaviour], problem: Problem, positions: Array) -> Behaviour:
+def _each_face(read: Callable[[_Face], Found], problem: Problem, positions: Array) -> Found:
     region, eps = problem.region, jnp.finfo(positions.dtype).eps
     near = region.probes(8)[:8] - region.center
     others = jnp.clip(region.center + jnp.concatenate([near, 1e3 * near, -1e3 * near]), *positions)
     depths = jnp.minimum(region.radius + jnp.abs(region.center - positions), positions[1] - positions[0]) / 2
 
-    def face(axis: Array, side: Array) -> Array | Behaviour:
+    def face(axis: Array, side: Array) -> Found:
         position, depth = positions[side, axis], depths[side, axis]
         hair = eps * (jnp.abs(position) + eps**0.5 * depth)
         return read(_Face(others.at[:, axis].set(position), axis, (1 - 2 * side).astype(depth.dtype), depth, hair))

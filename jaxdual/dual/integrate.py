@@ -30,7 +30,7 @@ class Clock(NamedTuple):
     t0: Array
     times: Array
     cuts: Array  # where the model has a jump or a kink, sorted and padded with infinity
-    pace: Array | None  # the longest step, as a share of the whole time; None if the model doesn't read the time
+    pace: Array | float  # the longest step, as a share of the whole time
 
 
 def squaring(matrix: Array, v: Array, times: Array) -> Array:

@@ -55,7 +55,6 @@ class Interpreter:
     dim: int
     radicands: list[tuple[int, Polynomials]] = dataclasses.field(default_factory=list)
     intervals: list[tuple[int, Any, Any]] = dataclasses.field(default_factory=list)  # (axis, lower, upper)
-    kinks: list[tuple[int, Any]] = dataclasses.field(default_factory=list)  # (axis, position), perhaps infinite
     branch: str | None = None  # the operation at which one branch was followed
     rooted: bool = False  # a root, power or logarithm of the state
     rough: str | None = None  # an operation on the state that may have a kink or a jump
@@ -157,9 +156,8 @@ class Interpreter:
             return self._power(a.broadcast(shape), rest[0].dense().flat[0], "a fractional power")
         if name in ("pow", "log") and not a.is_constant:
             self._assume_positive(self.reduced(a))
-        if name == "dot_general" and isinstance(
-            params["precision"], tuple | None
-        ):  # An algorithm may round its operands.
+        # A `precision` of another type names an algorithm, which may round its operands.
+        if name == "dot_general" and isinstance(params["precision"], tuple | None):
             return _dot(a, rest[0], params["dimension_numbers"], shape)
         if name in ("reduce_sum", "reduce_prod"):
             places = np.moveaxis(np.arange(a.size).reshape(a.shape), params["axes"], range(len(params["axes"])))
@@ -174,7 +172,7 @@ class Interpreter:
         if name in _BRANCHES:
             return self._follow(name, operands, shape)
         if name == "sign":
-            self._assume_positive(self.reduced(a), kink=True)
+            self._assume_positive(self.reduced(a))
         raise NotPolynomial("a power with a parameter as its exponent" if name == "pow" else name)
 
     def _power(self, base: Polynomials, power: float, name: str) -> Polynomials:
@@ -230,7 +228,7 @@ class Interpreter:
         a, b = (*map(self.reduced, operands), Polynomials.constant(0.0, True))[:2]
         live, other = (b, a) if a.is_constant else (a, b)
         margin = (other - live if name == "min" else live - other).broadcast(shape)
-        located = self._assume_positive(margin, kink=True, strictly=name in _COMPARISONS)
+        located = self._assume_positive(margin, strictly=name in _COMPARISONS)
         # An element without the state has no branch to follow, unless it is a clamp's tie such as `maximum(0, 0)`.
         varying = {element for element, monomial in zip(margin.elements, margin.monomials, strict=True) if monomial}
         needed = margin.size if name in _COMPARISONS else len(set(margin.elements))
@@ -241,7 +239,7 @@ class Interpreter:
             return live.broadcast(shape)
         return Dense(np.full(shape, (name in ("gt", "ge")) == (live is a)), True)
 
-    def _assume_positive(self, value: Polynomials, kink: bool = False, strictly: bool = False) -> bool:
+    def _assume_positive(self, value: Polynomials, strictly: bool = False) -> bool:
         """Record where each element is ≥ 0. False if one is not at most quadratic in a single variable."""
         located = True
         for element in np.unique(value.elements):
@@ -251,14 +249,12 @@ class Interpreter:
                 located = False
             elif axes:
                 coefficients = add_at(part.degree + 1, np.array([*map(degree, part.monomials)]), part.values)
-                axis, (roots, interval) = axes.pop(), _positive_interval(coefficients, strictly)
-                self.intervals.append((axis, *interval))
-                self.kinks.extend((axis, root) for root in roots if kink)
+                self.intervals.append((axes.pop(), *_positive_interval(coefficients, strictly)))
         return located
 
 
-def _positive_interval(c: Any, strictly: bool) -> tuple[list[Any], tuple[Any, Any]]:
-    """The roots of c₀ + c₁x (+ c₂x²), infinite if it has none, and the rightmost interval on which it is ≥ 0.
+def _positive_interval(c: Any, strictly: bool) -> tuple[Any, Any]:
+    """The rightmost interval on which c₀ + c₁x (+ c₂x²) is ≥ 0.
 
     If it is nowhere so, or is 0 throughout and must be `strictly` positive, the interval is the empty (∞, ∞).
     """
@@ -266,16 +262,16 @@ def _positive_interval(c: Any, strictly: bool) -> tuple[list[Any], tuple[Any, An
     with np.errstate(all="ignore"):
         if len(c) == 2:
             rootless, root = c[1] == 0, xp.where(c[1] == 0, -inf, -c[0] / c[1])
-            roots, lower, upper = [root], xp.where(c[1] >= 0, root, -inf), xp.where(c[1] >= 0, inf, root)
+            lower, upper = xp.where(c[1] >= 0, root, -inf), xp.where(c[1] >= 0, inf, root)
             rising = False
         else:
             gap = c[1] ** 2 - 4 * c[0] * c[2]
             q = -(c[1] + xp.copysign(xp.sqrt(gap), c[1])) / 2
             low, high = (xp.where(gap > 0, pick(q / c[2], c[0] / q), -inf) for pick in (xp.minimum, xp.maximum))
-            roots, lower, upper = [low, high], xp.where(c[2] < 0, low, high), xp.where(c[2] < 0, high, inf)
+            lower, upper = xp.where(c[2] < 0, low, high), xp.where(c[2] < 0, high, inf)
             rootless, rising = gap <= 0, c[2] > 0
         everywhere = rising | (c[0] > 0) | (xp.all(c == 0) & (not strictly))
-        return roots, (xp.where(rootless, xp.where(everywhere, -inf, inf), lower), xp.where(rootless, inf, upper))
+        return xp.where(rootless, xp.where(everywhere, -inf, inf), lower), xp.where(rootless, inf, upper)
 
 
 def _attempt(rule: Any, *args: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ..errors import AccuracyError, float64_advice
+from ..errors import TURN_FLOAT64_ON, AccuracyError, float64_advice
+from ..precision import is_promoted
 from . import placement, solve, tails
 from .lattice import Lattice, count, reach, rise
 from .plan import Plan
@@ -199,6 +200,8 @@ class Search:
                 "Try a looser `rtol`, an `atol`, or a smaller `radius`. A `plan` for derivatives should come from a "
                 "call with a tighter `rtol`.",
             )
+        if is_promoted() and self.task.rtol is not None and self.task.rtol < np.finfo(np.float32).eps:
+            self.refuse("float32 can't hold a value to so small an `rtol`", f"Loosen it, or {TURN_FLOAT64_ON}.")
         best = min(self.attempts, key=lambda a: np.nan_to_num(a.error / (a.tolerance + 1e-300), nan=np.inf))
         if not np.isfinite(best.error):
             self.refuse(

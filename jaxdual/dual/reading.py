@@ -17,7 +17,7 @@ from .lattice import Stencil
 from .polynomial import NotPolynomial, Polynomials, add_at, degree, multiply
 from .problem import Problem
 from .region import Region
-from .values import Dense
+from .values import Dense, Value
 
 _MISREAD = "operations that could not be read"
 
@@ -79,17 +79,6 @@ class Reading:
             lower[axis], upper[axis] = xp.maximum(lower[axis], low), xp.minimum(upper[axis], high)
         return xp.asarray([lower, upper], real_dtype())
 
-    def kinks(self, dim: int) -> tuple[Any, ...]:
-        """For the model and for the observable, the known positions of kinks: `(dim, most)`, padded with infinity."""
-
-        def table(interpreter: Interpreter) -> Any:
-            rows = [[position for along, position in interpreter.kinks if along == axis] for axis in range(dim)]
-            rows = rows if is_traced(rows) else [sorted(set(map(float, row)) - {np.inf, -np.inf}) for row in rows]
-            most = min(max(map(len, rows)), 32 if dim == 1 else 3)
-            return namespace(rows).asarray([(row + [np.inf] * most)[:most] for row in rows], real_dtype())
-
-        return tuple(map(table, self.interpreters))
-
 
 def read(problem: Problem, origin: Any = None, t: Any = None) -> Reading:
     """Expand the generator at time `t`, and the observable, in powers of x − origin."""
@@ -112,7 +101,7 @@ def read(problem: Problem, origin: Any = None, t: Any = None) -> Reading:
 
 
 def form_of(model: Program, dim: int, params: Sequence[Any]) -> Hashable:
-    """All that a plan takes from the reading of a model: its terms without their values, and what was met on the way."""
+    """All that a plan takes from the reading of a model: its terms without their values, and what else it met."""
     interpreter = Interpreter(dim)
     generator = _read_model(interpreter, model, np.zeros((), real_dtype()), None, params)
     stencil = generator.stencil if isinstance(generator, Terms) else None
@@ -127,7 +116,7 @@ def _state(dim: int, origin: Any) -> Polynomials:
 def _read_model(
     interpreter: Interpreter, model: Program, t: Any, origin: Any, params: Sequence[Any]
 ) -> Terms | NotPolynomial:
-    inputs = Dense(t, False), _state(interpreter.dim, origin), *(Dense(value, False) for value in params)
+    inputs: list[Value] = [Dense(t, False), _state(interpreter.dim, origin), *(Dense(value, False) for value in params)]
     return interpreter.finish(functools.partial(_generator, interpreter), *interpreter.run(model, *inputs))
 
 

@@ -15,17 +15,14 @@ from scipy.special import gammaln
 from ..arguments import as_points
 from ..errors import AccuracyError, float64_advice, is_traced, nan_unless
 from ..precision import for_caller, in_float64, is_promoted
+from . import slopes
 from .derivatives import known_values, without_derivatives
 from .host import each, matmul, namespace, on_host
 from .plan import Plan
 from .region import Region
 from .series import Series, recurrence
+from .tolerance import SAFETY, missed_by
 
-# A check's distance from the solution is usually the check's own, larger, error. The factor covers slow convergence.
-SAFETY = 2.5
-# A derivative that is 0 has no size to be relative to. So one that changes u by less than this share of itself,
-# when its input changes by a natural amount, is held to the tolerance of one that does.
-LEAST_DERIVATIVE = 1e-3
 # The default `atol`, as a share of the size of `f`: rounding, with room for it to grow.
 _ROUNDING = {name: float(np.finfo(name).eps) ** 0.75 for name in ("float32", "float64")}
 _BLOCK = 2**21
@@ -76,6 +73,10 @@ class Expansion(eqx.Module):
     def __call__(self, x: Any) -> Any:
         """Values at points of shape `(..., dim)`. Raises `AccuracyError` at one that can't be vouched for."""
         x = self._points(x)
+        if is_traced(x):
+            if self.ok.ndim:
+                return jax.vmap(lambda member: member(x))(self)
+            x = slopes.guarded(self, x)
         values, passed = self._each(_checked, x)
         if not is_traced(passed) and self.ok.ndim == 0 and self.ok and not np.all(passed):
             point = np.asarray(x).reshape(-1, self.dim)[np.argmin(np.asarray(passed))]
@@ -300,7 +301,7 @@ def _judged(u: Expansion, initial: Series, atol: Any, hint: Any, sound: Any) -> 
         atol = u.rounding_floor(initial) if hint is None else u.default_atol(u.rounding_floor(initial), size, hint)
     lifted = xp.isinf(u.rtol)
     tolerance = atol + xp.where(lifted, 1e-4, u.rtol) * size
-    misses = xp.where(bounds == 0, 0, xp.nan_to_num(bounds / tolerance, nan=np.inf, posinf=np.inf)).max(1)
+    misses = missed_by(bounds, tolerance).max(1)
     ok = sound & xp.isfinite(u.series.coefficients).all() & (lifted | (misses.max() <= 1))
     return tolerance, bounds.max(0), xp.asarray(ok), misses
 

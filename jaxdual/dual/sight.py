@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..arguments import real_dtype
+from ..arguments import AnyArray, real_dtype
 from . import pilot, placement, tails
 from .host import fetched, namespace, when
 from .problem import Problem
@@ -33,9 +33,9 @@ _END_MARGIN = 1e3
 class LongRun(NamedTuple):
     """What a lattice must know of a time that is long against the model's own."""
 
-    reach: Float[Array, "2 dim"]  # a box that holds the paths, and the wells that they may find
-    wells: Float[Array, "2 dim"]  # a box around the zeros of the drift
-    f_scale: Float[Array, " outputs"]
+    reach: Float[AnyArray, "2 dim"]  # a box that holds the paths, and the wells that they may find
+    wells: Float[AnyArray, "2 dim"]  # a box around the zeros of the drift
+    f_scale: Float[AnyArray, " outputs"]
 
 
 @dataclasses.dataclass
@@ -96,7 +96,7 @@ class Sight:
             self._long_runs[every_well] = when(fetched(_is_long(self._bare)), look, short)
         return self._long_runs[every_well]
 
-    def _survey(self, boldness: float, every_well: bool = False) -> tuple[pilot.Survey, Float[Array, "2 dim"]]:
+    def _survey(self, boldness: float, every_well: bool = False) -> tuple[pilot.Survey, Float[AnyArray, "2 dim"]]:
         found = fetched(pilot.survey(self._bare, np.asarray(boldness, real_dtype())))
         if self.local:
             return found, self._empty

@@ -95,7 +95,7 @@ def on_lattice(problem: Problem, plan: Plan, placement: Any, cuts: Array, readin
 
 
 def _clock(problem: Problem, cuts: Array) -> integrate.Clock:
-    return integrate.Clock(problem.t0, problem.times, cuts, tails.pace(problem.bare()) if problem.varies else None)
+    return integrate.Clock(problem.t0, problem.times, cuts, tails.pace(problem.bare()) if problem.varies else 1.0)
 
 
 def _pattern(problem: Problem) -> tuple[bool, ...] | None:
@@ -210,15 +210,24 @@ def in_box(problem: Problem, plan: Plan, placement: Any, cuts: Cuts, silent: Arr
     _check_size(problem, plan.lattice)
     orders = plan.order, max(0, min(plan.order - 2, round(0.72 * plan.order)))
     clock, domain = _clock(problem, cuts.times), problem.region.faces
-    # Enough points for two polynomials and a smooth coefficient, or many where they are cheap and f may be rough.
-    enough = plan.order * 3 // 2 + 2
-    many = max(enough, {1: 1024, 2: 256, 3: 48}[problem.dim])
-    v = _projections(problem.observable, box.grids(placement, domain, silent, cuts.observable, orders, many))
-    points = many if problem.dim == 1 and not problem.varies else enough
-    grids = box.grids(placement, domain, silent, cuts.model, orders, points)
+    model_nodes, observable_nodes = quadrature_nodes(problem, plan.order)
+    v = _projections(
+        problem.observable, box.grids(placement, domain, silent, cuts.observable, orders, observable_nodes)
+    )
+    grids = box.grids(placement, domain, silent, cuts.model, orders, model_nodes)
     return _box_solve(
         dataclasses.replace(problem, observable=None), v, placement, grids, clock, orders, plan.dense, plan.checked
     )
+
+
+def quadrature_nodes(problem: Problem, order: int) -> tuple[int, int]:
+    """The nodes on each axis of a box, for the model and for `f`.
+
+    They are enough for two polynomials and a smooth coefficient, or many where they are cheap.
+    """
+    enough = order * 3 // 2 + 2
+    many = max(enough, {1: 1024, 2: 256, 3: 48}[problem.dim])
+    return many if problem.dim == 1 and not problem.varies else enough, many
 
 
 @jax.jit

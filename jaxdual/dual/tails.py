@@ -10,6 +10,8 @@ from jax import Array
 from .derivatives import with_derivatives
 from .problem import Problem
 
+TIME_SAMPLES = 8192  # intervals at which `pace` reads a model
+
 HAZARDS = (
     "the drift grows outward faster than linearly, so paths can explode and the expectation is not defined",
     "the noise leaves tails so heavy that the expectation of `f` is infinite, or has no limit",
@@ -93,7 +95,7 @@ def noisy(problem: Problem) -> Array:
 def pace(problem: Problem) -> Array:
     """The longest step, as a share of the time, that can't jump over a pulse or a wiggle of the coefficients."""
     x, dtype = problem.region.probes(4)[:4], problem.t0.dtype
-    times = problem.t0 + np.linspace(0, 1, 8193, dtype=dtype) * (problem.times.max() - problem.t0)
+    times = problem.t0 + np.linspace(0, 1, TIME_SAMPLES + 1, dtype=dtype) * (problem.times.max() - problem.t0)
     sample = lambda t: jax.vmap(lambda x: problem.model(t, x, problem.params))(x)
     values = [part.reshape(len(times), -1) for part in jax.vmap(sample)(jax.lax.stop_gradient(times))]
     return with_derivatives(_longest_stride, jnp.minimum)(jnp.concatenate(values, 1))

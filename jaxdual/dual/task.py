@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from ..arguments import as_real, real_dtype
 from ..errors import is_traced
-from . import box, placement, solve, stepped, tails, thresholds
+from . import box, placement, solve, spikes, stepped, tails, thresholds
 from .audit import Arguments, DerivativeAudit, Solution
 from .derivatives import by_forward_mode, known_values
 from .faces import Behaviour, Flags, behaviour, hidden_values
@@ -42,6 +42,10 @@ _UNSEEN_WELL = (
     "and `basis` to the library, or use jd.monte_carlo."
 )
 _CLOCK = "rounding moves the times by more than the tolerance allows. Measure time from a nearer origin."
+_SPIKE = (
+    "the model or `f` has a spike so narrow that the solve could step over it. Widen the spike, or write it with "
+    "`jnp.where` on a condition that marks its edges."
+)
 UNSEEN_F = (
     "`f` is constant inside the walls of the box, and paths may get beyond them. Leave `plan` out, or use "
     "jd.monte_carlo."
@@ -140,14 +144,16 @@ class Task:
             return {}
         # Half of the tolerance is left for the solve. With `atol` alone, the default `rtol` stands in.
         found = {_CLOCK: self.known.clock_error > (self.rtol if self.atol is None else self.rtol + 1e-4) / 2}
+        frame = box.frame(where) if plan.basis == "legendre" else None
+        if not isinstance(plan, SteppedPlan):
+            found[_SPIKE] = spikes.has_unseen_spike(self.sight.problem, frame, plan.order)
         if self._is_exact(plan):
             return found
         if self.has_faces and not all(self.known.finite) and not self.local:
             found[_ABSORBED] = (self.behaviour.holds & self.behaviour.reached).any()
-        if plan.basis != "legendre":
+        if frame is None:
             found[_UNSEEN_WELL] = ~self.sight.lattice_sees(plan.basis, plan.order, *where)
         elif self.has_faces:
-            frame = box.frame(where)
             met = namespace(frame, self.region).stack(
                 [frame.lower <= self.region.lower, frame.upper >= self.region.upper]
             )

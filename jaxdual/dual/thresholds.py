@@ -10,7 +10,6 @@ Points here are z = (t, x), so variable 0 is the time.
 import functools
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,19 +17,14 @@ from jax import Array
 from jaxtyping import Float
 
 from ..errors import is_traced
-from ..program import Program
-from ..switches import Crossings, crossings, has_switches, switches
+from ..switches import Crossings, crossings, has_switches
 from .derivatives import known_values, without_derivatives
+from .lines import Function, Lines, Point, functions_of, lines_through
 from .problem import Problem
-from .region import unit_ball
 from .series import Frame
 
-_POINTS = 2049  # on a line that is searched: a band narrower than their spacing needs a switch for each of its edges
 _CROSSINGS = 256  # the most on one line
-_LINES = 7  # along each variable, where there are several variables
 _MOST_CUTS = {1: 32, 2: 3, 3: 3}  # on an axis, by dimension: each cut adds a whole Gauss rule to the axis
-
-Point = Float[Array, " 1+dim"]
 
 
 class Cuts(NamedTuple):
@@ -49,42 +43,18 @@ class Room(NamedTuple):
     observable: int
 
 
-class _Function(eqx.Module):
-    """The model or the observable, as a function of z."""
-
-    program: Program
-    params: tuple[Any, ...] | None  # None for the observable
-
-    def switches(self, z: Point) -> Float[Array, " switches"]:
-        return switches(self.program, *self._arguments(z))
-
-    def values(self, z: Point) -> Float[Array, " values"]:
-        return jnp.concatenate([part.ravel() for part in jax.tree.leaves(self.program(*self._arguments(z)))])
-
-    def _arguments(self, z: Point) -> tuple[Any, ...]:
-        return (z[1:],) if self.params is None else (z[0], z[1:], self.params)
-
-
-class _Lines(NamedTuple):
-    """Where thresholds are looked for: from each base, along each variable."""
-
-    bases: Float[Array, "bases 1+dim"]
-    along: Float[Array, "1+dim points"]
-    lengths: Float[Array, " 1+dim"]  # over which the solution changes much
-
-
 def room(problem: Problem, box: Frame | None) -> Room:
     """Room for the cuts that the functions' structure suggests, and for all that are there if values are known."""
     if box is None and not problem.varies:
         return Room(0, 0, 0)
-    model, observable = (_expected(function, problem.dim) for function in _functions(problem))
+    model, observable = (_expected(function, problem.dim) for function in functions_of(problem))
     times = _CROSSINGS * bool(model[0])
     if box is None:
         return Room(times, 0, 0)
     most = _MOST_CUTS[problem.dim]
     counts = [min(int(expected[1:].max()), most) for expected in (model, observable)]
     if not is_traced(problem, box):
-        widest = Room(times, *(most * has_switches(function.program) for function in _functions(problem)))
+        widest = Room(times, *(most * has_switches(function.program) for function in functions_of(problem)))
         found = locate(problem, box, widest)[1:]
         counts = [max(count, int(np.isfinite(cuts).sum(1).max())) for count, cuts in zip(counts, found, strict=True)]
     return Room(times, *counts)
@@ -93,7 +63,7 @@ def room(problem: Problem, box: Frame | None) -> Room:
 def locate(problem: Problem, box: Frame | None, room: Room) -> Cuts:
     """The thresholds that lie across one variable. Without a box, only those in time."""
     if not any(room):
-        none = np.zeros((problem.dim, 0), problem.t0.dtype)
+        none: Any = np.zeros((problem.dim, 0), problem.t0.dtype)
         return Cuts(none[0], none, none)
     cuts = _all_cuts(problem, box, *map(bool, room))
     cuts = cuts if is_traced(cuts) else jax.device_get(cuts)
@@ -102,10 +72,10 @@ def locate(problem: Problem, box: Frame | None, room: Room) -> Cuts:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _all_cuts(problem: Problem, box: Frame | None, in_time: bool, in_model: bool, in_observable: bool) -> Cuts:
-    lines, (model, observable), dim = _lines(problem, box), _functions(problem), problem.dim
+    lines, (model, observable), dim = lines_through(problem, box), functions_of(problem), problem.dim
     none = jnp.zeros((dim, 0), lines.along.dtype)
 
-    def in_state(function: _Function) -> Array:
+    def in_state(function: Function) -> Array:
         return jax.vmap(lambda axis: _cuts(function, lines, axis))(np.arange(1, dim + 1))[:, : _MOST_CUTS[dim]]
 
     return Cuts(
@@ -115,7 +85,7 @@ def _all_cuts(problem: Problem, box: Frame | None, in_time: bool, in_model: bool
     )
 
 
-def _cuts(function: _Function, lines: _Lines, variable: Any) -> Float[Array, " cuts"]:
+def _cuts(function: Function, lines: Lines, variable: Any) -> Float[Array, " cuts"]:
     """The crossings that are at the same place on every line along `variable`, each once."""
     found = _crossings(function, lines, lines.bases[0], variable)
     moved = lambda base, position: jnp.where(np.arange(len(base)) == variable, position, base)
@@ -144,11 +114,11 @@ def missed(problem: Problem, box: Frame | None, cuts: Cuts) -> Float[Array, " te
     Each is J d, where J is the jump of a function at a crossing and d the distance from there to the threshold, as
     the quadrature sees it. Its first derivative J d′ is the term of a moving jump, and 2 J′d′ that of a moving kink.
     """
-    lines, (model, observable) = _lines(problem, box), _functions(problem)
+    lines, (model, observable) = lines_through(problem, box), functions_of(problem)
     states = [] if box is None else list(range(1, problem.dim + 1))
     shift = lambda value: jnp.where(jnp.isfinite(value), value - jax.lax.stop_gradient(value), 0)
 
-    def terms(function: _Function, variables: list[int], in_state: Array) -> Array:
+    def terms(function: Function, variables: list[int], in_state: Array) -> Array:
         def displacement(z: Point) -> Point:
             """How the quadrature's point z moves: evenly between the neighbouring cuts or ends."""
             time = _between(z[0], lines.along[0], cuts.times, shift(problem.t0), shift(problem.times).sum())
@@ -172,7 +142,7 @@ def _between(position: Array, line: Array, cuts: Array, at_start: Any, at_end: A
     return jnp.interp(position / length, edges / length, shifts)
 
 
-def _boundary_terms(function: _Function, lines: _Lines, displacement: Any, base: Point, variable: Array) -> Array:
+def _boundary_terms(function: Function, lines: Lines, displacement: Any, base: Point, variable: Any) -> Array:
     found, length = _crossings(function, lines, base, variable), lines.lengths[variable]
     stride = length * (np.arange(len(base)) == variable)
 
@@ -194,37 +164,11 @@ def _boundary_terms(function: _Function, lines: _Lines, displacement: Any, base:
     return jnp.append(terms, jnp.where(found.complete, 0, function.switches(base + displacement(base)).sum()))
 
 
-def _crossings(function: _Function, lines: _Lines, base: Point, variable: Any) -> Crossings:
-    path = jnp.where(np.arange(len(base)) == variable, lines.along[variable][:, None], base)
-    return crossings(without_derivatives(function).switches, path, _CROSSINGS)
+def _crossings(function: Function, lines: Lines, base: Point, variable: Any) -> Crossings:
+    return crossings(without_derivatives(function).switches, lines.path(base, variable), _CROSSINGS)
 
 
-def _functions(problem: Problem) -> tuple[_Function, _Function]:
-    return _Function(problem.model, problem.params), _Function(problem.observable, None)
-
-
-def _lines(problem: Problem, box: Frame | None) -> _Lines:
-    """From the start to the last end time, and from wall to wall of the box, or else across the region."""
-    problem, box = without_derivatives((problem, box))
-    region, dim, dtype = problem.region, problem.dim, problem.t0.dtype
-    shares = np.linspace(0, 1, _POINTS, dtype=dtype)
-    span = problem.times.max() - problem.t0 if problem.varies else jnp.ones((), dtype)
-    if box is None:
-        low, high = (jnp.clip(region.center + side * region.radius, region.lower, region.upper) for side in (-1, 1))
-        states, lengths = low[:, None] + (high - low)[:, None] * shares, region.radius
-    else:
-        middle, half = box.span()
-        inside = (2 * shares - 1) * (1 - 64 * np.finfo(dtype).eps)
-        states = box.origin[:, None] + box.scale[:, None] * jnp.sinh(middle[:, None] + half[:, None] * inside)
-        lengths = box.scale
-    along = jnp.concatenate([(problem.t0 + span * shares)[None], states])
-    # The bases are spread through the middle of the lines, where most paths are.
-    count = _LINES if dim > 1 or problem.varies else 1
-    places = np.round((0.5 + 0.4 * unit_ball(dim + 1, 3 * _LINES)[1 : 2 * count : 2]) * (_POINTS - 1)).astype(int)
-    return _Lines(along[np.arange(dim + 1), places], along, jnp.append(span, lengths))
-
-
-def _expected(function: _Function, dim: int) -> np.ndarray:
+def _expected(function: Function, dim: int) -> np.ndarray:
     """For each variable, how many cuts to expect. Stand-ins take the place of the numbers that are traced."""
     if not has_switches(function.program):
         return np.zeros(dim + 1, int)
@@ -235,7 +179,7 @@ def _expected(function: _Function, dim: int) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _count_switches(function: _Function, dim: int) -> Array:
+def _count_switches(function: Function, dim: int) -> Array:
     """A switch that reads one state variable alone counts once if it is linear, and twice if not."""
     z, chosen = jnp.linspace(0.37, 0.61, dim + 1), np.eye(dim + 1, dtype=bool)
     at = lambda change: jax.vmap(function.switches)(jnp.where(chosen, z + change, z))

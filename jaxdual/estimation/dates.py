@@ -78,7 +78,7 @@ def _in_seconds(times: Times) -> tuple[Float[np.ndarray, "*times"], Float[np.nda
     """Whole seconds and their fractions. A difference of dates in nanoseconds would overflow past 292 years."""
     whole = np.asarray(times).astype(f"{times.dtype.kind}8[s]")
     has_fractions = np.datetime_data(times.dtype)[0].endswith("s")
-    fraction = (times - whole) / _SECOND if has_fractions else np.zeros(times.shape)
+    fraction = (np.asarray(times) - whole) / _SECOND if has_fractions else np.zeros(times.shape)
     return np.where(np.isnat(whole), np.nan, whole.astype(np.int64)), np.asarray(fraction)
 
 

@@ -51,6 +51,7 @@ def _same_model(problem: Problem, one: Float[Array, " free"], other: Float[Array
 
     def count_differences(block: Transitions) -> tuple[Array, None]:
         moments = jax.vmap(lambda vector: law.innovation(problem.model(vector), None, block))(pair)
-        return sum(jnp.sum(~jnp.isclose(*both, rtol=tolerance, atol=0)) for both in moments), None
+        differences = [jnp.sum(~jnp.isclose(both[0], both[1], rtol=tolerance, atol=0)) for both in moments]
+        return jnp.stack(differences).sum(), None
 
     return stream(count_differences, problem.data, law.block(problem.sde.dim, 1))[0] == 0

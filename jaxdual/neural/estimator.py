@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..arguments import as_points, real_dtype
+from ..arguments import AnyArray, as_points, real_dtype
 from ..errors import is_traced, nan_unless
 from ..precision import for_caller, in_float64
 from ..training import History
@@ -51,10 +51,10 @@ class Estimator(eqx.Module):
     summary: Summary | Values
     scaling: Scaling
     network: Perceptron
-    unit: Array  # The error of a linear fit, or for the paper's network its own.
+    unit: AnyArray  # The error of a linear fit, or for the paper's network its own.
     ranks: Any  # Quantiles of the predicted cdf at the true parameters, on held-out paths: the calibration.
-    reach: Array  # The longest scaled feature vector that counts as familiar.
-    box: Array  # The lowest and highest states that count as familiar.
+    reach: AnyArray  # The longest scaled feature vector that counts as familiar.
+    box: AnyArray  # The lowest and highest states that count as familiar.
     history: History
     familiar: Familiar | None  # None if the estimator comes from a file of version 0.1.0.
 
@@ -89,7 +89,7 @@ class Estimator(eqx.Module):
         """From scaled features, the estimate and the uncalibrated distribution, with the prior range as [−1, 1]."""
         if isinstance(self.summary, Values):
             value = jnp.clip(logistic_output(self.network(inputs)), -1, 1)
-            return value, CutNormal(value, self.unit + 0 * value)
+            return value, CutNormal(value, 0 * value + self.unit)
         law = CutNormal.from_outputs(self.network(inputs), self.unit)
         return law.mean(), law
 

@@ -5,6 +5,7 @@ import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -44,7 +45,7 @@ class _Design(NamedTuple):
     starts: Float[np.ndarray, "paths dim"]
     streams: Int[np.ndarray, " paths"]  # the number of each one's Wiener path
 
-    def arguments(self, prior: dict[str, Any], rows: Int[np.ndarray, " chunk"]) -> tuple[Any, ...]:
+    def arguments(self, prior: dict[str, Any], rows: Int[np.ndarray, " chunk"]) -> tuple[dict[str, Any], Any, Any]:
         """These paths' parameters, starts and streams, as a `Source` takes them."""
         return from_unit(prior, self.targets[rows]), self.starts[rows], self.streams[rows]
 
@@ -176,7 +177,7 @@ def train_estimator(
         history=result.history,
         familiar=Familiar.fit(sample.summary if method == "paper" else None, values, outputs, targets, at_corner),
     )
-    ranks = np.quantile(_ranks(estimator, *check), np.linspace(0, 1, 201), axis=0).astype(np.float32)
+    ranks = np.quantile(_ranks(estimator, *jax.device_put(check)), np.linspace(0, 1, 201), axis=0).astype(np.float32)
     return kept_exact(dataclasses.replace(estimator, ranks=ranks))
 
 
@@ -223,7 +224,7 @@ def _simulate(source: Source, prior: dict[str, Any], design: _Design, dt: Any, m
     for rows in _chunks(source, design):
         paths = check_finite(source.draw(*design.arguments(prior, rows), dt))
         summary = Summary.fit(source.times, paths) if summary is None else summary
-        described.append(_describe(summary, paths, method))
+        described.append(_describe(summary, jax.device_put(paths), method))
         ends.append([(axis.min(), axis.max()) for axis in np.moveaxis(paths, -1, 0)])
     assert summary is not None
     features, values = (np.concatenate(parts)[: len(design.streams)] for parts in zip(*described, strict=True))

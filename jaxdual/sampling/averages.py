@@ -196,7 +196,7 @@ def _run_group(job: Job, work: _Work, rows: Int[Array, " points"]) -> tuple[_Num
     bounded = jnp.isfinite(ceiling) & (seen <= ceiling)
     unseen = jnp.maximum(jnp.where(bounded, jnp.minimum(expected, ceiling), expected) * unit, flat(trial.hit))
     bias, bias_noise = map(flat, trial.bias(jnp.asarray(work.trial_chunks * work.trial_size, points.dtype)))
-    noise = jnp.hypot(DEVIATIONS * judged.stderr * unit, bias_noise) + UNSEEN * unseen / judged.count
+    noise = jnp.hypot(DEVIATIONS * judged.stderr * unit, bias_noise) + UNSEEN * unseen / judged.paths
     error = bias + noise + jnp.abs(jax.lax.stop_gradient(tally.asked.mean) - judged.mean) * unit
 
     unstable = trial.unstable(job)

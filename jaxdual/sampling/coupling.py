@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from ..arguments import AnyArray
 from .faces import State, ends, has_faces, inside, ito_drift, without_artefacts
 from .job import Job
 from .layout import Parts, join, split
@@ -68,7 +69,7 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
     end, last_lead = grid.times[-1], _LAST_LEAD if job.scheme.step is EULER.step else 1
     rate = job.rate and (lambda t, x, params: job.rate(jnp.minimum(t, end), x, params))  # type: ignore[misc]
 
-    def step_pair(t: Array, h: Array, pair: _Pair, normals: Array, start: State, delay: Array | None) -> _Pair:
+    def step_pair(t: Array, h: Array, pair: _Pair, normals: Array, start: State, delay: AnyArray | None) -> _Pair:
         short, normals = h / REFINEMENT, normals.reshape(REFINEMENT, -1)
 
         def step_fine(i: Array, walker: Walker) -> Walker:
@@ -106,12 +107,13 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
     by_point = lambda array: array.reshape(len(points), count, *array.shape[1:])
     by_time = lambda array: by_point(jnp.swapaxes(array, 0, 1))
 
-    def paths(free: Parts, integral: Array | None, excursions: Parts) -> Paths:
+    def paths(records: tuple[Parts, Array | None], excursions: Parts) -> Paths:
+        free, integral = records
         states = by_time(states_of(sde, free))
         weights = jnp.ones_like(states[..., :1]) if integral is None else by_time(jnp.exp(-integral))[..., None]
         return Paths(states, weights, by_point(join(excursions))[:, :, None])
 
-    coarse_paths, fine_paths = paths(*coarse, last.coarse_excursion), paths(*fine, last.fine_excursion)
+    coarse_paths, fine_paths = paths(coarse, last.coarse_excursion), paths(fine, last.fine_excursion)
     alternatives = fine_paths.states
     if has_faces(sde):
         shorts = grid.steps(grid.taken[:-1])[2] / REFINEMENT

@@ -19,7 +19,7 @@ from equinox.internal import unvmap_any
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..arguments import real_dtype
+from ..arguments import AnyArray, real_dtype
 from ..sde import SDE
 from .layout import Parts, join, split
 
@@ -91,9 +91,9 @@ def meet_faces(sde: SDE, t: Array, free: Parts) -> Parts:
 def without_artefacts(sde: SDE, t: Array, h: Array, free: Parts) -> State:
     """Where the true process may be instead, if steps of length `h` put the path near a face where it seldom is.
 
-    Shorter steps remove these two artefacts so slowly that comparing two steps doesn't show them. A path rests on a face
-    while it pays off a debt, where the true process is about as far inside. And a strong drift towards a face holds the
-    true process in a layer that is thinner than one step, while the mirrored path bounces.
+    Shorter steps remove these two artefacts so slowly that comparing two steps doesn't show them. A path rests on a
+    face while it pays off a debt, where the true process is about as far inside. And a strong drift towards a face
+    holds the true process in a layer that is thinner than one step, while the mirrored path bounces.
     """
     (lower, upper), x = ends(sde), inside(sde, free)
     debt, push, kick = x - join(free), ito_drift(sde, t, x) * h, noise_sizes(sde, t, x) * jnp.sqrt(h)
@@ -109,7 +109,7 @@ def near_root(sde: SDE, t: Array, h: Array, x: State) -> Bool[Array, ""]:
     face = jnp.where(x - lower < upper - x, lower, upper)
     distance, noise = clearance(sde, x), noise_sizes(sde, t, x)
 
-    def along(axis: Array) -> Array:
+    def along(axis: AnyArray) -> Array:
         noise_at = lambda y: noise_sizes(sde, t, x.at[axis].set(y))[axis]
         nearer = noise_at(face[axis] + (x[axis] - face[axis]) / _NEARER)
         silent = noise_at(face[axis]) <= nearer / 2

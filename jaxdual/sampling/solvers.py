@@ -19,8 +19,8 @@ from .stepper import EULER, Scheme
 # The variances of a step's increment W and of its Lévy areas H and K, over the step's length. They are independent.
 _VARIANCES = {"W": 1.0, "H": 1 / 12, "K": 1 / 720}
 _INCREMENTS = diffrax.BrownianIncrement, diffrax.SpaceTimeLevyArea, diffrax.SpaceTimeTimeLevyArea
-# Explicit solvers are stable up to κh = 2 or more. Below this limit their quarter steps are all stable, and so the trial
-# of `monte_carlo` sees an unstable step by its growth.
+# Explicit solvers are stable up to κh = 2 or more. Below this limit their quarter steps are all stable, and so the
+# trial of `monte_carlo` sees an unstable step by its growth.
 _EXPLICIT_STABILITY = 6.0
 
 

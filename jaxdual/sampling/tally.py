@@ -25,9 +25,9 @@ _TAIL_SHARE = 8  # The tail is at most an eighth of the paths that deviate at al
 
 
 class Mean(NamedTuple):
-    """The `mean` of `count` values, and the sum of their `squares` about it."""
+    """The `mean` of the values on so many `paths`, and the sum of their `squares` about it."""
 
-    count: Float[Array, ""]
+    paths: Float[Array, ""]
     mean: Values
     squares: Values
 
@@ -40,13 +40,13 @@ class Mean(NamedTuple):
 
     def merge(self, other: "Mean") -> "Mean":
         """The pairwise update of Chan, Golub and LeVeque."""
-        count, shift = self.count + other.count, other.mean - self.mean
-        share = other.count / count
-        return Mean(count, self.mean + share * shift, self.squares + other.squares + self.count * share * shift**2)
+        count, shift = self.paths + other.paths, other.mean - self.mean
+        share = other.paths / count
+        return Mean(count, self.mean + share * shift, self.squares + other.squares + self.paths * share * shift**2)
 
     @property
     def stderr(self) -> Values:
-        return jnp.sqrt(self.squares / self.count / (self.count - 1))
+        return jnp.sqrt(self.squares / self.paths / (self.paths - 1))
 
 
 class Tail(NamedTuple):

@@ -75,7 +75,8 @@ class _Same:
 def _jaxpr_key(item: Jaxpr, order: int) -> _Key:
     jaxpr, constants = opened(item)
     names = {variable: i for i, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-    name = lambda atom: key_of(np.asarray(atom.val, atom.aval.dtype)) if isinstance(atom, core.Literal) else names[atom]
+    literal = lambda atom: key_of(np.asarray(atom.val, atom.aval.dtype))
+    name = lambda atom: literal(atom) if isinstance(atom, core.Literal) else names[atom]
     parts: list[Hashable] = [tuple(variable.aval for variable in names), key_of(constants)]
     for eqn in jaxpr.eqns:
         parts.append((eqn.primitive, tuple(map(name, eqn.invars)), _settings_key(jaxpr, eqn, order)))
@@ -107,7 +108,6 @@ def _derivative(jaxpr: Jaxpr) -> Jaxpr | None:
 
     try:
         return jax.make_jaxpr(apply_rule)(*(jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in jaxpr.invars))
-    except (
-        Exception
-    ):  # A rule may raise anything. It will again if a derivative is asked for, and values don't need it.
+    except Exception:
+        # A rule may raise anything. It will again if a derivative is asked for, and values don't need it.
         return None

@@ -1,46 +1,54 @@
-"""Right, or refused: random models, observables, times, regions and units against finite differences."""
+"""Right, or refused: seeded problems of every kind in `tests/cases`, against closed forms and finite differences."""
 
 import collections
+import importlib
 import multiprocessing
 import os
 
 import harness
-import random_cases
+import jax
 from tqdm import tqdm
 
+jax.config.update("jax_enable_x64", True)  # for the references; a case in float32 turns it off for its own call
 
-def judge(seeds):
-    return [(seed, *random_cases.Case(seed).verdict()) for seed in seeds]
+CASES = dict(expectations=520, gradients=240, reused_plans=180, faces=130, sampled_means=270, offsets=150, idioms=129)
+
+
+def case_of(kind, seed):
+    return importlib.import_module(f"cases.{kind}").Case(seed)
+
+
+def judge(family):
+    kind, seeds = family
+    cases = [case_of(kind, seed) for seed in seeds]
+    return [dict(kind=kind, row=case.row, case=repr(case), **case.verdict()._asdict()) for case in cases]
 
 
 def verdicts(args):
-    """A process for each family, since its compiled programs serve no other."""
+    """A family's cases go to one process, since they share their compiled programs."""
     families = collections.defaultdict(list)
-    for seed in range(args.seed, args.seed + (6 if args.quick else args.cases)):
-        case = random_cases.Case(seed)
-        families[-case.family.dim, case.name].append(seed)
+    for kind in args.kinds:
+        for seed in range(args.seed, args.seed + (3 if args.quick else round(args.share * CASES[kind]))):
+            families[kind, case_of(kind, seed).name].append(seed)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    with multiprocessing.get_context("spawn").Pool(args.processes, maxtasksperchild=1) as pool:
-        done = pool.imap_unordered(judge, [families[name] for name in sorted(families)])
-        for results in tqdm(done, total=len(families), unit="family"):
-            yield from results
+    with multiprocessing.get_context("spawn").Pool(args.processes) as pool:
+        done = pool.imap_unordered(judge, [(kind, seeds) for (kind, _), seeds in families.items()])
+        for records in tqdm(done, total=len(families), unit="family"):
+            yield from records
 
 
 def main():
-    args = harness.options(__doc__, cases=520, processes=2)
+    args = harness.options(__doc__, kinds=list(CASES), share=1.0, processes=2)
     records, groups = [], collections.defaultdict(collections.Counter)
-    for seed, verdict, error, uncertainty in verdicts(args):
-        case = random_cases.Case(seed)
-        records.append(dict(case=repr(case), verdict=verdict, error=error, uncertainty=uncertainty))
-        posed = "well posed" if case.family.grid else "no expectation"
-        counts = groups[posed, "float64" if case.double else "float32", case.family.dim]
-        counts.update({verdict: 1, "unsure": int(uncertainty > 1)})
-        if verdict == "wrong" or (verdict == "refused" and case.family.grid and case.double):
-            tqdm.write(f"{verdict}: {case}")
+    for record in verdicts(args):
+        records.append(record)
+        groups[record["kind"], record["row"]].update({record["outcome"]: 1, "unsure": int(record["uncertainty"] > 1)})
+        if record["outcome"] == "wrong":
+            tqdm.write(f"wrong by {record['error']:.3g} tolerances: {record['case']}")
     columns = ("right", "refused", "wrong", "unsure")
     rows = [
-        dict(problem=posed, precision=precision, dim=dim) | {name: counts[name] for name in columns}
-        for (posed, precision, dim), counts in sorted(groups.items())
+        dict(kind=kind, problems=row) | {name: counts[name] for name in columns}
+        for (kind, row), counts in sorted(groups.items())
     ]
     harness.table(rows, "`unsure` counts answers whose reference is itself less accurate than the tolerance.")
     harness.write(args, "contract", dict(summary=rows, cases=records))

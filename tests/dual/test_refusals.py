@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import random_cases
 import scipy.integrate
 
 import jaxdual as jd
@@ -12,13 +11,6 @@ from jaxdual import models
 
 first, square = lambda x: x[0], lambda x: x[0] ** 2
 scalar = lambda drift, noise, **options: jd.SDE(lambda t, x, p: drift(x), lambda t, x, p: noise(x), 1, **options)
-
-
-def test_random_cases_are_right_or_refused():
-    cases = [case for case in map(random_cases.Case, range(20)) if case.family.dim == 1][:10]
-    verdicts = {repr(case): case.verdict()[0] for case in cases}
-    assert "wrong" not in verdicts.values(), verdicts
-    assert all(verdicts[repr(case)] == "right" for case in cases if case.double and case.family.grid), verdicts
 
 
 def test_the_papers_method_is_refused_where_it_diverges():

@@ -106,3 +106,30 @@ def test_a_region_far_wider_than_the_model_asks_for_a_radius():
     with pytest.raises(jd.AccuracyError, match="radius"):
         jd.expectation(tiny, square, 1.0)
     np.testing.assert_allclose(jd.expectation(tiny, square, 1.0, radius=1e-9)(5e-10), 8.32897e-19, rtol=1e-4)
+
+
+bump = lambda y, width: jnp.exp(-((y / width) ** 2) / 2) / (width * np.sqrt(2 * np.pi))  # of unit area
+
+
+@pytest.mark.parametrize(
+    "sde, f",
+    [
+        (models.ornstein_uhlenbeck(), lambda x: bump(x[0] - 0.3, 1e-5)),
+        (models.ornstein_uhlenbeck(), lambda x: x[0] + 1e6 / jnp.cosh(1e6 * (x[0] - 0.3)) ** 2),
+        (jd.SDE(lambda t, x, p: -x, lambda t, x, p: 1.0, 2), lambda x: 1 + bump(x - np.array([0.3, 0.1]), 1e-4).prod()),
+        (scalar(lambda x: bump(x - 0.3, 1e-5) - x, lambda x: 1.0), first),
+        (jd.SDE(lambda t, x, p: bump(t - 0.3141, 1e-7) - x, lambda t, x, p: 1.0, 1), first),
+    ],
+)
+def test_a_spike_between_the_nodes_is_not_overlooked(sde, f):
+    with pytest.raises(jd.AccuracyError, match="spike"):
+        jd.expectation(sde, f, 1.0)
+
+
+def test_a_spike_is_answered_if_it_is_wide_or_its_edges_are_marked():
+    def density(width, edge=np.inf):
+        f = lambda x: jnp.where(jnp.abs(x[0] - 0.3) < edge, bump(x[0] - 0.3, width), 0)
+        return jd.expectation(models.ornstein_uhlenbeck(), f, 1.0)(0.0)
+
+    exact = lambda width: stats.norm.pdf(0.3, scale=np.sqrt((1 - np.exp(-2)) / 2 + width**2))
+    np.testing.assert_allclose([density(0.02), density(1e-5, 1e-4)], [exact(0.02), exact(1e-5)], rtol=1e-4)

@@ -4,6 +4,7 @@ Steps run from fine to unstable, noise from none to heavy tails, and events from
 family differ only in their numbers and in two classes of path count, so they share two compiled programs.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import diffrax
@@ -15,6 +16,9 @@ import scipy.linalg
 from scipy import stats
 
 import jaxdual as jd
+
+from .closed_forms import SquareRootLaw, bond_price, reflected_above, reverted
+from .judging import in_turn, judge_sample, log_uniform
 
 MOST_STEPS = 400
 
@@ -30,10 +34,6 @@ class Problem(NamedTuple):
     t0: float = 0.0
 
 
-def log_uniform(rng, low, high):
-    return float(np.exp(rng.uniform(np.log(low), np.log(high))))
-
-
 def choose(rng, options):
     """One of `{name: (function, truth)}`. The choice is a number in the program, so that all share one program."""
     names = list(options)
@@ -45,8 +45,9 @@ def choose(rng, options):
 
 def of_normal(rng, mean, deviation):
     """An observable of a normal variable, with a threshold up to 5 deviations out."""
+    mean, deviation = float(mean), float(deviation)
     z, rate = rng.uniform(-3, 5), log_uniform(rng, 0.2, 5) / max(deviation, 0.01)
-    strike, mean = float(mean + z * deviation), float(mean)
+    strike = mean + z * deviation
     call = deviation * (stats.norm.pdf(z) - z * stats.norm.sf(z))
     options = {
         "mean": (lambda x: x, mean),
@@ -61,15 +62,11 @@ def of_normal(rng, mean, deviation):
     return f, truth, f"{name} (z = {z:.2f}, rate = {rate:.3g})"
 
 
-def spread_of_reversion(kappa, sigma, t):
-    return sigma * np.sqrt(-np.expm1(-2 * kappa * t) / (2 * kappa))
-
-
 def reverting(rng):
     kappa, sigma, t = log_uniform(rng, 0.02, 200), log_uniform(rng, 0.003, 3), log_uniform(rng, 0.1, 5)
     theta, t0 = float(rng.choice([0, 1, 290])), float(rng.choice([0, 2024, 1.7e9]))
     x0 = theta + rng.uniform(-2, 2)
-    f, truth, name = of_normal(rng, theta + (x0 - theta) * np.exp(-kappa * t), spread_of_reversion(kappa, sigma, t))
+    f, truth, name = of_normal(rng, *reverted(x0, kappa, theta, sigma, t))
     return Problem(jd.models.ornstein_uhlenbeck(kappa, theta, sigma), f, x0, t, truth, name, t0=t0)
 
 
@@ -81,7 +78,7 @@ def forced(rng):
     drift = lambda s, x, p: -kappa * x + a * jnp.cos(omega * (s - t0)) + jnp.where(s - t0 > onset, 1, 0) * b
     wave = ((np.exp(1j * omega * t) - np.exp(-kappa * t)) / (kappa + 1j * omega)).real
     mean = a * wave - b * np.expm1(-kappa * (t - onset)) / kappa
-    f, truth, name = of_normal(rng, mean, spread_of_reversion(kappa, sigma, t))
+    f, truth, name = of_normal(rng, mean, reverted(0, kappa, 0, sigma, t)[1])
     detail = f"{name}, κ = {kappa:.3g}, σ = {sigma:.3g}, ω = {omega:.3g}, a = {a:.2f}, b = {b:.2f}, onset {onset:.3g}"
     return Problem(jd.SDE(drift, lambda s, x, p: sigma, 1), f, 0.0, t, truth, detail, t0=t0)
 
@@ -117,18 +114,13 @@ def square_root(rng):
     """CIR, from well inside Feller's condition to θ = 0, where the face holds the path."""
     kappa, sigma, t = log_uniform(rng, 0.05, 5), log_uniform(rng, 0.1, 2), log_uniform(rng, 0.2, 5)
     theta, x0 = log_uniform(rng, 0.01, 1) * (rng.random() < 0.7), log_uniform(rng, 0.01, 1)
-    decay = np.exp(-kappa * t)
-    scale, freedom = sigma**2 * (1 - decay) / (4 * kappa), 4 * kappa * theta / sigma**2
-    mean, offset = theta + (x0 - theta) * decay, x0 * decay / scale  # X is `scale` times a noncentral χ².
+    scale, freedom, offset = law = SquareRootLaw(*map(float, SquareRootLaw.of(x0, kappa, theta, sigma, t)))
+    mean = scale * (freedom + offset)
     rate, strike = log_uniform(rng, 0.3, 10) / max(mean, 0.01), float(max(mean, 0.01) * log_uniform(rng, 0.1, 4))
-    damping = 1 + 2 * rate * scale
     options = {
         "mean": (lambda x: x, mean),
         "square": (lambda x: x**2, mean**2 + 2 * scale**2 * (freedom + 2 * offset)),
-        "transform": (
-            lambda x: jnp.exp(-rate * x),
-            damping ** (-freedom / 2) * np.exp(-offset * rate * scale / damping),
-        ),
+        "transform": (lambda x: jnp.exp(-rate * x), law.transform(rate)),
         "above": (lambda x: x > strike, stats.ncx2.sf(strike / scale, freedom + 1e-12, offset)),
         "on the face": (lambda x: x <= 0, np.exp(-offset / 2) * (theta == 0)),
     }
@@ -141,25 +133,19 @@ def square_root(rng):
 def bond(rng):
     """The price of a bond under the short rate of Cox, Ingersoll and Ross."""
     kappa, theta, sigma = log_uniform(rng, 0.05, 5), log_uniform(rng, 0.01, 0.3), log_uniform(rng, 0.03, 1)
-    t, x0, gamma = log_uniform(rng, 0.5, 20), log_uniform(rng, 0.005, 0.3), np.sqrt(kappa**2 + 2 * sigma**2)
-    rise = -np.expm1(-gamma * t)
-    divisor = (gamma + kappa) * rise + 2 * gamma * (1 - rise)
-    level = 2 * kappa * theta / sigma**2 * (np.log(2 * gamma / divisor) + (kappa - gamma) * t / 2)
-    truth = np.exp(level - 2 * rise / divisor * x0)
+    t, x0 = log_uniform(rng, 0.5, 20), log_uniform(rng, 0.005, 0.3)
+    truth = float(bond_price(x0, kappa, theta, sigma, t))
     return Problem(jd.models.cir(kappa, theta, sigma), lambda x: 1.0, x0, t, truth, "bond", lambda t, x, p: x[0])
 
 
 def reflected(rng):
     """Brownian motion with a drift, reflected at 0."""
     mu, sigma, t, x0 = rng.uniform(-3, 1), log_uniform(rng, 0.2, 2), log_uniform(rng, 0.2, 3), rng.uniform(0, 1)
-    deviation = sigma * np.sqrt(t)
-
-    def above(y):
-        mirrored = np.exp(2 * mu * y / sigma**2 + stats.norm.logsf((y + x0 + mu * t) / deviation))
-        return stats.norm.sf((y - x0 - mu * t) / deviation) + mirrored
-
-    far = x0 + abs(mu) * t + 12 * deviation
-    beyond = lambda y: scipy.integrate.quad(above, y, y + far, points=y + far * 0.5 ** np.arange(1, 12))[0]
+    above = lambda y: np.asarray(reflected_above(y, x0, mu, sigma, t))
+    # Panels halve toward their start, where a strong drift leaves a thin layer.
+    edges = np.append(0, (x0 + abs(mu) * t + 12 * sigma * np.sqrt(t)) * 0.5 ** np.arange(12, -1, -1))
+    panels = list(itertools.pairwise(edges))
+    beyond = lambda y: sum(scipy.integrate.fixed_quad(above, y + a, y + b, n=40)[0] for a, b in panels)
     strike = beyond(0) * log_uniform(rng, 0.1, 4)
     options = {
         "mean": (lambda x: x, beyond(0)),
@@ -196,8 +182,9 @@ class Case:
 
     def __init__(self, seed):
         rng = np.random.default_rng(seed)
-        self.seed, self.name = seed, list(FAMILIES)[seed % len(FAMILIES)]
+        self.seed, self.name = seed, in_turn(seed, FAMILIES)
         self.family = FAMILIES[self.name]
+        self.row = "float64" if self.family.float64 else "float32"
         self.problem = self.family.draw(rng)
         self.dt = self.problem.t / round(log_uniform(rng, 1, MOST_STEPS))
         self.paths = int(log_uniform(rng, 2, 250)) if rng.random() < 0.25 else self.family.many_paths
@@ -205,7 +192,7 @@ class Case:
     def __repr__(self):
         problem = self.problem
         return (
-            f"Case({self.seed}: {self.name}, {problem.sde.params}, {problem.detail}, x0 = {problem.x0}, "
+            f"sampled mean {self.seed} ({self.name}, {problem.sde.params}, {problem.detail}, x0 = {problem.x0}, "
             f"t0 = {problem.t0}, span {problem.t:.4g}, dt = {self.dt:.4g}, {self.paths} paths)"
         )
 
@@ -216,10 +203,4 @@ class Case:
             return jd.monte_carlo(sde, f, t0 + t, x0, key=jax.random.key(self.seed), **options)
 
     def verdict(self):
-        """The outcome; the true error over the stated one; and the truth's own error, which is 0."""
-        try:
-            found = self.sample()
-        except jd.AccuracyError:
-            return "refused", 0.0, 0.0
-        miss, error = abs(float(found.value) - self.problem.truth), float(found.error)
-        return "right" if miss <= error else "wrong", miss / max(error, np.finfo(float).tiny), 0.0
+        return judge_sample(self.sample, self.problem.truth)

@@ -1,4 +1,4 @@
-"""Seeded problems for the "right, or refused" contract, each judged against finite differences.
+"""Random models, observables, times, regions and units, judged by closed forms or else by finite differences.
 
 A family is written in units of order 1. The library sees it shifted and rescaled in state, time and value.
 """
@@ -12,6 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxdual as jd
+
+from .closed_forms import OF_LOGNORMAL, OF_NORMAL, grown, reverted
+from .judging import Verdict
 
 INF = np.inf
 LINE, POSITIVE = (-INF, INF), (0.0, INF)
@@ -37,6 +40,7 @@ class Family:
     varies: bool = False
     ito_drift: Callable | None = None  # for a Stratonovich model
     dim: int = 1
+    exact: Callable | None = None  # `exact(case)` gives the expectation at the case's points, where that is known
 
 
 def even(*halves):
@@ -51,6 +55,24 @@ def logarithmic(low, high, dim=1):
     return lambda n: [np.geomspace(low, high, n)] * dim
 
 
+def normal(case):
+    mean, deviation = reverted(case.points[:, 0], case.a, 1, case.s, case.t)
+    return by_law(case, OF_NORMAL, mean, deviation, lambda z: z)
+
+
+def lognormal(case):
+    return by_law(case, OF_LOGNORMAL, *grown(case.points[:, 0], case.a - 1, 0.4 * case.s, case.t), np.exp)
+
+
+def by_law(case, formulas, mean, deviation, state):
+    """For the `state` of a normal variable: a formula for a kink or a jump, and the trapezoidal rule otherwise."""
+    if case.observable in ("call", "step"):
+        return np.asarray(formulas["call" if case.observable == "call" else "above"].mean(mean, deviation, case.k))
+    z = np.linspace(-14, 14, 2801)
+    ends = state(np.asarray(mean)[:, None] + float(deviation) * z)
+    return np.average(OBSERVABLES[case.observable](np, ends[None], case.k), -1, np.exp(-(z**2) / 2))
+
+
 additive = lambda xp, y, s: [[s]]
 force = lambda xp, y, s: [[0.0], [0.7 * s]]
 reverting = lambda xp, t, y, a: [a * (1 - y[0])]
@@ -59,7 +81,7 @@ positive = dict(centres=(1.0, 2.0), domain=POSITIVE)
 plane = dict(dim=2, longest=3.0)
 
 FAMILIES = {
-    "linear": Family(reverting, additive, ANY, even(14), ergodic=True),
+    "linear": Family(reverting, additive, ANY, even(14), ergodic=True, exact=normal),
     "double well": Family(well, additive, ANY, even(6), ergodic=True),
     "sine": Family(lambda xp, t, y, a: [-a * xp.sin(y[0])], additive, MILD, even(30)),
     "exponential": Family(lambda xp, t, y, a: [a - xp.exp(y[0])], additive, MILD, lambda n: [np.linspace(-45, 5, n)]),
@@ -100,6 +122,7 @@ FAMILIES = {
         lambda xp, y, s: [[0.4 * s * y[0]]],
         MILD,
         logarithmic(1e-7, 1e8),
+        exact=lognormal,
         **positive,
     ),
     "logistic": Family(
@@ -210,10 +233,11 @@ class Case:
         directions = rng.standard_normal((60, family.dim))
         lengths = np.minimum(1.5 * rng.random((60, 1)), 0.9999) / np.linalg.norm(directions, axis=1, keepdims=True)
         self.points = self.center + self.radius * lengths * directions
+        posed = f"{family.dim}-D" if family.grid else "no expectation"
+        self.row = f"{posed}, {'float64' if self.double else 'float32'}"
 
     def __repr__(self):
-        precision = "float64" if self.double else "float32"
-        return f"case {self.seed} ({self.name}, {self.observable}, t={self.t:.3g}, rtol={self.rtol:g}, {precision})"
+        return f"case {self.seed} ({self.name}, {self.observable}, t={self.t:.3g}, rtol={self.rtol:g}, {self.row})"
 
     def answer(self):
         """The library's values in the family's units, or the `AccuracyError`."""
@@ -238,8 +262,10 @@ class Case:
                 return error
 
     def reference(self):
-        """Finite-difference values and their uncertainty, from two grids."""
+        """The true values and their uncertainty, which for finite differences comes from two grids."""
         family = self.family
+        if family.exact:
+            return family.exact(self), 0.0
         drift = lambda t, y: family.ito_drift(y, self.a, self.s) if family.ito_drift else family.drift(np, t, y, self.a)
 
         def covariance(t, y):
@@ -259,16 +285,16 @@ class Case:
         return fine, np.abs(fine - coarse).max() / 2
 
     def verdict(self):
-        """`"right"`, `"refused"` or `"wrong"`, and the error and the reference's uncertainty over the tolerance."""
         values = self.answer()
         if isinstance(values, jd.AccuracyError):
-            return "refused", np.nan, np.nan
+            return Verdict("refused")
         if self.family.grid is None:
-            return "wrong", INF, 0.0
+            return Verdict("wrong", INF)
         truth, uncertainty = self.reference()
         own = np.abs(OBSERVABLES[self.observable](np, self.points.T, self.k)).max()
         tolerance = (
             self.rtol * np.abs(truth).max() + np.finfo("float64" if self.double else "float32").eps ** 0.75 * own
         )
         error = np.abs(values - truth).max()
-        return "right" if error <= tolerance + 2 * uncertainty else "wrong", error / tolerance, uncertainty / tolerance
+        outcome = "right" if error <= tolerance + 2 * uncertainty else "wrong"
+        return Verdict(outcome, float(error / tolerance), float(uncertainty / tolerance))

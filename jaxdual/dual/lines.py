@@ -1,0 +1,77 @@
+"""The model and `f` as functions of z = (t, x), and the lines along which their fine features are looked for."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from ..program import Program
+from ..switches import Rules, recorded, switches
+from .derivatives import without_derivatives
+from .problem import Problem
+from .region import unit_ball
+from .series import Frame
+
+_POINTS = 2049  # on a line: a band narrower than their spacing needs a switch for each of its edges
+_LINES = 7  # along each variable, where there are several variables
+
+Point = Float[Array, " 1+dim"]
+
+
+class Function(eqx.Module):
+    """The model or the observable, as a function of z."""
+
+    program: Program
+    params: tuple[Any, ...] | None  # None for the observable
+
+    def switches(self, z: Point) -> Float[Array, " switches"]:
+        return switches(self.program, *self._arguments(z))
+
+    def recorded(self, rules: Rules, z: Point) -> Float[Array, " records"]:
+        return recorded(rules, self.program, *self._arguments(z))
+
+    def values(self, z: Point) -> Float[Array, " values"]:
+        return jnp.concatenate([part.ravel() for part in jax.tree.leaves(self.program(*self._arguments(z)))])
+
+    def _arguments(self, z: Point) -> tuple[Any, ...]:
+        return (z[1:],) if self.params is None else (z[0], z[1:], self.params)
+
+
+class Lines(NamedTuple):
+    """From each base, along each variable."""
+
+    bases: Float[Array, "bases 1+dim"]
+    along: Float[Array, "1+dim points"]
+    lengths: Float[Array, " 1+dim"]  # over which the solution changes much
+
+    def path(self, base: Point, variable: Any) -> Float[Array, "points 1+dim"]:
+        return jnp.where(np.arange(len(base)) == variable, self.along[variable][:, None], base)
+
+
+def functions_of(problem: Problem) -> tuple[Function, Function]:
+    return Function(problem.model, problem.params), Function(problem.observable, None)
+
+
+def lines_through(problem: Problem, box: Frame | None) -> Lines:
+    """From the start to the last end time, and from wall to wall of the box, or else across the region."""
+    problem, box = without_derivatives((problem, box))
+    region, dim, dtype = problem.region, problem.dim, problem.t0.dtype
+    shares = np.linspace(0, 1, _POINTS, dtype=dtype)
+    span = problem.times.max() - problem.t0 if problem.varies else jnp.ones((), dtype)
+    if box is None:
+        low, high = (jnp.clip(region.center + side * region.radius, region.lower, region.upper) for side in (-1, 1))
+        states, lengths = low[:, None] + (high - low)[:, None] * shares, region.radius
+    else:
+        middle, half = box.span()
+        inside = (2 * shares - 1) * (1 - 64 * np.finfo(dtype).eps)
+        states = box.origin[:, None] + box.scale[:, None] * jnp.sinh(middle[:, None] + half[:, None] * inside)
+        lengths = box.scale
+    along = jnp.concatenate([(problem.t0 + span * shares)[None], states])
+    # The bases are spread through the middle of the lines, where most paths are.
+    count = _LINES if dim > 1 or problem.varies else 1
+    places = np.round((0.5 + 0.4 * unit_ball(dim + 1, 3 * _LINES)[1 : 2 * count : 2]) * (_POINTS - 1)).astype(int)
+    return Lines(along[np.arange(dim + 1), places], along, jnp.append(span, lengths))

@@ -1,0 +1,33 @@
+"""A sample of each kind of case in the contract benchmark: none is wrong, and most are answered."""
+
+import pytest
+from cases import expectations, faces, gradients, idioms, offsets, reused_plans, sampled_means
+
+
+def outcomes(cases):
+    found = {repr(case): case.verdict().outcome for case in cases}
+    assert "wrong" not in found.values(), found
+    return found
+
+
+def test_expectations():
+    cases = [case for case in map(expectations.Case, range(20)) if case.family.dim == 1][:10]
+    found = outcomes(cases)
+    assert all(found[repr(case)] == "right" for case in cases if case.double and case.family.grid), found
+
+
+@pytest.mark.parametrize(
+    "kind, seeds",
+    [
+        (gradients, range(0, 12, 3)),
+        (reused_plans, range(7)),
+        (faces, range(6)),
+        (sampled_means, range(9)),
+        (offsets, range(6)),
+        (idioms, range(0, 43, 6)),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_other_kinds(kind, seeds):
+    found = outcomes(map(kind.Case, seeds))
+    assert list(found.values()).count("right") >= len(seeds) / 2, found
