@@ -33,7 +33,7 @@ def test_many_models_stay_within_the_limit_and_spare_the_users_programs(room, co
     for dim in range(1, 13):
         sde = jd.SDE(lambda t, x, p: -x, lambda t, x, p: 0.0, dim)
         paths = jd.simulate(sde, np.ones(dim), np.array([0.0, 1.0]), key=jax.random.key(0), dt=0.01, paths=2)
-        np.testing.assert_allclose(paths.xs[:, -1], 1 / np.e, rtol=0.01)
+        np.testing.assert_allclose(paths[:, -1], 1 / np.e, rtol=0.01)
         counts.append(memory.count_maps())
     assert max(counts) < limit and min(np.diff(counts)) < 0
     with compilations() as names:

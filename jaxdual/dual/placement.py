@@ -12,6 +12,7 @@ from .region import Region
 # Whether the projection is weighted, and whether drift stops at the walls. Stopping is stable at any time, but makes a
 # kink on an axis without noise. Without it the polynomials extrapolate, which is smooth and serves for short times.
 STYLES = (True, True), (True, False), (False, True)
+_FOCUS = 0.01  # The error at a jump in the drift falls with the map's scale there, until the far parts suffer.
 
 
 def including(found: Survey, box: Any) -> Survey:
@@ -79,6 +80,16 @@ def legendre(
     middle = origin + scale * xp.sinh((start[0] + end[0]) / 2)
     fall, stop, frequency = (v + 0 * scale for v in (_steepest_fall() * style[0], style[1], found.frequency))
     return xp.stack([origin, scale, *walls, middle, fall, stop, frequency]).astype(real_dtype())
+
+
+def focused(rows: Any, kink: Any) -> Any:
+    """The same box, with its map centred closely on each finite `kink`, where the solution is least smooth.
+
+    It has no weight, which would magnify the ripples that a kink sends out.
+    """
+    rows, found = rows.copy(), np.isfinite(kink)
+    rows[0, found], rows[1, found], rows[7, found] = kink[found], _FOCUS * rows[1, found], 0
+    return rows
 
 
 def carried_over(rows: Any, region: Region) -> Any:

@@ -1,16 +1,18 @@
 """Chooses a plan: by a short search where values are known, and by a fixed rule where they are traced."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
+import jax
 import numpy as np
 
-from ..errors import TURN_FLOAT64_ON, AccuracyError, float64_advice
-from ..precision import is_promoted
-from . import placement, solve, tails
+from ..errors import TURN_FLOAT64_ON, AccuracyError, float64_advice, is_traced
+from ..precision import is_promoted, kept_exact
+from . import placement, slopes, solve, tails
 from .lattice import Lattice, count, reach, rise
 from .plan import Plan
 from .results import Expansion
@@ -143,11 +145,36 @@ def _widened(task: Task, plan: Plan, wishes: Wishes) -> Plan:
     return dataclasses.replace(plan, placement=(tuple(task.region.center.tolist()), tuple(wishes.width.tolist())))
 
 
+def refined(task: Task, wishes: Wishes, found: Expansion) -> Expansion:
+    """A solve whose derivatives in the starting point pass too, or else the one that comes nearest."""
+    if found.is_exact or task.rtol is None or (miss := slopes.misses(found).max()) <= 1:
+        return found
+    search = Search(task, with_slopes=True)
+    with contextlib.suppress(AccuracyError):  # The next basis may have hazards of its own.
+        search.climb_bases(wishes, found)
+    return search.best if search.best is not None and search.miss < miss else found
+
+
+class _BoxSetting(NamedTuple):
+    """What a search varies of a box, at one order."""
+
+    stretch: float = 1.0  # multiplies the scale of the map
+    boldness: float = 1.0  # multiplies the noise of the particles that set the walls
+    style: tuple[bool, bool] = placement.STYLES[0]
+    focused: bool = False  # whether the map is centred on a kink of the model
+
+    def placed(self, task: Task) -> Any:
+        rows = placement.legendre(
+            task.sight.survey(self.boldness), task.region, self.stretch, self.boldness, self.style
+        )
+        return placement.focused(rows, task.kink(rows)) if self.focused else rows
+
+
 class Search:
     """Tries plans until one passes, and keeps the best."""
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, task: Task, with_slopes: bool = False) -> None:
+        self.task, self.with_slopes = task, with_slopes
         self.attempts: list[Attempt] = []
         self.best: Expansion | None = None
         self.miss = np.inf
@@ -155,6 +182,32 @@ class Search:
         self.values_passed = False  # in some solve, although its derivatives may not have
 
     def run(self, wishes: Wishes) -> Expansion:
+        """The cheapest solve that passes."""
+        if is_traced(self.task.problem):
+            return self.differentiate(wishes)
+        self.climb_bases(wishes, None)
+        found, task = kept_exact(self.conclude()), self.task
+        again = jax.tree.map(lambda leaf: leaf, found)  # A refiner that held `found` itself would keep it alive.
+        return slopes.refinable(found, lambda: refined(task, wishes, again))
+
+    def differentiate(self, wishes: Wishes) -> Expansion:
+        """Under a derivative the values are searched for first, which is far faster."""
+        task = dataclasses.replace(self.task, problem=self.task.known)
+        least = Search(task).run(wishes)
+        # The starting point may be among the variables. Serving it costs little for a smooth model in 1 dimension.
+        if task.known.dim == 1 and not task.reading.not_smooth:
+            least = refined(task, wishes, least)
+        self.repeat(least)
+        if self.miss > 1 and task.rtol is not None:
+            self.climb_bases(wishes, least)
+        return self.conclude()
+
+    def repeat(self, solved: Expansion) -> None:
+        """Attempt the plan of an earlier solve."""
+        self.attempt(solved.layout, None if solved.layout.basis == "monomial" else np.asarray(solved.placement))
+
+    def climb_bases(self, wishes: Wishes, least: Expansion | None) -> None:
+        """Try each basis in turn. That of `least` starts at its order."""
         task, names = self.task, bases(self.task, wishes)
         if not task.faces[1]:
             if "legendre" not in names:
@@ -164,12 +217,12 @@ class Search:
             names = ["legendre"]
         for name in names:
             self.check_tails(name)
-            plans = (_widened(task, plan, wishes) for plan in ladder(task, name, wishes))
+            lowest = least.layout.order if least and least.layout.basis == name else 0
+            plans = (_widened(task, plan, wishes) for plan in ladder(task, name, wishes) if plan.order >= lowest)
             climb = {"monomial": self.climb, "hermite": self.climb_hermite, "legendre": self.climb_box}[name]
             (self.climb if wishes.width is not None else climb)(plans, name == names[-1])
             if self.miss <= 1 or (task.rtol is None and wishes.order is not None):
                 break
-        return self.conclude()
 
     def follow(self, plan: Plan) -> Expansion:
         """One solve. But a box that doesn't hold the paths was planned for another problem, so a search may follow."""
@@ -242,6 +295,8 @@ class Search:
                     "Make the threshold's argument a state variable, smooth the step, or take finite differences.",
                 )
             misses = np.maximum(misses[[0, -1]], derivative_misses[:2])
+        if self.with_slopes:
+            misses = np.maximum(misses, slopes.misses(result)[[0, -1]])
         if self.best is None or misses.max() < self.miss:
             self.best, self.miss = result, misses.max()
         return misses
@@ -288,32 +343,34 @@ class Search:
             before = miss_at(stretch)
 
     def climb_box(self, plans: Iterator[Plan], last: bool) -> None:
-        task, before = self.task, np.inf
-        stretch, boldness, style = 1.0, 1.0, placement.STYLES[0]
+        before, setting = np.inf, _BoxSetting()
         for plan in plans:
-
-            @functools.cache
-            def misses(s: float, b: float, k: Any, plan: Plan = plan) -> np.ndarray:
-                return self.attempt(plan, placement.legendre(task.sight.survey(b), task.region, s, b, k))
-
-            # The walls are at fault if the check that moves them is well the worse.
-            cheap = plan.lattice.size <= 2000 and not task.known.varies
-            for _ in range(4 if cheap else 1):
-                order_miss, wall_miss = misses(stretch, boldness, style)
-                if not (
-                    wall_miss > max(1, 2 * order_miss) and misses(stretch, 1.3 * boldness, style)[1] < wall_miss / 2
-                ):
-                    break
-                boldness *= 1.3
-            for other in placement.STYLES if cheap or not np.isfinite(misses(stretch, boldness, style).max()) else ():
-                miss = misses(stretch, boldness, style).max()
-                if miss > 1 and misses(stretch, boldness, other).max() < miss / 2:
-                    style = other
-            if cheap:
-                stretch = self.descend(lambda s, b=boldness, k=style: misses(s, b, k).max(), stretch, 0.4, 3)  # type: ignore[misc]
-                boldness = self.descend(lambda b, s=stretch, k=style: misses(s, b, k).max(), boldness, 1 / 1.3, 1)  # type: ignore[misc]
-            miss = misses(stretch, boldness, style).max()
+            misses = functools.cache(lambda setting, plan=plan: self.attempt(plan, setting.placed(self.task)))
+            setting = self.tune_box(misses, setting, cheap=plan.lattice.size <= 2000 and not self.task.known.varies)
+            miss = misses(setting).max()
             # Go on to a costly order only if the last one gained enough to make it worth a try.
             if self.miss <= 1 or (plan.lattice.size > 3000 and not miss < min(before, 300)):
                 return
             before = miss
+
+    def tune_box(self, misses: Callable[[_BoxSetting], np.ndarray], setting: _BoxSetting, cheap: bool) -> _BoxSetting:
+        """Change one part of the setting at a time, for as long as that helps and the tolerance is missed."""
+        miss = lambda setting: misses(setting).max()
+        # The walls are at fault if the check that moves them is well the worse.
+        for _ in range(4 if cheap else 1):
+            (order_miss, wall_miss), wider = misses(setting), setting._replace(boldness=1.3 * setting.boldness)
+            if not (wall_miss > max(1, 2 * order_miss) and misses(wider)[1] < wall_miss / 2):
+                break
+            setting = wider
+        changes: list[dict[str, Any]] = [dict(focused=True)] * (cheap and self.task.reading.not_smooth is not None)
+        if cheap or not np.isfinite(miss(setting)):
+            changes += [dict(style=style) for style in placement.STYLES]
+        for change in changes:
+            if miss(setting) > 1 and miss(other := setting._replace(**change)) < miss(setting) / 2:
+                setting = other
+        if not cheap:
+            return setting
+        stretched = lambda stretch: miss(setting._replace(stretch=stretch))
+        setting = setting._replace(stretch=self.descend(stretched, setting.stretch, 0.4, 3))
+        drawn_in = lambda boldness: miss(setting._replace(boldness=boldness))
+        return setting._replace(boldness=self.descend(drawn_in, setting.boldness, 1 / 1.3, 1))

@@ -131,8 +131,10 @@ def _clock(t0: Any, times: Any, varies: bool) -> tuple[Any, Any, Any]:
         elapsed = (times - t0.astype(dtype)) - (0 if is_traced(t0) else (t0 - t0.astype(dtype)).astype(dtype))
     # A time is rounded if the model reads it, or if it arrives traced. That matters only with a start far from 0.
     rounded = varies or xp is jnp
-    with np.errstate(all="ignore"):
-        shares = xp.where(elapsed > 0, np.finfo(dtype).eps / 2 * abs(t0.astype(dtype)) / elapsed, 0)
+    # An end that equals the start may have been rounded to it, and is judged as if a unit of time had passed.
+    shares = (
+        np.finfo(dtype).eps / 2 * abs(t0.astype(dtype)) / xp.where(elapsed > 0, elapsed, 1 if xp is jnp else np.inf)
+    )
     error = without_derivatives(rounded * shares.max().astype(dtype))
     return (t0.astype(dtype), times.astype(dtype), error) if varies else (np.zeros((), dtype), elapsed, error)
 

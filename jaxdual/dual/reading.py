@@ -69,15 +69,19 @@ class Reading:
         assert isinstance(self.generator, Terms) and isinstance(self.observable, Polynomials)
         return self.generator.stencil, self.observable
 
-    def faces(self, region: Region) -> Any:
-        """`(2, dim)`: the domain, narrowed to where the model's roots are real and its clamps idle."""
-        model = self.interpreters[0]
-        intervals = model.intervals if self.trusts_branches else []
+    def faces(self, region: Region) -> tuple[Any, Any]:
+        """`(2, dim)`: the domain, narrowed to where the model's roots are real and its clamps idle.
+
+        A clamp that is nowhere idle narrows nothing. The second result says whether there is none such.
+        """
+        intervals = self.interpreters[0].intervals if self.trusts_branches else []
         xp = namespace(intervals, region)
-        lower, upper = list(region.lower), list(region.upper)
+        lower, upper, can_idle = list(region.lower), list(region.upper), np.True_
         for axis, low, high in intervals:
-            lower[axis], upper[axis] = xp.maximum(lower[axis], low), xp.minimum(upper[axis], high)
-        return xp.asarray([lower, upper], real_dtype())
+            can_idle &= low < np.inf
+            lower[axis] = xp.where(low < np.inf, xp.maximum(lower[axis], low), lower[axis])
+            upper[axis] = xp.minimum(upper[axis], high)
+        return xp.asarray([lower, upper], real_dtype()), can_idle
 
 
 def read(problem: Problem, origin: Any = None, t: Any = None) -> Reading:

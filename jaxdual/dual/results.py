@@ -73,10 +73,13 @@ class Expansion(eqx.Module):
     def __call__(self, x: Any) -> Any:
         """Values at points of shape `(..., dim)`. Raises `AccuracyError` at one that can't be vouched for."""
         x = self._points(x)
-        if is_traced(x):
-            if self.ok.ndim:
-                return jax.vmap(lambda member: member(x))(self)
-            x = slopes.guarded(self, x)
+        if not is_traced(x):
+            return self._values(x)
+        if self.ok.ndim:
+            return jax.vmap(lambda member: member(x))(self)
+        return slopes.differentiable(self, Expansion._values, x)
+
+    def _values(self, x: Any) -> Any:
         values, passed = self._each(_checked, x)
         if not is_traced(passed) and self.ok.ndim == 0 and self.ok and not np.all(passed):
             point = np.asarray(x).reshape(-1, self.dim)[np.argmin(np.asarray(passed))]

@@ -1,9 +1,12 @@
 """Derivatives in the starting point, such as an option's delta and gamma, are held to the tolerance like values.
 
 They are those of the series. The solution's are compared with its checks' on the region, along a few directions.
+A series that just meets the tolerance in its values seldom does so in its slopes. Few callers need those, so a search
+leaves a way to refine its result, which is taken when the first derivative is asked for.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +17,10 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Bool, Float
 
+from ..arguments import real_dtype
 from ..errors import AccuracyError, float64_advice, is_traced
 from .derivatives import known_values
-from .host import when
+from .host import each, namespace, when
 from .region import unit_ball
 from .tolerance import LEAST_DERIVATIVE, SAFETY, missed_by
 
@@ -26,11 +30,40 @@ if TYPE_CHECKING:
 Points = Float[Array, "*points dim"]
 
 _DIRECTIONS = 4  # in over 3 dimensions, where the axes are too many
+_STEP = 2e-4  # of a finite difference: finer than any order resolves, and coarse enough for two of them in float64
 
 
-def guarded(u: "Expansion", x: Points) -> Points:
-    """`x`, but a derivative of `u` through it raises if it misses the tolerance, or is NaN if that is traced."""
-    return x if u.is_exact else x + _zero(1)(u, x)
+_REFINERS: dict[int, Callable[[], "Expansion"]] = {}  # by `id`, since a pytree can't carry a function through `jit`
+
+
+def refinable(u: "Expansion", refine: Callable[[], "Expansion"]) -> "Expansion":
+    """`u`, whose derivatives are to come from `refine()`."""
+    is_double = real_dtype() == np.float64
+
+    @functools.cache
+    def refined() -> "Expansion":
+        with jax.core.eval_context(), jax.enable_x64(is_double):
+            return jax.device_get(refine())
+
+    _REFINERS[id(u)] = refined
+    weakref.finalize(u, _REFINERS.pop, id(u))
+    return u
+
+
+def differentiable(u: "Expansion", values: Callable[["Expansion", Points], Any], x: Points) -> Any:
+    """`values(u, x)`. A derivative in x raises if it misses the tolerance, or is NaN if that is traced."""
+    if u.is_exact:
+        return values(u, x)
+    guarded = lambda u, x: values(u, x + _zero(1)(u, x))
+    if (refined := _REFINERS.get(id(u))) is None:
+        return guarded(u, x)
+    function = jax.custom_jvp(functools.partial(values, u))
+
+    @function.defjvp
+    def rule(primals: tuple[Points], tangents: tuple[Points]) -> tuple[Any, Any]:
+        return function(*primals), jax.jvp(functools.partial(guarded, refined()), primals, tangents)[1]
+
+    return function(x)
 
 
 @functools.cache
@@ -46,8 +79,8 @@ def _zero(order: int) -> Callable[["Expansion", Points], Points]:
         if not is_traced(passed) and not passed.all():
             raise AccuracyError(
                 f"The derivative of order {order} in the starting point can't be vouched for, although the values "
-                "can. Solve again with `plan=` from a call with a tighter `rtol`, on a region that holds the "
-                f"point.{float64_advice()}"
+                "can. Solve again on a region that holds the point: without `plan` and `order`, or with the `plan` of "
+                f"a call with a tighter `rtol`.{float64_advice()}"
             )
         slope = _zero(order + 1)(u, x) + jnp.where(passed, 0, jnp.nan).astype(x.dtype)[..., None]
         return zero(u, x), slope * change
@@ -71,35 +104,44 @@ def _passes(u: "Expansion", x: Points, order: int) -> Bool[Array, " *points"]:
     return (passed | jnp.isinf(u.rtol) | ~u.ok).reshape(x.shape[:-1])  # Without `ok` the values are NaN already.
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def misses(u: "Expansion", order: int) -> Float[Array, " checks"]:
-    """By what factor each check misses the tolerance on the region, for the derivatives of this order."""
-    return missed_by(*_on_region(u, order)).max(-1)
+def misses(u: "Expansion") -> Float[np.ndarray, " checks"]:
+    """By what factor the derivatives of a known expansion miss the tolerance: in 1 dimension the second ones too."""
+    u, orders = jax.device_get(u), (1, 2) if u.dim == 1 else (1,)
+    with np.errstate(all="ignore"):
+        return np.max([missed_by(*_on_region(u, order)) for order in orders], (0, 2))
 
 
 def _on_region(u: "Expansion", order: int) -> tuple[Float[Array, "checks outputs"], Float[Array, " outputs"]]:
     """The estimated error of the derivatives, and their tolerance."""
-    x = u.probes()
-    size = jnp.abs(u.compared(x)[0]).max(0)
+    xp, x = namespace(u), u.probes()
+    size = abs(u.compared(x)[0]).max(0)
     sizes, gaps = _compared(u, x, order)
-    atol = jnp.maximum(u.tolerance - u.rtol * size, 0)
-    return gaps.max(1), atol + u.rtol * jnp.maximum(sizes.max(0), LEAST_DERIVATIVE * size)
+    atol = xp.maximum(u.tolerance - u.rtol * size, 0)
+    return gaps.max(1), atol + u.rtol * xp.maximum(sizes.max(0), LEAST_DERIVATIVE * size)
 
 
 def _compared(
     u: "Expansion", x: Float[Array, "points dim"], order: int
 ) -> tuple[Float[Array, "points outputs"], Float[Array, "checks points outputs"]]:
     """The size of the derivatives, and each check's distance from them, over steps of the basis's own length."""
-    length = jnp.maximum(u.series.frame.scale, u.region.radius)
+    length = namespace(u).maximum(u.series.frame.scale, u.region.radius)
 
     def along(direction: Float[Array, " dim"]) -> tuple[Array, Array]:
         function = lambda s: u.compared(x + s * length * direction)
         for _ in range(order):
-            function = functools.partial(lambda f, s: jax.jvp(f, (s,), (jnp.ones_like(s),))[1], function)
-        return function(jnp.zeros((), x.dtype))
+            function = functools.partial(_derivative if is_traced(u) else _difference, function)
+        return function(np.zeros((), x.dtype))
 
-    derivatives, differences = jax.lax.map(along, _directions(u.dim).astype(x.dtype))
-    return jnp.abs(derivatives).max(0), SAFETY * jnp.abs(differences).max(0)
+    derivatives, differences = each(along, namespace(u).asarray(_directions(u.dim), x.dtype))
+    return abs(derivatives).max(0), SAFETY * abs(differences).max(0)
+
+
+def _derivative(function: Callable[[Any], Any], s: Any) -> Any:
+    return jax.jvp(function, (s,), (jnp.ones_like(s),))[1]
+
+
+def _difference(function: Callable[[Any], Any], s: Any) -> Any:
+    return jax.tree.map(lambda ahead, behind: (ahead - behind) / (2 * _STEP), function(s + _STEP), function(s - _STEP))
 
 
 def _directions(dim: int) -> Float[np.ndarray, "directions dim"]:

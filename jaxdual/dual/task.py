@@ -103,13 +103,13 @@ class Task:
         given = self.known.region
         if not self.has_faces:
             return given, np.True_
-        positions = self.reading.faces(given)
+        positions, can_idle = self.reading.faces(given)
         inert = self._behaviour_at(positions).inert
         xp, stated = namespace(inert, positions, given), namespace(given).stack([given.lower, given.upper])
         anchor, slack = xp.clip(given.center, *stated), 1e-6 * given.radius
         around = xp.stack([anchor >= positions[0] - slack, anchor <= positions[1] + slack])
         inert = inert & around & (positions[0] < positions[1])
-        return Region(given.center, given.radius, *xp.where(inert, positions, stated)), inert.all()
+        return Region(given.center, given.radius, *xp.where(inert, positions, stated)), inert.all() & can_idle
 
     @property
     def region(self) -> Region:
@@ -196,6 +196,13 @@ class Task:
         if self.rtol is None:
             return rows
         return placement.unless_outgrown(rows, self.has_outgrown(plan), self.sight.survey(), region)
+
+    def kink(self, where: Any) -> Float[np.ndarray, " dim"]:
+        """On each axis of this box, the model's kink or jump nearest to the region, or infinity if it has none."""
+        problem, frame = self.sight.problem, box.frame(where)
+        cuts = thresholds.locate(problem, frame, thresholds.room(problem, frame)).model
+        cuts = np.pad(cuts, ((0, 0), (0, 1)), constant_values=np.inf)
+        return cuts[np.arange(len(cuts)), np.abs(cuts - problem.region.center[:, None]).argmin(1)]
 
     def has_outgrown(self, plan: Plan) -> Bool[Array, ""]:
         """Whether paths get beyond the walls that the plan holds."""

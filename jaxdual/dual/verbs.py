@@ -185,7 +185,7 @@ def _answer(
     if _under_a_transformation(task):
         return task.attempt(plan or planner.fixed(task, wishes)).result
     search = planner.Search(task)
-    return kept_exact(search.follow(plan) if plan else search.run(wishes))
+    return kept_exact(search.follow(plan)) if plan else search.run(wishes)
 
 
 def _under_a_transformation(task: Task) -> bool:

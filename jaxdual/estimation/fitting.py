@@ -66,12 +66,14 @@ class Outcome(eqx.Module):
 def approach(problem: Problem, guess: Array) -> Array:
     """A start near the answer, from Euler's likelihood, which is cheap and well behaved however wild the guess.
 
-    A floor under the covariance admits models in which some direction gets no noise within one Euler step.
+    A floor under the covariance admits models in which some direction gets no noise within one Euler step. Where a few
+    long moves raise that floor above the noise, they drive the noise to its bound, so such a parameter keeps its guess.
     """
     data = problem.data
     law = Euler(1e-2 * data.squared_move)
     # The method of moments takes its first weight from here, and should not remember the guess.
-    return _minimise(problem, Gaussian(), law, guess, _CONVERGED if problem.criterion == "gmm" else _NEAR).x
+    found = _minimise(problem, Gaussian(), law, guess, _CONVERGED if problem.criterion == "gmm" else _NEAR).x
+    return jnp.where((found[None] == problem.box).any(0), jnp.clip(guess, *problem.box), found)
 
 
 @eqx.filter_jit

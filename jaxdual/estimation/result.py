@@ -129,8 +129,8 @@ class Estimate(eqx.Module):
             return "\n".join(f"{count} of {status.size}: {CAUSES[Status(code)]}" for code, count in counts)
         if status == Status.OUTLIERS:
             return f"{CAUSES[Status.OUTLIERS]} {self.objection}"
-        if status == Status.INACCURATE and self.last.dtype == np.float32:
-            return f"{CAUSES[Status.INACCURATE]} If you did, float32 may be too coarse: fit eagerly, or in float64."
+        if status in (Status.INACCURATE, Status.UNFINISHED) and self.last.dtype == np.float32:
+            return f"{CAUSES[Status(int(status))]} Or float32 may be too coarse: fit eagerly, or in float64."
         if status != Status.UNIDENTIFIED:
             return CAUSES[Status(int(status))]
         names = [name for name, flag in zip(self.names, np.asarray(self.entangled), strict=True) if flag]

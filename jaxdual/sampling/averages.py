@@ -26,6 +26,8 @@ from .stepper import as_starts, check_streams, integrate
 from .tally import DEVIATIONS, FEWEST_PATHS, ROUNDINGS, UNSEEN, Mean, Tail
 from .trial import FEWEST_PAIRS, PATHS_PER_PAIR, run_trial
 
+_FAR_BEYOND = 7  # times the largest value seen, which the unseen ones reach if the tail's index is 0.9
+
 
 @with_fine_clock
 def monte_carlo(
@@ -196,11 +198,17 @@ def _run_group(job: Job, work: _Work, rows: Int[Array, " points"]) -> tuple[_Num
     bounded = jnp.isfinite(ceiling) & (seen <= ceiling)
     unseen = jnp.maximum(jnp.where(bounded, jnp.minimum(expected, ceiling), expected) * unit, flat(trial.hit))
     bias, bias_noise = map(flat, trial.bias(jnp.asarray(work.trial_chunks * work.trial_size, points.dtype)))
-    noise = jnp.hypot(DEVIATIONS * judged.stderr * unit, bias_noise) + UNSEEN * unseen / judged.paths
+    scatter = DEVIATIONS * judged.stderr * unit
+    bias += jnp.hypot(scatter, bias_noise) - scatter  # The two noises are independent.
+    noise = scatter + UNSEEN * unseen / judged.paths
     error = bias + noise + jnp.abs(jax.lax.stop_gradient(tally.asked.mean) - judged.mean) * unit
 
     unstable = trial.unstable(job)
-    carried = ((heavy & ~bounded) | ~jnp.isfinite(error)).any(-1)
+    # A tail that leaves the mean without one digit is as good as one that has no mean.
+    swamped = (expected > _FAR_BEYOND * seen) & (
+        UNSEEN * expected / judged.paths > jnp.abs(center / unit + judged.mean)
+    )
+    carried = (((heavy | swamped) & ~bounded) | ~jnp.isfinite(error)).any(-1)
     ok = job.valid(points) & (tally.failed == 0) & ~unstable & ~carried
     found = _Numbers(center + tally.asked.mean * unit, error, tally.asked.stderr * unit, bias)
     return found, _Verdict(ok, tally.failed, unstable, carried)

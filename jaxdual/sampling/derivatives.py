@@ -67,7 +67,7 @@ def _zero(job: Job, count: int, earlier: tuple[Variables, ...]) -> Float[Array, 
     """0, whose derivative is refused if taking it after the `earlier` ones would miss a term."""
     arrays, rest = eqx.partition(job, eqx.is_array)
     leaves, structure = jax.tree.flatten(arrays)
-    job_of = lambda leaves: eqx.combine(jax.tree.unflatten(structure, leaves), rest)
+    job_of = lambda leaves: eqx.combine(jax.tree.unflatten(structure, map(jnp.asarray, leaves)), rest)
     dtype = job.starts.dtype
 
     @jax.custom_jvp

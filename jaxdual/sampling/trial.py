@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..switches import has_switches
 from .coupling import REFINEMENT, Pairs, delays, run_pairs
 from .faces import clearance, ends
 from .job import Job
@@ -31,6 +32,7 @@ _RELEVANT_BENDING = 0.1  # A stiff part of the drift is harmless if it moves pat
 _CENTRAL_PATHS = 15  # The median of this many values is typical, and is the usual one if nearly all paths agree.
 _FEW_HITS = 4  # With fewer paths than this off the usual value, the size of a hit is found by probing.
 _STRETCHES = np.array([1, 1.5, 2.25, 3.5, 6, 16, 64])  # Probes lie at these multiples of each path's excursion.
+_NEAR_STRETCHES = 3  # A Gaussian path goes beyond the first three less often than once in 10⁸ times.
 
 
 class Trial(NamedTuple):
@@ -45,7 +47,7 @@ class Trial(NamedTuple):
         missed: the size of a change on a path too rare to be in the trial.
         center: a typical value.
         deviation: the largest distance of a value from `center`.
-        hit: the size of a deviation if almost no path had one, and otherwise 0.
+        hit: the size of a deviation that no path, or almost none, has shown.
         ceiling: a bound on every deviation, which is infinite if the observable or the discount factor can grow.
         coarse_excursion, fine_excursion, motion, bending: as in `Pairs`.
     """
@@ -188,7 +190,10 @@ def _probe(job: Job, points: Array, pairs: Pairs, observed: Array) -> tuple[Valu
     assert job.observable is not None
     size = jnp.where(size > 0, size, float(job.observable.reads_first))
     few = (observed != usual[:, None]).sum(1) < _FEW_HITS
-    return jnp.where(few, size * weights.max(1), 0), jnp.where(bounded, 1.01 * nearer, jnp.inf)
+    # Otherwise the values seen give the size, unless `f` has a step or a kink just beyond them.
+    beyond = jnp.max(deviations[:_NEAR_STRETCHES] / stretches[:_NEAR_STRETCHES, None, None, None] ** 2, 0)
+    size = jnp.where(few, size, beyond if has_switches(job.observable) else 0)
+    return size * weights.max(1), jnp.where(bounded, 1.01 * nearer, jnp.inf)
 
 
 def _signs(states: Float[Array, "points paths times dim"]) -> Float[np.ndarray, "paths 1 dim"]:

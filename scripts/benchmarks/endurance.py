@@ -44,7 +44,9 @@ def main():
         done, maps = zip(*((bool(ok), memory.count_maps()) for ok in tqdm(loop(count, xs), total=count)), strict=True)
         seconds = time.perf_counter() - start
         rows.append(
-            dict(loop=loop.__name__, calls=count, ok=sum(done), seconds=seconds, first_maps=maps[0], most_maps=max(maps))
+            dict(
+                loop=loop.__name__, calls=count, ok=sum(done), seconds=seconds, first_maps=maps[0], most_maps=max(maps)
+            )
             | dict(GiB=timing.peak_gib())
         )
     harness.table(rows, f"The system allows {memory.map_limit():,} memory maps.")

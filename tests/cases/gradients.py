@@ -153,7 +153,7 @@ def derivative(function, quantity, variables, order):
     x = points_around(quantity.center, quantity.radius)
 
     def result(p):
-        names = ["shift"] if variables == "start" else list(p) if order == 1 else quantity.curved
+        names = ["shift"] if variables == "start" else sorted(p) if order == 1 else quantity.curved
 
         def moved(values):
             inputs = {"shift": 0.0} | p | dict(zip(names, values, strict=True))

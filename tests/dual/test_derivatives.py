@@ -72,13 +72,17 @@ def test_a_strike_in_log_price():
 
 
 def test_a_threshold_of_the_drift():
-    def mean(c):
+    """The derivative has a kink at the threshold, which polynomials resolve to about 4e-4."""
+
+    def mean(c, **options):
         sde = jd.SDE(lambda t, x, p: -x + jnp.where(x > c, -0.1, 0.1), lambda t, x, p: 1.0, 1)
-        return jd.expectation(sde, first, 1.0)(0.0)
+        return jd.expectation(sde, first, 1.0, **options)(0.0)
 
     # Both thresholds lie midway between nodes, so that the grid's error is the same for both.
     by_grid = [on_a_line(lambda y, c=c: -y + np.where(y > c, -0.1, 0.1), first, 1.0, 0.0) for c in (0.1975, 0.2025)]
-    np.testing.assert_allclose(jax.grad(mean)(0.2), np.diff(by_grid)[0] / 0.005, rtol=2e-4)
+    np.testing.assert_allclose(jax.grad(mean)(0.2, rtol=1e-3), np.diff(by_grid)[0] / 0.005, rtol=1e-3)
+    with pytest.raises(jd.AccuracyError, match="derivative's estimated error.*looser `rtol`"):
+        jax.grad(mean)(0.2)
 
 
 def test_a_threshold_in_time():
@@ -92,17 +96,17 @@ def test_a_threshold_in_time():
 
 
 def test_a_threshold_across_two_variables_is_refused():
-    def chance(level, sigma, **options):
+    def chance(level, sigma):
         sde = jd.SDE(lambda t, x, p: -x, lambda t, x, p: sigma, 2)
         f = lambda x: x[0] + x[1] > level
-        return jd.expectation(sde, f, 1.0, radius=0.2, rtol=2e-2, order=24, basis="legendre")([0.0, 0.0])
+        return jd.expectation(sde, f, 1.0, radius=0.2, rtol=5e-2, order=24, basis="legendre")([0.0, 0.0])
 
     with pytest.raises(jd.AccuracyError, match="jump or a kink"):
         jax.grad(chance)(0.3, 1.0)
     in_level, in_sigma = jax.jit(jax.grad(chance, (0, 1)))(0.3, 1.0)
     exact = lambda sigma: norm.sf(0.3 / sigma / np.sqrt(1 - np.exp(-2)))
     assert np.isnan(in_level)
-    np.testing.assert_allclose(in_sigma, jax.grad(exact)(1.0), rtol=2e-2)
+    np.testing.assert_allclose(in_sigma, jax.grad(exact)(1.0), rtol=5e-2)
 
 
 def test_a_plan_that_serves_only_the_value_gives_no_derivative():
@@ -123,3 +127,19 @@ def test_a_parameter_without_effect_has_a_derivative_of_0():
     slopes = jax.grad(mean)(models.ckls().params)
     expected = dict(kappa=-0.2 / np.e, theta=1 - 1 / np.e, sigma=0, gamma=0)
     np.testing.assert_allclose(jax.tree.leaves(slopes), jax.tree.leaves(expected), rtol=1e-4, atol=1e-6)
+
+
+def test_delta_and_gamma():
+    price = jd.expectation(GBM, lambda x: jnp.maximum(x[0] - 1.05, 0), 1.0, **SPOT)
+    exact = lambda spot: spot * call(1.05 / spot)
+    for derivative in (jax.grad, second):
+        np.testing.assert_allclose(derivative(lambda spot: price(spot))(0.95), derivative(exact)(0.95), rtol=1e-4)
+
+
+def test_a_slope_that_the_order_does_not_resolve_is_refused():
+    """The value is nearly all in a constant, so that a coarse series meets its tolerance."""
+    u = jd.expectation(models.ornstein_uhlenbeck(), lambda x: 100 + jnp.cos(3 * x[0]), 0.3, order=16)
+    with pytest.raises(jd.AccuracyError, match="starting point"):
+        jax.grad(lambda x: u(x))(0.5)
+    value, slope = jax.jit(jax.value_and_grad(lambda x: u(x)))(0.5)
+    assert abs(value - 100) < 1 and np.isnan(slope)

@@ -62,11 +62,13 @@ def test_a_result_of_float64_is_read_rightly_or_not_at_all(tmp_path):
 
 def test_an_eager_plan_serves_a_transformation():
     f = lambda x: jnp.cos(x[0])
-    u = jd.expectation(models.ornstein_uhlenbeck(), f, 1.0)
+    u = jd.expectation(models.ornstein_uhlenbeck(), f, 1.0, rtol=1e-6)
     value = lambda sigma: jd.expectation(models.ornstein_uhlenbeck(sigma=sigma), f, 1.0, plan=u.plan)(0.5)
     exact = lambda sigma: np.cos(0.5 / np.e) * jnp.exp(-variance(1, sigma, 1) / 2)
     np.testing.assert_allclose(jax.jit(jax.value_and_grad(value))(0.9), jax.value_and_grad(exact)(0.9), rtol=1e-4)
-    np.testing.assert_allclose(jax.jit(lambda x: u(x))(0.5), exact(1.0), rtol=1e-4)
+    rough = jd.expectation(models.ornstein_uhlenbeck(), f, 1.0)
+    expected = exact(1.0) * np.array([1, -np.tan(0.5 / np.e) / np.e])
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(lambda x: rough(x)))(0.5), expected, rtol=1e-4)
 
 
 def test_a_tolerance_that_float32_cannot_hold_is_refused():

@@ -70,7 +70,7 @@ def test_float32_is_right_or_says_how_to_turn_float64_on():
         assert u(0.5).dtype == jnp.float32
         np.testing.assert_allclose(u(0.5), 0.832897158, atol=1e-4)
         with pytest.raises(jd.AccuracyError, match="jax_enable_x64"):
-            jd.moments(models.ornstein_uhlenbeck(theta=1e4, sigma=0.01), 5.0)
+            jax.grad(lambda s: jd.moments(models.ornstein_uhlenbeck(theta=1e3, sigma=s), 5.0)(0.0)[0][0])(0.01)
 
 
 @pytest.mark.parametrize(

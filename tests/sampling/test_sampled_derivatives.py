@@ -55,7 +55,7 @@ JUMPS = {
 @pytest.mark.parametrize("name", JUMPS)
 def test_a_derivative_through_a_jump_is_refused(name):
     culprit, function = JUMPS[name]
-    with pytest.raises(jd.AccuracyError, match=f"jump in (the )?{culprit}"):
+    with pytest.raises(jd.AccuracyError, match=f"jump in [^,]*{culprit}"):
         jax.grad(function)(1.05)
 
 
