@@ -161,45 +161,46 @@ def _factorised(factorise: Callable[[Array], Any], matrix: Array) -> Any:
     """`factorise(matrix)`. The axes of enclosing `vmap`s are merged into one, which is worked through in pieces."""
 
     @custom_vmap
-    def on_stack(matrices: Array) -> Any:
+    def on_any(matrices: Array) -> Any:
         return _in_pieces(factorise, matrices)
 
-    @on_stack.def_vmap
-    def merge_axes(size: int, _: Any, matrices: Array) -> Any:
-        results = on_stack(jax.lax.collapse(matrices, 0, 2))
-        results = jax.tree.map(lambda result: result.reshape(*matrices.shape[:2], *result.shape[1:]), results)
+    @on_any.def_vmap
+    def add_axis(size: int, _: Any, matrices: Array) -> Any:
+        results = on_any(matrices)
         return results, jax.tree.map(lambda _: True, results)
 
-    return jax.tree.map(lambda result: result[0], on_stack(matrix[None]))
+    return on_any(matrix)
 
 
 def _substituted(triangle: Square, b: Columns, **form: bool) -> Columns:
     """Forward or back substitution, where `form` holds options of `jax.lax.linalg.triangular_solve`."""
 
     @custom_vmap
-    def on_stack(triangles: Array, sides: Array) -> Array:
+    def on_any(triangles: Array, sides: Array) -> Array:
         return _in_pieces(functools.partial(jax.lax.linalg.triangular_solve, left_side=True, **form), triangles, sides)
 
-    @on_stack.def_vmap
-    def merge_axes(size: int, batched: list[bool], triangles: Array, sides: Array) -> tuple[Array, bool]:
+    @on_any.def_vmap
+    def add_axis(size: int, batched: list[bool], triangles: Array, sides: Array) -> tuple[Array, bool]:
         if not batched[0]:  # Members that share a matrix, as the columns of a Jacobian do, are solved for together.
             columns = jnp.moveaxis(sides, 0, -1)
-            solved = on_stack(triangles, jax.lax.collapse(columns, 2))
+            solved = on_any(triangles, jax.lax.collapse(columns, columns.ndim - 2))
             return jnp.moveaxis(solved.reshape(columns.shape), -1, 0), True
-        sides = sides if batched[1] else jnp.broadcast_to(sides, (size, *sides.shape))
-        return on_stack(jax.lax.collapse(triangles, 0, 2), jax.lax.collapse(sides, 0, 2)).reshape(sides.shape), True
+        return on_any(triangles, sides if batched[1] else jnp.broadcast_to(sides, (size, *sides.shape))), True
 
-    return on_stack(triangle[None], b.reshape(1, len(b), -1)).reshape(b.shape)
+    return on_any(triangle, b.reshape(len(b), -1)).reshape(b.shape)
 
 
-def _in_pieces(routine: Callable[..., Any], *stacks: Array) -> Any:
+def _in_pieces(routine: Callable[..., Any], *arrays: Array) -> Any:
     """A routine of `jax.lax.linalg` on stacks of matrices, a few at a time on a CPU and all at once elsewhere."""
-    work = max(1, sum(math.prod(stack.shape[1:]) for stack in stacks) * max(stacks[0].shape[1:]))
+    batch = arrays[0].shape[:-2]
+    work = max(1, sum(math.prod(array.shape[-2:]) for array in arrays) * max(arrays[0].shape[-2:]))
     piece = max(1, _MOST_WORK // work)
-    if len(stacks[0]) <= piece:
-        return routine(*stacks)
+    if math.prod(batch) <= piece:
+        return routine(*arrays)
 
-    def on_cpu(*stacks: Array) -> Any:
-        return jax.lax.map(lambda matrices: routine(*matrices), stacks, batch_size=piece if piece > 1 else None)
+    def on_cpu(*arrays: Array) -> Any:
+        stacks = [array.reshape(-1, *array.shape[-2:]) for array in arrays]
+        results = jax.lax.map(lambda matrices: routine(*matrices), stacks, batch_size=piece if piece > 1 else None)
+        return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
 
-    return jax.lax.platform_dependent(*stacks, cpu=on_cpu, default=routine)
+    return jax.lax.platform_dependent(*arrays, cpu=on_cpu, default=routine)

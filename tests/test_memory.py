@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ def room(compilations, monkeypatch):
 
     def limit_to(maps):
         jax.clear_caches()
+        gc.collect()
         start = memory.count_maps()
         monkeypatch.setattr(memory, "SECONDS_BETWEEN_LOOKS", 0.0)
         monkeypatch.setattr(memory, "_lasting", start)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PyTree
@@ -44,12 +45,14 @@ class _Stage(NamedTuple):
     units: Any = None  # for each part, the product of the changes of inputs that it is taken along
 
 
-def by_forward_mode(solve: Callable[[PyTree], PyTree], tree: PyTree, audit: Audit | None) -> tuple[PyTree, AnyArray]:
+def by_forward_mode(
+    solve: Callable[[PyTree], PyTree], tree: PyTree, audit: Audit | None, in_turn: bool = False
+) -> tuple[PyTree, AnyArray]:
     """`solve(tree)`, differentiated through its Jacobian; and the audit's misses, for the derivatives that are taken.
 
     A loop of unknown length has only a forward mode. A product with the Jacobian can be transposed, so this serves
     `grad` and `hessian` too, at a cost in proportion to the number of perturbed inputs. A column of the Jacobian that
-    fails its audit is NaN.
+    fails its audit is NaN. With `in_turn`, the members of a caller's `vmap` are solved one after the other.
     """
     leaves, structure = jax.tree.flatten(tree)
     traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}
@@ -100,7 +103,8 @@ def by_forward_mode(solve: Callable[[PyTree], PyTree], tree: PyTree, audit: Audi
             slopes = jax.tree.map(lambda block: jnp.sum(block * direction, -1), jacobian)
             return (value, misses), (slopes, jnp.zeros_like(misses))
 
-        wrapped = jax.custom_jvp(lambda inputs: stage(inputs, False)[:2])
+        primal = lambda inputs: stage(inputs, False)[:2]
+        wrapped = jax.custom_jvp(sequential_vmap(primal) if in_turn else primal)
         wrapped.defjvp(rule, symbolic_zeros=True)
         return wrapped
 

@@ -225,12 +225,13 @@ class Search:
                 break
 
     def follow(self, plan: Plan) -> Expansion:
-        """One solve. But a box that doesn't hold the paths was planned for another problem, so a search may follow."""
+        """One solve. A search follows if the plan was made for another task: other paths, or the values alone."""
         if plan.basis != "legendre" and not self.task.faces[1]:
             self.refuse("paths reach a face of the domain or a clamp, which the basis of `plan` can't follow")
         self.check_tails(plan.basis)
-        if self.attempt(plan).max() > 1 and self.task.has_outgrown(plan):
-            return self.run(Wishes("legendre", None, None, None))
+        missed = self.attempt(plan).max() > 1 and self.task.rtol is not None
+        if missed and (self.values_passed or self.task.has_outgrown(plan)):
+            return self.run(Wishes(None, None, None, None))
         return self.conclude()
 
     def check_tails(self, basis: str) -> None:
@@ -250,8 +251,7 @@ class Search:
         if self.values_passed:
             self.refuse(
                 f"the values meet the tolerance, but the derivative's estimated error is {self.miss:.2g} times its own",
-                "Try a looser `rtol`, an `atol`, or a smaller `radius`. A `plan` for derivatives should come from a "
-                "call with a tighter `rtol`.",
+                "Try a looser `rtol`, an `atol`, or a smaller `radius`.",
             )
         if is_promoted() and self.task.rtol is not None and self.task.rtol < np.finfo(np.float32).eps:
             self.refuse("float32 can't hold a value to so small an `rtol`", f"Loosen it, or {TURN_FLOAT64_ON}.")

@@ -5,6 +5,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
@@ -225,8 +226,12 @@ class Task:
             self.atol,
         )
         solved = functools.partial(self._solve, plan, thresholds.room(self.sight.problem, frame))
+        # One large matrix keeps a CPU's cores busy, and stays in their cache.
+        in_turn = (
+            in_box and plan.dense and self.known.dim > 1 and is_traced(self.known) and jax.default_backend() == "cpu"
+        )
         audit = None if self.rtol is None else DerivativeAudit(functools.partial(self._expansion, plan))
-        (expansions, _), derivative_misses = by_forward_mode(solved, arguments, audit)
+        (expansions, _), derivative_misses = by_forward_mode(solved, arguments, audit, in_turn)
 
         sees_f = np.True_
         if frame is not None and self.rtol is not None:

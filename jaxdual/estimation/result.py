@@ -127,12 +127,16 @@ class Estimate(eqx.Module):
         if status.ndim:
             counts = zip(*np.unique(status, return_counts=True), strict=True)
             return "\n".join(f"{count} of {status.size}: {CAUSES[Status(code)]}" for code, count in counts)
+        may_be_rounding = status in (Status.INACCURATE, Status.UNFINISHED, Status.UNIDENTIFIED)
+        if may_be_rounding and self.last.dtype == np.float32:
+            return f"{self._cause(Status(int(status)))} Or float32 may be too coarse: fit eagerly, or in float64."
+        return self._cause(Status(int(status)))
+
+    def _cause(self, status: Status) -> str:
         if status == Status.OUTLIERS:
-            return f"{CAUSES[Status.OUTLIERS]} {self.objection}"
-        if status in (Status.INACCURATE, Status.UNFINISHED) and self.last.dtype == np.float32:
-            return f"{CAUSES[Status(int(status))]} Or float32 may be too coarse: fit eagerly, or in float64."
+            return f"{CAUSES[status]} {self.objection}"
         if status != Status.UNIDENTIFIED:
-            return CAUSES[Status(int(status))]
+            return CAUSES[status]
         names = [name for name, flag in zip(self.names, np.asarray(self.entangled), strict=True) if flag]
         if len(names) == 1:
             return f"{names[0]} is not identifiable: it has no effect on the fit. Hold it with `fixed`."

@@ -34,7 +34,7 @@ _FEWEST_PATHS, _MOST_PATHS = 16, 512  # The survey takes as many paths as the ca
 _TIMES = 16  # It looks at them this many times.
 _STRETCH = 3  # It also looks this many times as far from their mean, for the switches that only rare paths cross.
 _CROSSINGS = 8  # Each switch is examined in this many places, as a jump may vanish in some.
-_WIDER = 8  # A jump is measured across gaps of three widths, in this ratio.
+_WIDER = 4  # The stretches beside a gap are this many times as wide, and a jump exceeds their change as many times.
 _ROUNDINGS = 64  # A smaller step than this many roundings is no jump.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples have fractional parts that are all different and evenly spread.
 
@@ -199,18 +199,18 @@ def _with_outliers(job: Job, places: Float[Array, "paths times 1+dim"]) -> Float
 def _jumps_on(job: Job, switch: Array, path: Float[Array, "2 1+dim"], sizes: dict[str, Array]) -> dict[str, Array]:
     """Whether each function jumps where the switch changes sign on this path. `sizes` are its typical values.
 
-    Across a gap of width w a function changes by D(w) = jump + slope·w + …, so two widths give the jump. A root also
-    seems to jump, but by less as the gaps narrow, which a third width shows.
+    Unlike a kink or a root, a jump changes a function far more across a narrow gap than over the stretches beside it.
     """
     found = crossings(lambda place: _switches_at(job, place)[switch, None], path, 1)
     before, after = found.before[0], found.after[0]
-    margins = (np.array([[1], [_WIDER], [_WIDER**2]], path.dtype) - 1) / 2 * (after - before)
-    values = jax.vmap(jax.vmap(lambda place: _functions_at(job, place)))(jnp.stack([before - margins, after + margins]))
+    margin = _WIDER * (after - before)
+    values = jax.vmap(lambda place: _functions_at(job, place))(
+        jnp.stack([before - margin, before, after, after + margin])
+    )
 
-    def jumps(values: Float[Array, "2 widths outputs"], size: Float[Array, " outputs"]) -> Array:
-        changes = values[1] - values[0]
-        narrow, wide = jnp.abs(_WIDER * changes[:-1] - changes[1:]) / (_WIDER - 1)
-        rounding = _ROUNDINGS * np.finfo(path.dtype).eps * jnp.fmax(jnp.abs(values[:, 0]).max(0), size)
-        return ((narrow > 0.75 * wide) & (narrow > jnp.abs(changes[0]) / 2) & (narrow > rounding)).any()
+    def jumps(values: Float[Array, "4 outputs"], size: Float[Array, " outputs"]) -> Array:
+        left, across, right = jnp.abs(jnp.diff(values, axis=0))
+        rounding = _ROUNDINGS * np.finfo(path.dtype).eps * jnp.fmax(jnp.abs(values).max(0), size)
+        return (across > _WIDER * jnp.fmax(left, right) + rounding).any()
 
     return jax.tree.map(jumps, values, sizes)

@@ -36,6 +36,8 @@ def diffrax_scheme(solver: Any) -> Scheme:
         raise ValueError(
             "With fixed steps an implicit `solver` needs root_finder=diffrax.VeryChord(rtol=..., atol=...)."
         )
+    if isinstance(solver, diffrax.AbstractRungeKutta):  # Its default loop over stages has no forward mode.
+        solver = eqx.tree_at(lambda s: s.scan_kind, solver, "bounded", is_leaf=lambda leaf: leaf is None)
     needed = getattr(solver, "minimal_levy_area", diffrax.AbstractBrownianIncrement)
     draws = next(i for i, kind in enumerate(_INCREMENTS, 1) if issubclass(kind, needed))
     stability = np.inf if isinstance(solver, diffrax.AbstractImplicitSolver) else _EXPLICIT_STABILITY

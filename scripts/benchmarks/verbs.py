@@ -44,12 +44,13 @@ def planned(verb, x, pick=lambda value: value):
     """Searches when called eagerly, and reuses that plan when traced."""
     found = {}
 
-    def call(p):
+    def call(p, **options):
         if isinstance(p, float):
-            found["plan"] = (u := verb(p)).plan
+            found["plan"] = (u := verb(p, **options)).plan
             return pick(u(x))
         return pick(verb(p, plan=found["plan"])(x))
 
+    call.replan = lambda: call(1.0, rtol=1e-5)
     return call
 
 
@@ -162,9 +163,16 @@ JOBS = [
 ]
 
 
+def clock(function):
+    """The median time of as many calls as fill two seconds, and at least three. A refusal has none."""
+    seconds, result = timing.compiled(function, 1)
+    if isinstance(result, jax.Array) and np.isnan(result).any():
+        return np.nan
+    return timing.compiled(function, int(np.clip(2 / seconds, 3, 500)))[0]
+
+
 def child(name, size):
     call, modes, peer = globals()[name](size == "large")
-    clock = lambda function: timing.compiled(function, 3 if size == "small" else 1)[0]
     row = dict(verb=name, size=size, cold=timing.once(lambda: call(1.0))[0])
     row |= dict(eager=clock(lambda: call(1.01)), GiB=timing.peak_gib())
     traced = dict(
@@ -175,6 +183,10 @@ def child(name, size):
     for mode, (function, p, members) in traced.items():
         function = jax.jit(function)
         row[mode] = clock(lambda function=function, p=p: function(p)) / members if mode in modes else "–"
+    if "grad" in modes and np.isnan(row["grad"]):  # The values' plan doesn't vouch for it, so do as the manual says.
+        call.replan()
+        gradient = jax.jit(jax.grad(lambda p: call(p).sum()))
+        row |= dict(grad=clock(lambda: gradient(1.0)), size=f"{size}, grad replanned")
     print(json.dumps(row | dict(peer=clock(peer[1]) if peer else "–", name=peer[0] if peer else "")))
 
 

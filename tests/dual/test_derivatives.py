@@ -109,15 +109,14 @@ def test_a_threshold_across_two_variables_is_refused():
     np.testing.assert_allclose(in_sigma, jax.grad(exact)(1.0), rtol=5e-2)
 
 
-def test_a_plan_that_serves_only_the_value_gives_no_derivative():
+def test_a_plan_that_serves_only_the_value_gives_no_wrong_derivative():
     def mean(c, **plan):
         drift = lambda t, x, p: jnp.array([-x[0] + p * x[1], x[1] - x[1] ** 3])
         return jd.expectation(jd.SDE(drift, lambda t, x, p: 1.0, 2, c), first, 1.0, **plan)
 
     plan = mean(0.0, basis="monomial", order=8).plan
     value = lambda c: mean(c, plan=plan)([0.5, 0.5])
-    with pytest.raises(jd.AccuracyError, match="derivative"):
-        jax.grad(value)(0.0)
+    np.testing.assert_allclose(jax.grad(value)(0.0), 0.32006, rtol=1e-4)  # An eager call searches again.
     found, slope = jax.jit(jax.value_and_grad(value))(0.0)
     assert abs(found - 0.5 / np.e) < 1e-9 and np.isnan(slope)
 
