@@ -87,7 +87,7 @@ def survey(problem: Problem, boldness: Any = 1.0) -> Survey:
 
 def frequency(problem: Problem, x: Array) -> Array:
     """The imaginary part of the drift's Jacobian's eigenvalues, from the traces of J and J², where it is large."""
-    jacobian = jax.vmap(jax.jacfwd(lambda x: problem.model(problem.t0, x, problem.params)[0]))(x)
+    jacobian = jax.vmap(lambda x: problem.drift_jacobian(problem.t0, x))(x)
     diagonal = jnp.diagonal(jacobian, axis1=1, axis2=2)
     square = diagonal.sum(-1) ** 2 / problem.dim - jnp.sum(jacobian * jacobian.mT, (1, 2))
     return jnp.sqrt(jnp.mean(jnp.nan_to_num(jnp.maximum(square / 2, 0), posinf=0) ** 2)) ** 0.5
@@ -105,7 +105,7 @@ def equilibria(problem: Problem) -> Array:
     drift = lambda x: problem.model(problem.t0, x, problem.params)[0]
 
     def newton(_: Any, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        move = jax.vmap(lambda x: linalg.solve(jax.jacfwd(drift)(x), drift(x)))(pair[0])
+        move = jax.vmap(lambda x: linalg.solve(problem.drift_jacobian(problem.t0, x), drift(x)))(pair[0])
         return pair[0] - move, move
 
     start = jnp.clip(region.center + region.radius * offsets, region.lower, region.upper)

@@ -85,8 +85,7 @@ def noisy(problem: Problem) -> Array:
     """For each variable, whether noise reaches it: directly, or through the drift from another that has noise."""
     x, times = problem.region.probes(4)[:4], problem.sample_times()
     direct = jax.vmap(lambda t: problem.marginals(t, x)[1] != 0)(times).any((0, 1))
-    coupling = jax.jacfwd(lambda t, x: problem.model(t, x, problem.params)[0], 1)
-    feeds = jax.vmap(lambda t: jax.vmap(lambda x: coupling(t, x) != 0)(x))(times).any((0, 1))
+    feeds = jax.vmap(lambda t: jax.vmap(lambda x: problem.drift_jacobian(t, x) != 0)(x))(times).any((0, 1))
     spread = lambda reached: reached | (feeds & reached[None]).any(1)
     return jax.lax.while_loop(lambda reached: (spread(reached) != reached).any(), spread, direct)
 

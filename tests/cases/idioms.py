@@ -122,4 +122,5 @@ class Case:
 
         w = None if self.row == "closed over" else jnp.asarray(self.w)
         answer = lambda: traced(values, w) if self.row.endswith("vmap") else values(w)
-        return judge(answer, self.exact(), rounding(jax.vmap(self.f), self.points))
+        # An observable may cancel to 0, which the quadrature gets only to within rounding.
+        return judge(answer, self.exact(), 1e-12 + rounding(jax.vmap(self.f), self.points))

@@ -47,6 +47,11 @@ def test_index_modes_and_fill_values_are_read(name, monkeypatch):
     np.testing.assert_allclose(u(X), (flow @ [*X, 1])[:3], atol=1e-10)
 
 
+def test_a_drift_that_jax_cannot_differentiate_is_solved():
+    sde = jd.SDE(lambda t, x, p: x.at[0].apply(jnp.negative), unit, 1)
+    np.testing.assert_allclose(jd.expectation(sde, lambda x: x[0] ** 2, [1.0, np.inf])(0.0), [0.432332, 0.5], rtol=1e-4)
+
+
 def test_an_update_function_is_not_taken_for_an_assignment():
     sde = jd.SDE(lambda t, x, p: -x, unit, 2)
     u = jd.expectation(sde, lambda x: x.at[1].apply(jnp.square)[1], 1.0)
