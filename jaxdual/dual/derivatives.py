@@ -80,28 +80,18 @@ def by_forward_mode(
                 return (found.value, found.probed), found
 
             _, (slopes, probed), found = jax.jvp(run, (point,), (direction,), has_aux=True)
-            change = direction.sum()
-            misses = audit.misses(probed, found.standard, change * found.units) if audit else found.misses
-            factor = jnp.where(misses.max() <= 1, 1 / change, jnp.nan)
-            return found, jax.tree.map(lambda slope: slope * factor, slopes), probed, misses
+            misses = audit.misses(probed, found.standard, direction.sum() * found.units) if audit else found.misses
+            return found, _per_unit(slopes, direction, misses), probed, misses
 
         # Adaptive steps follow the derivative too, so each direction has a solution of its own. Any one will do.
-        found, jacobian, probed, misses = jax.vmap(along, out_axes=-1)(jnp.diag(changes))
-        found = jax.tree.map(lambda a: a[..., 0], found)
-        found = found._replace(value=(found.value, jacobian), misses=jnp.maximum(found.misses, misses.max(-1)))
-        if audit is None or not probing:
-            return found
-        joined = lambda old, new: jnp.concatenate([old, new.reshape(*old.shape[:-1], old.shape[-1] * len(point))], -1)
-        units = joined(found.units, found.units[:, None] * changes)
-        return found._replace(probed=jax.tree.map(joined, found.probed, probed), units=units)
+        columns = jax.vmap(along, out_axes=-1)(jnp.diag(changes))
+        return _merged(*columns, changes, probing=audit is not None and probing)
 
     def differentiable(stage: Callable[..., _Stage]) -> Callable[[Inputs], tuple[PyTree, AnyArray]]:
         def rule(primals: tuple[Inputs], tangents: tuple[Inputs]) -> tuple[Any, Any]:
             moved = {i: tangent for i, tangent in tangents[0].items() if not isinstance(tangent, SymbolicZero)}
             (value, jacobian), misses = differentiable(functools.partial(following, stage, tuple(moved)))(*primals)
-            direction = ravel_pytree(moved)[0]
-            slopes = jax.tree.map(lambda block: jnp.sum(block * direction, -1), jacobian)
-            return (value, misses), (slopes, jnp.zeros_like(misses))
+            return (value, misses), (_product(jacobian, moved), jnp.zeros_like(misses))
 
         primal = lambda inputs: stage(inputs, False)[:2]
         wrapped = jax.custom_jvp(sequential_vmap(primal) if in_turn else primal)
@@ -109,6 +99,34 @@ def by_forward_mode(
         return wrapped
 
     return differentiable(first)(traced) if traced else first(traced, False)[:2]
+
+
+# The three functions below are under `jit` because an eager derivative would compile each of their operations alone.
+
+
+@jax.jit
+def _per_unit(slopes: PyTree, direction: Float[Array, " inputs"], misses: AnyArray) -> PyTree:
+    """A column of the Jacobian, from the derivative along a multiple of one input. It is NaN if it failed its audit."""
+    factor = jnp.where(misses.max() <= 1, 1 / direction.sum(), jnp.nan)
+    return jax.tree.map(lambda slope: slope * factor, slopes)
+
+
+@functools.partial(jax.jit, static_argnames="probing")
+def _merged(found: _Stage, jacobian: PyTree, probed: PyTree, misses: Array, changes: Array, probing: bool) -> _Stage:
+    """The next stage, from arrays that have a last axis of directions."""
+    found = jax.tree.map(lambda a: a[..., 0], found)
+    found = found._replace(value=(found.value, jacobian), misses=jnp.maximum(found.misses, misses.max(-1)))
+    if not probing:
+        return found
+    joined = lambda old, new: jnp.concatenate([old, new.reshape(*old.shape[:-1], old.shape[-1] * len(changes))], -1)
+    units = joined(found.units, found.units[:, None] * changes)
+    return found._replace(probed=jax.tree.map(joined, found.probed, probed), units=units)
+
+
+@jax.jit
+def _product(jacobian: PyTree, tangents: Inputs) -> PyTree:
+    direction = ravel_pytree(tangents)[0]
+    return jax.tree.map(lambda block: jnp.sum(block * direction, -1), jacobian)
 
 
 def _natural_changes(sizes: Callable[[Array], Array] | None, point: Float[Array, " inputs"]) -> Float[Array, " inputs"]:

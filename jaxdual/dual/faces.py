@@ -18,6 +18,8 @@ from .problem import Problem
 # A box follows a face whose variance vanishes at least as fast as this power of the distance. On one that is steeper,
 # its polynomials can't tell a path that stays from one that is reflected.
 _LEAST_POWER = 0.45
+_STEP_RATIO = 3
+_BEYOND = np.array([3, 10])  # multiples of a sliver, so that a step at its edge has something to be compared with
 
 Found = TypeVar("Found")
 Flags = Bool[Array, "2 dim"]  # for the lower and the upper face of each axis
@@ -87,21 +89,49 @@ def behaviour(problem: Problem, positions: Float[Array, "2 dim"], leak: Array) -
 @jax.jit
 def hidden_values(problem: Problem) -> Flags:
     """Whether `f` or the discount rate has a value on a face, or within a sliver of it, that a box would overlook."""
-    region = problem.region
 
     def differs(face: _Face) -> Array:
-        def values(distance: Array) -> Array:
-            x = face.at(distance)
-            return jnp.column_stack([jax.vmap(problem.observable)(x), problem.coefficients(problem.t0, x)[2]])
-
         shares = jnp.geomspace(face.hair / face.depth, 1, 24)
-        on_face, inside = values(0 * face.hair), jax.vmap(values)(shares * face.depth)
+        values = _payoffs(problem, face, jnp.append(0, shares * face.depth))
+        on_face, inside = values[0], values[1:]
         size = jnp.nan_to_num(jnp.abs(inside), posinf=0).max(0)
         # A box resolves a function that leaves its value on the face no faster than a square root does.
         allowed = jnp.where(shares < 0.02, 2 * jnp.sqrt(shares) + 1e-6, jnp.inf)
-        return jnp.any(jnp.abs(inside - on_face) > allowed[:, None, None] * size)
+        return jnp.any(jnp.abs(inside - on_face[None]) > allowed[:, None, None] * size[None])
 
-    return _each_face(differs, problem, jnp.stack([region.lower, region.upper]))
+    return _each_face(differs, problem, problem.region.faces)
+
+
+@jax.jit
+def hidden_steps(problem: Problem, slivers: Float[Array, "2 dim"]) -> Flags:
+    """Whether `f` or the discount rate has a step that is nearer to a face than these distances.
+
+    A step changes far more over one decade of the distance than over those around it. A power or a logarithm doesn't.
+    """
+
+    def has_step(face: _Face) -> Array:
+        sliver = jnp.maximum(slivers[(face.inward < 0).astype(int), face.axis], face.hair)
+        distances = jnp.geomspace(face.hair, sliver, 24)
+        values = _payoffs(
+            problem,
+            face,
+            jnp.concatenate([distances[:1], distances[:1], distances, sliver * _BEYOND.astype(sliver.dtype)]),
+        )
+        changes = jnp.abs(jnp.diff(values, axis=0))
+        around = jnp.maximum(changes[:-4], changes[4:])
+        return jnp.any(changes[2:-2] > _STEP_RATIO * around + 1e-6 * jnp.abs(values).max(0, keepdims=True))
+
+    return _each_face(has_step, problem, problem.region.faces)
+
+
+def _payoffs(problem: Problem, face: _Face, distances: Array) -> Float[Array, "distances points outputs"]:
+    """`f` and the discount rate at these distances from a face."""
+
+    def at(distance: Array) -> Array:
+        x = face.at(distance)
+        return jnp.column_stack([jax.vmap(problem.observable)(x), problem.coefficients(problem.t0, x)[2]])
+
+    return jax.vmap(at)(distances)
 
 
 def _each_face(read: Callable[[_Face], Found], problem: Problem, positions: Array) -> Found:

@@ -66,10 +66,8 @@ def lines_through(problem: Problem, box: Frame | None) -> Lines:
         low, high = (jnp.clip(region.center + side * region.radius, region.lower, region.upper) for side in (-1, 1))
         states, lengths = low[:, None] + (high - low)[:, None] * shares, region.radius
     else:
-        middle, half = box.span()
         inside = (2 * shares - 1) * (1 - 64 * np.finfo(dtype).eps)
-        states = box.origin[:, None] + box.scale[:, None] * jnp.sinh(middle[:, None] + half[:, None] * inside)
-        lengths = box.scale
+        states, lengths = box.position(inside[None]), box.scale
     along = jnp.concatenate([(problem.t0 + span * shares)[None], states])
     # The bases are spread through the middle of the lines, where most paths are.
     count = _LINES if dim > 1 or problem.varies else 1

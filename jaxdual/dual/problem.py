@@ -66,7 +66,7 @@ class Problem(eqx.Module):
         return drift, jnp.sum(noise.reshape(*x.shape, -1) ** 2, -1)
 
     def drift_jacobian(self, t: Any, x: Array) -> Array:
-        """At one point, roughly. It is a finite difference, since JAX can't differentiate every function that it runs."""
+        """At one point, by a finite difference, since JAX can't differentiate every function that it can run."""
         steps = np.finfo(x.dtype).eps ** 0.5 * (self.region.radius + jnp.abs(x))
         drifts, _ = self.marginals(t, x[None] + steps[None] * np.eye(self.dim + 1, self.dim, dtype=x.dtype))
         return (drifts[:-1] - drifts[-1:]).T / steps[None]

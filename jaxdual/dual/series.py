@@ -33,6 +33,11 @@ class Frame(NamedTuple):
         low, high = (namespace(self).arcsinh((wall - self.origin) / self.scale) for wall in (self.lower, self.upper))
         return (high + low) / 2, (high - low) / 2
 
+    def position(self, coordinates: Array) -> Array:
+        """The inverse of the Legendre `coordinate`, for an array of shape `(dim, points)`."""
+        (middle, half), xp = self.span(), namespace(self, coordinates)
+        return self.origin[:, None] + self.scale[:, None] * xp.sinh(middle[:, None] + half[:, None] * coordinates)
+
     def coordinate(self, basis: str, x: Array) -> Array:
         """For `x` of shape `(dim, points)`. Like the frame, it may have leading axes."""
         own = Frame(*(part[..., None] for part in self))

@@ -70,6 +70,10 @@ class Sight:
             trusted &= ~self.survey().settled & (fetched(tails.pace(self._bare)) >= pilot.LONGEST_STEP)
         return ~flat | trusted
 
+    def crowds(self, box: Frame) -> Bool[Array, "2 dim"]:
+        """For each face, whether a good share of the particles ends nearer to it than the box's map resolves."""
+        return abs(self.survey().quantiles[::2] - self.problem.region.faces) < box.scale[None] / 3
+
     def lattice_sees(self, basis: str, order: int, origin: Array, width: Array) -> Bool[Array, ""]:
         """Hermite polynomials see out to 2√order widths, and monomials only the well that they are expanded in."""
         run = self.long_run(every_well=basis == "monomial")

@@ -81,8 +81,7 @@ def _steep_places(
 ) -> tuple[Float[Array, " places"], Bool[Array, " places"]]:
     """The zeros and extrema of the arguments along a variable, and whether the argument changes by 1 in a `step`."""
     arguments = functools.partial(function.recorded, _STEEP)
-    direction = (np.arange(lines.bases.shape[1]) == variable).astype(lines.bases.dtype)
-    with_slopes = lambda z: jnp.concatenate(jax.jvp(arguments, (z,), (direction,)))
+    with_slopes = lambda z: jnp.append(arguments(z), arguments(z + step(z)) - arguments(z - step(z)))
     found = crossings(with_slopes, lines.path(lines.bases[0], variable)[::_STRIDE], _CROSSINGS)
 
     def is_steep(z: Point, which: Array) -> Array:

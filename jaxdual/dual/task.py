@@ -10,20 +10,23 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..arguments import as_real, real_dtype
+from ..arguments import AnyArray, as_real, real_dtype
 from ..errors import is_traced
 from . import box, placement, solve, spikes, stepped, tails, thresholds
 from .audit import Arguments, DerivativeAudit, Solution
 from .derivatives import by_forward_mode, known_values
-from .faces import Behaviour, Flags, behaviour, hidden_values
-from .host import fetched, namespace
+from .faces import Behaviour, Flags, behaviour, hidden_steps, hidden_values
+from .host import fetched, namespace, when
 from .lattice import Lattice
 from .plan import Plan, SteppedPlan
 from .problem import Problem
 from .reading import Reading, read
 from .region import Region
 from .results import Expansion, Moments
+from .series import Frame
 from .sight import Sight
+
+_SLIVER = 1e-3  # of a box that runs from −1 to 1. Polynomials of order n resolve about 1/n² at a wall.
 
 _USE_SAMPLING = "Use jd.monte_carlo, whose paths stay on such a face."
 _ABRUPT_FACE = (
@@ -33,6 +36,10 @@ _ABRUPT_FACE = (
 _MASS_ON_FACE = (
     "a share of the paths comes to rest on a face, where `f` or the discount differs from its value just inside, and "
     "a box can't see the face itself. " + _USE_SAMPLING
+)
+_MASS_NEAR_FACE = (
+    "paths crowd against a face, and `f` or the discount has a step so near that face that a box can't see it. Use the "
+    "logarithm of the distance as the state, or jd.monte_carlo."
 )
 _ABSORBED = (
     "a face absorbs the paths, however late, so the limit at t = ∞ is set by `f` on that face. Ask for a finite time, "
@@ -160,7 +167,18 @@ class Task:
             )
             found[_ABRUPT_FACE] = (met & self.behaviour.abrupt).any()
             found[_MASS_ON_FACE] = (met & self._hidden_mass).any()
+            found[_MASS_NEAR_FACE] = self._has_hidden_step(frame)
         return found
+
+    def _has_hidden_step(self, frame: Frame) -> Bool[AnyArray, ""]:
+        """Whether paths crowd against a face without noise, in a sliver of the box in which `f` has a step."""
+        faces, xp = self.region.faces, namespace(frame, self.region)
+        slivers = abs(frame.position(np.array([[_SLIVER - 1, 1 - _SLIVER]], real_dtype())).T - faces)
+        is_near = slivers > 2 * abs(xp.stack([frame.lower, frame.upper]) - faces)
+        crowded = is_near & self.behaviour.silent & (self.behaviour.reached | self.sight.crowds(frame))
+        return when(
+            crowded.any(), lambda: (crowded & fetched(hidden_steps(self.sight.problem, slivers))).any(), np.False_
+        )
 
     @functools.cached_property
     def _hidden_mass(self) -> Flags:

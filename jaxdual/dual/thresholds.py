@@ -93,9 +93,11 @@ def _cuts(function: Function, lines: Lines, variable: Any) -> Float[Array, " cut
     def cut(before: Array, after: Array, switch: Array) -> Array:
         value = lambda base, position: function.switches(moved(base, position))[switch]
         changes_sign = jax.vmap(lambda base: (value(base, before) > 0) != (value(base, after) > 0))(lines.bases)
-        position = (before + after) / 2
-        for _ in range(2):  # Two steps of Newton's method from the root carry its derivatives up to the third.
-            gap, slope = jax.jvp(functools.partial(value, lines.bases[0]), (position,), (jnp.ones_like(position),))
+        position, at = (before + after) / 2, functools.partial(value, lines.bases[0])
+        step = 8 * (after - before) + np.finfo(position.dtype).eps ** 0.5 * lines.lengths[variable]
+        slope = jax.lax.stop_gradient(at(position + step) - at(position - step)) / (2 * step)
+        for _ in range(3):  # Each step of Newton's method from the root carries one more of its derivatives.
+            gap = at(position)
             regular = jnp.abs(gap) < (after - before) * jnp.abs(slope)
             position -= jnp.where(regular, gap / jnp.where(regular, slope, 1), 0)
         return jnp.where(changes_sign.all(), position, jnp.inf)

@@ -12,7 +12,7 @@ from ..arguments import as_count, as_real, non_negative, per_axis
 from ..errors import is_traced
 from ..precision import in_float64, kept_exact
 from ..sde import SDE
-from . import planner
+from . import candidates, planner
 from .derivatives import known_values
 from .generator import Generator, in_hermite_basis
 from .lattice import Lattice
@@ -170,7 +170,7 @@ def _answer(
         width = per_axis(width, sde.dim, "width")
         if is_traced(width, center) or np.any(width <= 0) or basis not in (None, "hermite"):
             raise ValueError("`width` must be positive and not traced, and belongs to the Hermite basis.")
-    wishes = planner.Wishes(basis, None if order is None else as_count(order, "order", 0), truncation, width)
+    wishes = candidates.Wishes(basis, None if order is None else as_count(order, "order", 0), truncation, width)
     task = Task(problem, kind, shape, rtol, atol, local, known_values(sde.valid()))
     if plan is not None:
         if (
@@ -180,10 +180,10 @@ def _answer(
         ):
             raise ValueError("`plan` must be `u.plan` for a model of the same dimension, without `basis` or `order`.")
         projected = isinstance(plan, SteppedPlan) and plan.projected
-        if reason := task.reading.not_smooth if projected else planner.obstacle(task, plan.basis):
+        if reason := task.reading.not_smooth if projected else candidates.obstacle(task, plan.basis):
             raise ValueError(f"`plan` doesn't suit this problem: {reason}.")
     if _under_a_transformation(task):
-        return task.attempt(plan or planner.fixed(task, wishes)).result
+        return task.attempt(plan or candidates.fixed(task, wishes)).result
     search = planner.Search(task)
     return kept_exact(search.follow(plan)) if plan else search.run(wishes)
 

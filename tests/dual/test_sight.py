@@ -73,6 +73,26 @@ def test_mass_that_rests_on_a_face_is_not_overlooked(sde, f, t):
         jd.expectation(sde, f, t, **NEAR)
 
 
+@pytest.mark.parametrize(
+    "sde, f",
+    [
+        (models.cir(1.0, 1.0, 3.0), lambda x: x[0] > 1e-8),  # 1.3% of the paths are below it,
+        (models.cir(1.0, 1.0, 3.0), lambda x: jnp.exp(-1e9 * x[0]) + x[0]),
+        (models.geometric_brownian_motion(0.0, 1.0), lambda x: x[0] > 1e-12),  # and here 11%.
+    ],
+)
+def test_mass_that_crowds_against_a_face_is_not_overlooked(sde, f):
+    with pytest.raises(jd.AccuracyError, match="crowd"):
+        jd.expectation(sde, f, 40.0, center=1.0, radius=0.2)
+
+
+def test_a_logarithm_is_no_step():
+    u = jd.expectation(
+        models.geometric_brownian_motion(0.0, 1.0), lambda x: jnp.log(x[0]), 20.0, center=1.0, radius=0.2
+    )
+    np.testing.assert_allclose(u(1.0), -10, rtol=1e-4)
+
+
 def test_mass_on_a_face_is_nan_when_traced():
     alive = lambda t: jd.expectation(FELLER, lambda x: x[0] > 0, t, **NEAR)
     assert not jax.jit(alive)(1.0).ok
