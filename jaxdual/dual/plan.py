@@ -35,6 +35,11 @@ class Plan:
     def order(self) -> int:
         return self.lattice.order
 
+    @property
+    def closes(self) -> bool:
+        """Whether the lattice holds the whole dual process, so that its series is exact everywhere."""
+        return self.lattice.truncation == "reach" and self.depth is None
+
     def __repr__(self) -> str:
         return f"Plan({self.basis}, order {self.order} ({self.lattice.truncation}), {self.lattice.size} states)"
 

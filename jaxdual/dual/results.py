@@ -141,7 +141,7 @@ class Expansion(eqx.Module):
     @property
     def is_exact(self) -> bool:
         """Whether the lattice closes, so that the series holds at every point."""
-        return self.layout.lattice.truncation == "reach" and self.layout.depth is None
+        return self.layout.closes
 
     def rounding_floor(self, initial: Series) -> Array:
         """For each output, the error that rounding at the scale of `f` on the region may leave."""

@@ -182,6 +182,8 @@ def _answer(
         projected = isinstance(plan, SteppedPlan) and plan.projected
         if reason := task.reading.not_smooth if projected else candidates.obstacle(task, plan.basis):
             raise ValueError(f"`plan` doesn't suit this problem: {reason}.")
+        if plan.closes and rtol is not None and task.closure is None:
+            plan = None  # It was made where a coefficient is 0, and says nothing of this problem.
     if _under_a_transformation(task):
         return task.attempt(plan or candidates.fixed(task, wishes)).result
     search = planner.Search(task)

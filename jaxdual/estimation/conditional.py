@@ -20,7 +20,7 @@ from .transitions import Transitions
 
 def closes(plan: Any) -> bool:
     """Whether the plan's lattice holds the whole dual process, so that the moments are exact everywhere."""
-    return isinstance(plan, Plan) and plan.lattice.truncation == "reach" and plan.depth is None
+    return isinstance(plan, Plan) and plan.closes
 
 
 def ellipsoid(points: Any, least: Any) -> tuple[Any, Any]:

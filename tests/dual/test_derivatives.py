@@ -35,16 +35,17 @@ def test_a_coupling_of_0_has_its_derivative():
 
 
 def test_a_closed_over_coefficient_of_0_has_its_derivative():
-    def square(b):
-        return jd.expectation(jd.SDE(lambda t, x, p: -x - b * x**3, lambda t, x, p: 1.0, 1), lambda x: x**2, 1.0)(0.5)[
-            0
-        ]
+    def solve(b, **plan):
+        sde = jd.SDE(lambda t, x, p: -x - b * x**3, lambda t, x, p: 1.0, 1)
+        return jd.expectation(sde, lambda x: x[0] ** 2, 1.0, **plan)
 
     def rate(s):  # Duhamel's formula: −x³ times the slope of the value, averaged over the normal law at time s
         mean, variance = 0.5 * np.exp(-s), (1 - np.exp(-2 * s)) / 2
         return -2 * np.exp(2 * s - 2) * (mean**4 + 6 * mean**2 * variance + 3 * variance**2)
 
-    np.testing.assert_allclose(jax.grad(square)(0.0), integrate.quad(rate, 0, 1)[0], rtol=1e-4)
+    expected, closed = integrate.quad(rate, 0, 1)[0], solve(0.0).plan
+    np.testing.assert_allclose(jax.grad(lambda b: solve(b)(0.5))(0.0), expected, rtol=1e-4)
+    np.testing.assert_allclose(jax.jit(jax.grad(lambda b: solve(b, plan=closed)(0.5)))(0.0), expected, rtol=1e-4)
 
 
 def test_a_force_of_amplitude_0_has_its_derivative():
