@@ -20,9 +20,9 @@ from jaxtyping import Array, Float
 Square = Float[Array, "n n"]
 Columns = Float[Array, "n *k"]  # one right-hand side, or a matrix of them
 
-# jaxlib keeps a batch on one thread if it reckons it at under 200,000 operations, which for an m × n matrix is a
-# small multiple of m n². This bound on a batch's sum of m n² allows for a multiple of 40.
-_MOST_WORK = 5_000
+_MOST_WORK = 199_999  # jaxlib keeps a batch on one thread if it reckons it at under 200,000 operations.
+# It reckons the factorisation of an m × n matrix, m ≥ n, at no more than these multiples of m n².
+_DIRECT, _ITERATIVE = 2, 40
 
 _dot = functools.partial(jnp.matmul, precision="highest")
 
@@ -84,7 +84,7 @@ def cho_solve(factor: Square, b: Columns) -> Columns:
 @jax.custom_jvp
 def eigh(matrix: Square) -> tuple[Float[Array, " n"], Square]:
     """The rising eigenvalues of a symmetric matrix, and its eigenvectors as columns."""
-    vectors, values = _factorised(jax.lax.linalg.eigh, matrix)
+    vectors, values = _factorised(jax.lax.linalg.eigh, matrix, _ITERATIVE)
     return values, vectors
 
 
@@ -123,7 +123,7 @@ def _qr_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, 
 @jax.custom_jvp
 def svd(matrix: Float[Array, "m n"]) -> tuple[Float[Array, "m k"], Float[Array, " k"], Float[Array, "k n"]]:
     """The thin factors U, the falling singular values, and Vᵀ."""
-    left, values, right = _factorised(functools.partial(jax.lax.linalg.svd, full_matrices=False), matrix)
+    left, values, right = _factorised(functools.partial(jax.lax.linalg.svd, full_matrices=False), matrix, _ITERATIVE)
     return left, values, right
 
 
@@ -157,12 +157,12 @@ def _lower_half(matrix: Square) -> Square:
     return jnp.tril(matrix) - jnp.diag(jnp.diag(matrix)) / 2
 
 
-def _factorised(factorise: Callable[[Array], Any], matrix: Array) -> Any:
+def _factorised(factorise: Callable[[Array], Any], matrix: Array, multiple: int = _DIRECT) -> Any:
     """`factorise(matrix)`. The axes of enclosing `vmap`s are merged into one, which is worked through in pieces."""
 
     @custom_vmap
     def on_any(matrices: Array) -> Any:
-        return _in_pieces(factorise, matrices)
+        return _in_pieces(factorise, multiple * matrix.size * min(matrix.shape), matrices)
 
     @on_any.def_vmap
     def add_axis(size: int, _: Any, matrices: Array) -> Any:
@@ -177,7 +177,8 @@ def _substituted(triangle: Square, b: Columns, **form: bool) -> Columns:
 
     @custom_vmap
     def on_any(triangles: Array, sides: Array) -> Array:
-        return _in_pieces(functools.partial(jax.lax.linalg.triangular_solve, left_side=True, **form), triangles, sides)
+        substitute = functools.partial(jax.lax.linalg.triangular_solve, left_side=True, **form)
+        return _in_pieces(substitute, triangle.size * sides.shape[-1], triangles, sides)
 
     @on_any.def_vmap
     def add_axis(size: int, batched: list[bool], triangles: Array, sides: Array) -> tuple[Array, bool]:
@@ -190,11 +191,13 @@ def _substituted(triangle: Square, b: Columns, **form: bool) -> Columns:
     return on_any(triangle, b.reshape(len(b), -1)).reshape(b.shape)
 
 
-def _in_pieces(routine: Callable[..., Any], *arrays: Array) -> Any:
-    """A routine of `jax.lax.linalg` on stacks of matrices, a few at a time on a CPU and all at once elsewhere."""
+def _in_pieces(routine: Callable[..., Any], work: int, *arrays: Array) -> Any:
+    """A routine of `jax.lax.linalg` on stacks of matrices, a few at a time on a CPU and all at once elsewhere.
+
+    `work` is that of one matrix.
+    """
     batch = arrays[0].shape[:-2]
-    work = max(1, sum(math.prod(array.shape[-2:]) for array in arrays) * max(arrays[0].shape[-2:]))
-    piece = max(1, _MOST_WORK // work)
+    piece = max(1, _MOST_WORK // max(work, 1))
     if math.prod(batch) <= piece:
         return routine(*arrays)
 

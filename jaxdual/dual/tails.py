@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from .derivatives import with_derivatives
+from .host import when
 from .problem import Problem
 
 TIME_SAMPLES = 8192  # intervals at which `pace` reads a model
@@ -85,9 +86,13 @@ def noisy(problem: Problem) -> Array:
     """For each variable, whether noise reaches it: directly, or through the drift from another that has noise."""
     x, times = problem.region.probes(4)[:4], problem.sample_times()
     direct = jax.vmap(lambda t: problem.marginals(t, x)[1] != 0)(times).any((0, 1))
-    feeds = jax.vmap(lambda t: jax.vmap(lambda x: problem.drift_jacobian(t, x) != 0)(x))(times).any((0, 1))
-    spread = lambda reached: reached | (feeds & reached[None]).any(1)
-    return jax.lax.while_loop(lambda reached: (spread(reached) != reached).any(), spread, direct)
+
+    def through_drift() -> Array:
+        feeds = jax.vmap(lambda t: jax.vmap(lambda x: problem.drift_jacobian(t, x) != 0)(x))(times).any((0, 1))
+        spread = lambda reached: reached | (feeds & reached[None]).any(1)
+        return jax.lax.while_loop(lambda reached: (spread(reached) != reached).any(), spread, direct)
+
+    return when(~direct.all(), through_drift, direct)
 
 
 @jax.jit

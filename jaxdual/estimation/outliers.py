@@ -100,7 +100,9 @@ def _spread_over(marks: Marks) -> Int[Array, " sample"]:
     """The positions of some marked entries, at even steps among them."""
     tally = jnp.cumsum(marks, dtype=jnp.int32)
     shares = (np.arange(_SAMPLE, dtype=np.float32) + 0.5) / _SAMPLE
-    return jnp.searchsorted(tally, (shares * tally[-1].astype(jnp.float32)).astype(jnp.int32), "right")
+    return jnp.searchsorted(
+        tally, (shares * tally[-1].astype(jnp.float32)).astype(jnp.int32), "right", method="scan_unrolled"
+    )
 
 
 def _spread_of_the_bulk(deviation: Values, counted: Marks, limit: Array, spread: Array) -> Array:

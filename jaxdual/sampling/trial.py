@@ -16,7 +16,7 @@ from .tally import ROUNDINGS, UNSEEN
 
 Values = Float[Array, "points times outputs"]
 
-PATHS_PER_PAIR = 32  # A pair costs about six paths, so the trial adds about a fifth to the work.
+PATHS_PER_PAIR = 44  # A pair costs seven to ten paths, so the trial adds about a fifth to the work.
 FEWEST_PAIRS = 32
 
 # A scheme of weak order p keeps 4⁻ᵖ of its bias on the fine paths, so its bias is the change over 1 − 4⁻ᵖ. That is 1.33
