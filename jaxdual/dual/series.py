@@ -33,7 +33,7 @@ class Frame(NamedTuple):
         low, high = (namespace(self).arcsinh((wall - self.origin) / self.scale) for wall in (self.lower, self.upper))
         return (high + low) / 2, (high - low) / 2
 
-    def position(self, coordinates: Array) -> Array:
+    def position(self, coordinates: Array | np.ndarray) -> Array:
         """The inverse of the Legendre `coordinate`, for an array of shape `(dim, points)`."""
         (middle, half), xp = self.span(), namespace(self, coordinates)
         return self.origin[:, None] + self.scale[:, None] * xp.sinh(middle[:, None] + half[:, None] * coordinates)

@@ -51,7 +51,7 @@ def _has_spike(
     function: Function, problem: Problem, box: Frame | None, nodes: Array, variables: tuple[int, ...]
 ) -> Array:
     lines = lines_through(problem, box)
-    base, axes = lines.bases[0], np.array(variables)
+    base, axes = lines.bases[0], jnp.array(variables)
 
     def step(variable: Array, z: Point) -> Point:
         """Half the spacing of the nodes at z. That of n Gauss nodes is about π/2n of the line."""
@@ -99,4 +99,9 @@ def _is_spike(function: Function, z: Point, step: Point) -> Bool[Array, ""]:
     )
     height = jnp.maximum(middle - jnp.maximum(left, right), jnp.minimum(left, right) - middle)
     shoulders = jnp.maximum(jnp.abs(left - far_left), jnp.abs(right - far_right))
-    return jnp.any(height > _STANDS_OUT * shoulders + _LEAST_HEIGHT * jnp.maximum(jnp.abs(left), jnp.abs(right)))
+    # With a switch for each of its edges, a spike has a quadrature rule or time steps of its own.
+    before, at, after = (function.switches(z + k * step) > 0 for k in (-1, 0, 1))
+    is_marked = jnp.any((before != at) & (after == at)) & jnp.any((before == at) & (after != at))
+    return ~is_marked & jnp.any(
+        height > _STANDS_OUT * shoulders + _LEAST_HEIGHT * jnp.maximum(jnp.abs(left), jnp.abs(right))
+    )

@@ -51,8 +51,8 @@ _UNSEEN_WELL = (
 )
 _CLOCK = "rounding moves the times by more than the tolerance allows. Measure time from a nearer origin."
 _SPIKE = (
-    "the model or `f` has a spike so narrow that the solve could step over it. Widen the spike, or write it with "
-    "`jnp.where` on a condition that marks its edges."
+    "the model or `f` has a spike so narrow that the solve could step over it. Widen the spike, or mark its two "
+    "edges, as in jnp.where((x > a) & (x < b), spike, 0)."
 )
 UNSEEN_F = (
     "`f` is constant inside the walls of the box, and paths may get beyond them. Leave `plan` out, or use "
@@ -219,8 +219,8 @@ class Task:
     def kink(self, where: Any) -> Float[np.ndarray, " dim"]:
         """On each axis of this box, the model's kink or jump nearest to the region, or infinity if it has none."""
         problem, frame = self.sight.problem, box.frame(where)
-        cuts = thresholds.locate(problem, frame, thresholds.room(problem, frame)).model
-        cuts = np.pad(cuts, ((0, 0), (0, 1)), constant_values=np.inf)
+        found = thresholds.locate(problem, frame, thresholds.room(problem, frame)).model
+        cuts = np.pad(found, ((0, 0), (0, 1)), constant_values=np.inf)
         return cuts[np.arange(len(cuts)), np.abs(cuts - problem.region.center[:, None]).argmin(1)]
 
     def has_outgrown(self, plan: Plan) -> Bool[Array, ""]:

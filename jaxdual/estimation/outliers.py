@@ -6,6 +6,7 @@ only named. A row is *gross* if it also decides the fit and stands apart from th
 lies far outside the range of the rest. Each component of the state is judged by itself.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -68,8 +69,8 @@ def _judge(component: _Component) -> tuple[Marks, Marks]:
     count = counted.sum().astype(residual.dtype)
     widest = _limit(count, mean_excess=1.0)  # as for an exponential law, which CIR's transitions come near
     sample = _spread_over(counted)
-    usual_size = lambda values: jnp.quantile(jnp.abs(values[sample]), 0.25) / _NORMAL_QUARTILE
-    deviation = jnp.where(counted, jnp.abs(residual - jnp.median(residual[sample])), 0)
+    usual_size = lambda values: _quantile(jnp.abs(values[sample]), 0.25) / _NORMAL_QUARTILE
+    deviation = jnp.where(counted, jnp.abs(residual - _quantile(residual[sample], 0.5)), 0)
     first_spread = usual_size(deviation)
 
     def examine() -> tuple[Marks, Marks]:
@@ -96,13 +97,17 @@ def _limit(count: Float[Array, ""], mean_excess: Float[Array, ""] | float) -> Fl
     return (_TAIL + mean_excess * jnp.log(in_tail / LEVEL)) * (1 + (_FEW / count) ** 2)
 
 
+def _quantile(sample: Float[Array, " sample"], share: float) -> Float[Array, ""]:
+    """The least value with this share of the sample at or below it. For so few, counting is faster than XLA's sort."""
+    ranks = jnp.sum(sample[None] <= sample[:, None], 1, dtype=jnp.int32)
+    return jnp.min(sample, where=ranks >= math.ceil(share * len(sample)), initial=jnp.inf)
+
+
 def _spread_over(marks: Marks) -> Int[Array, " sample"]:
     """The positions of some marked entries, at even steps among them."""
     tally = jnp.cumsum(marks, dtype=jnp.int32)
     shares = (np.arange(_SAMPLE, dtype=np.float32) + 0.5) / _SAMPLE
-    return jnp.searchsorted(
-        tally, (shares * tally[-1].astype(jnp.float32)).astype(jnp.int32), "right", method="scan_unrolled"
-    )
+    return jnp.searchsorted(tally, (shares * tally[-1].astype(jnp.float32)).astype(jnp.int32), "right")
 
 
 def _spread_of_the_bulk(deviation: Values, counted: Marks, limit: Array, spread: Array) -> Array:

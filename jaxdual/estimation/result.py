@@ -127,7 +127,7 @@ class Estimate(eqx.Module):
         if status.ndim:
             counts = zip(*np.unique(status, return_counts=True), strict=True)
             return "\n".join(f"{count} of {status.size}: {CAUSES[Status(code)]}" for code, count in counts)
-        may_be_rounding = status in (Status.INACCURATE, Status.UNFINISHED, Status.UNIDENTIFIED)
+        may_be_rounding = status in (Status.TIMES, Status.INACCURATE, Status.UNFINISHED, Status.UNIDENTIFIED)
         if may_be_rounding and self.last.dtype == np.float32:
             return f"{self._cause(Status(int(status)))} Or float32 may be too coarse: fit eagerly, or in float64."
         return self._cause(Status(int(status)))

@@ -22,7 +22,7 @@ from jaxtyping import Bool, Float
 from ..errors import AccuracyError, is_traced
 from ..program import Program
 from ..switches import crossings, has_switches, switches
-from .faces import ends, has_faces, noise_sizes
+from .faces import ends, has_faces, just_inside, noise_sizes
 from .job import Job
 from .stepper import EULER, integrate
 
@@ -128,8 +128,9 @@ def _functions_at(job: Job, place: Place) -> dict[str, Float[Array, " outputs"]]
     place = place.at[1:].set(jnp.clip(place[1:], *ends(job.sde)))
     values = {name: program(*_arguments(job, program, place)).ravel() for name, program in _programs(job).items()}
     if job.sde.calculus == "stratonovich" or job.scheme.step is not EULER.step:
-        corrected = job.sde._with(calculus="stratonovich").ito_drift_at(place[0], place[1:])
-        values["the slope of the noise"] = corrected - values["the drift"]
+        t, x = place[0], just_inside(job.sde, place[1:])  # On a face the stepper takes the limit from inside.
+        corrected = job.sde._with(calculus="stratonovich").ito_drift_at(t, x)
+        values["the slope of the noise"] = corrected - job.sde.drift_at(t, x)
     return values
 
 

@@ -75,7 +75,7 @@ def ito_drift(sde: SDE, t: Array, x: State) -> State:
     if sde.calculus == "ito" or not has_faces(sde):
         return sde.ito_drift_at(t, x)
     defined = jnp.isfinite(sde.ito_drift_at(t, x)).all()
-    return sde.ito_drift_at(t, jnp.where(defined, x, _just_inside(sde, x)))
+    return sde.ito_drift_at(t, jnp.where(defined, x, just_inside(sde, x)))
 
 
 def meet_faces(sde: SDE, t: Array, free: Parts) -> Parts:
@@ -124,7 +124,7 @@ def _settle(sde: SDE, t: Array, free: Parts) -> Parts:
     noise = noise_sizes(sde, t, face)
     # Rounding can leave a trace of noise on a face other than 0, as in sin πx at 1. It is less than just inside.
     exact = np.isin(sde.domain, (0, -np.inf, np.inf)).all()
-    silent = noise <= (0 if exact else noise_sizes(sde, t, _just_inside(sde, face)) / 2)
+    silent = noise <= (0 if exact else noise_sizes(sde, t, just_inside(sde, face)) / 2)
 
     def meet(y: Array, low: np.ndarray, high: np.ndarray, x: Array, drift: Array, silent: Array) -> Array:
         if not np.isfinite([low, high]).any():
@@ -140,7 +140,7 @@ def _settle(sde: SDE, t: Array, free: Parts) -> Parts:
     return jax.tree.map(meet, free, *map(split, (*ends(sde), face, ito_drift(sde, t, face), silent)))
 
 
-def _just_inside(sde: SDE, x: State) -> State:
+def just_inside(sde: SDE, x: State) -> State:
     """`x`, moved off any face that it is on by a few roundings. Off 0 it moves so little that the square is normal."""
     lower, upper = ends(sde)
     limits = np.finfo(x.dtype)

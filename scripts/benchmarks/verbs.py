@@ -164,11 +164,11 @@ JOBS = [
 
 
 def clock(function):
-    """The median time of as many calls as fill two seconds, and at least three. A refusal has none."""
+    """The median time of as many calls as fill a second, and at least three. A refusal has none."""
     seconds, result = timing.compiled(function, 1)
     if isinstance(result, jax.Array) and np.isnan(result).any():
         return np.nan
-    return timing.compiled(function, int(np.clip(2 / seconds, 3, 500)))[0]
+    return timing.compiled(function, int(np.clip(1 / seconds, 3, 500)))[0]
 
 
 def child(name, size):

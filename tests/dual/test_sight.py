@@ -147,8 +147,8 @@ def test_a_spike_between_the_nodes_is_not_overlooked(sde, f):
 
 
 def test_a_spike_is_answered_if_it_is_wide_or_its_edges_are_marked():
-    def density(width, edge=np.inf):
-        f = lambda x: jnp.where(jnp.abs(x[0] - 0.3) < edge, bump(x[0] - 0.3, width), 0)
+    def density(width, edge=100.0):
+        f = lambda x: jnp.where((x[0] > 0.3 - edge) & (x[0] < 0.3 + edge), bump(x[0] - 0.3, width), 0)
         return jd.expectation(models.ornstein_uhlenbeck(), f, 1.0)(0.0)
 
     exact = lambda width: stats.norm.pdf(0.3, scale=np.sqrt((1 - np.exp(-2)) / 2 + width**2))

@@ -96,7 +96,7 @@ def test_continuous_functions_with_branches_keep_their_derivatives():
         sde = model(drift, lambda t, x: 1 + 0.2 * abs(x - a))
         return mean(sde, lambda x: root(x[0]) + call(x, a), 0.1, paths=500, discount=lambda t, x, p: jax.nn.relu(x[0]))
 
-    assert jax.grad(function)(0.7) == pytest.approx((function(0.7 + 1e-8) - function(0.7 - 1e-8)) / 2e-8, rel=1e-4)
+    np.testing.assert_allclose(jax.grad(function)(0.7), (function(0.7 + 1e-8) - function(0.7 - 1e-8)) / 2e-8, rtol=1e-4)
 
 
 @pytest.mark.parametrize("solver", [None, diffrax.Heun()], ids=["euler", "heun"])
