@@ -68,7 +68,10 @@ class _Step(eqx.Module):
         # taken. The choice must not depend on this step's noise, or it would add a drift.
         singular = near_root(sde, t, h, x)
         euler = join(EULER.step(sde, t, h, x, normals[0]))
-        solved = self._increment(sde, t, h, jnp.where(singular, jax.lax.stop_gradient(x), x), normals)
+        # The solver's unused step may have a derivative that is NaN, which must not flow back.
+        shield = lambda a: jnp.where(singular, jax.lax.stop_gradient(a), a) if eqx.is_inexact_array(a) else a
+        sde, t, h, x = jax.tree.map(shield, (sde, t, h, x))
+        solved = self._increment(sde, t, h, x, normals)
         return split(jnp.where(singular, euler, solved))
 
     def _increment(self, sde: SDE, t: Array, h: Array, x: State, normals: Array) -> State:
