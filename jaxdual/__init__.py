@@ -1,16 +1,19 @@
 """Expectations, networks and parameter estimates for stochastic differential equations."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from . import metrics, models
-from .dual import Expectation, Generator, Moments, Plan, expectation, generator, moments
+from .bases.generator import Generator
+from .bases.plan import Plan
 from .embedding import Fit, Network, embed, finetune
 from .errors import AccuracyError
 from .estimation import Estimate, estimate
+from .model.sde import SDE
 from .neural import Estimator, Posterior, train_estimator
+from .quantities import Expectation, Moments, expectation, generator, moments
 from .sampling import MonteCarlo, monte_carlo, simulate
-from .sde import SDE
 from .storage import load, save
 from .sweeping import sweep
 
@@ -47,7 +50,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> ModuleType:
     if name == "plot":  # Loaded on first use, since it imports matplotlib.
         return importlib.import_module(".plot", __name__)
     raise AttributeError(f"module 'jaxdual' has no attribute {name!r}")

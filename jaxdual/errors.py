@@ -1,13 +1,23 @@
 """How the library says no: an exception where values are known, NaN where they are traced."""
 
-from typing import Any
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float
+
+from .arrays import AnyArray, namespace, real_dtype
 
 TURN_FLOAT64_ON = 'turn float64 on with jax.config.update("jax_enable_x64", True)'
+
+
+class Attempt(NamedTuple):
+    """One solve of a search, at the output where it is furthest from its tolerance."""
+
+    basis: str
+    order: int
+    error: float
+    tolerance: float
 
 
 class AccuracyError(ArithmeticError):
@@ -16,21 +26,14 @@ class AccuracyError(ArithmeticError):
     `attempts` lists the solves that were tried, for `jd.plot.convergence`.
     """
 
-    attempts: tuple[Any, ...] = ()
+    attempts: tuple[Attempt, ...] = ()
 
 
-def is_traced(*trees: Any) -> bool:
-    """Whether any leaf is a placeholder of `jit`, `vmap` or a derivative."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-def nan_unless(ok: Any, value: Array) -> Array:
+def nan_unless(ok: Bool[AnyArray, "..."] | np.bool_, value: Float[AnyArray, "..."]) -> Float[Array, "..."]:
     """`value` where `ok`, and elsewhere NaN with NaN derivatives (a `where` would report a gradient of 0)."""
-    return value * (jnp if is_traced(ok) else np).where(ok, 1, np.nan).astype(value.dtype)
+    return value * namespace(ok).where(ok, 1, np.nan).astype(value.dtype)
 
 
 def float64_advice() -> str:
     """A sentence on turning float64 on, or nothing if it is on."""
-    if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-        return ""
-    return f" JAX is in float32: {TURN_FLOAT64_ON}."
+    return "" if real_dtype() == np.float64 else f" JAX is in float32: {TURN_FLOAT64_ON}."

@@ -1,16 +1,22 @@
 """The Levenberg–Marquardt loop, behind network fits, Fisher scoring and the method of moments."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from . import linalg
+from .arrays import AnyArray, Scalar, matmul
 
-Quadratic = tuple[Array, Array, Array]  # cost, gradient, and a positive semi-definite stand-in for the Hessian
+Quadratic = tuple[Float[Array, ""], Float[Array, " n"], Float[Array, "n n"]]  # cost, gradient, and curvature
+Vector = Float[Array, " n"]
+
+_COST_ROUNDINGS = 100  # The default `rtol`, in rounding units: a sum over many residuals is no more exact.
+_STEP_ROUNDINGS = 16  # A step of fewer rounding units than this leaves x as it is, for all practical purposes.
 
 
 class Minimum(eqx.Module):
@@ -20,33 +26,47 @@ class Minimum(eqx.Module):
     false if the loop ran out of steps, stalled short of its tolerance, or never saw a finite cost (`cost` is then inf).
     """
 
-    x: Array
-    cost: Array
-    gradient: Array
-    curvature: Array
-    decrement: Array
-    steps: Array
-    converged: Array
+    x: Vector
+    cost: Float[Array, ""]
+    gradient: Vector
+    curvature: Float[Array, "n n"]
+    decrement: Float[Array, ""]
+    steps: Int[Array, ""]
+    converged: Bool[Array, ""]
 
 
-def gauss_newton(residual: Array, jacobian: Array) -> Quadratic:
-    """The cost ½|r|², its gradient Jᵀr and the curvature JᵀJ, from shapes `(m,)` and `(m, n)`."""
-    gradient = jnp.matmul(residual, jacobian, precision="highest")
-    return jnp.sum(residual**2) / 2, gradient, jnp.matmul(jacobian.T, jacobian, precision="highest")
+class _State(NamedTuple):
+    best: Minimum
+    trial: Vector  # the point to evaluate next
+    promised: Float[Array, ""]  # the fall in cost that the quadratic model predicts there
+    damping: Float[Array, ""]
+    growth: Float[Array, ""]  # of the damping, if the trial is rejected
+    diagonal: Vector
+    done: Bool[Array, ""]
+
+
+def gauss_newton(residual: Float[Array, " m"], jacobian: Float[Array, "m n"]) -> Quadratic:
+    """The cost ½|r|², its gradient Jᵀr and the curvature JᵀJ."""
+    return jnp.sum(residual**2) / 2, matmul(residual, jacobian), matmul(jacobian.T, jacobian)
+
+
+def at_active_bound(x: Vector, gradient: Vector, lower: Scalar, upper: Scalar) -> Bool[Array, " n"]:
+    """Which variables lie on a bound, with the gradient pressing them against it."""
+    return ((x <= lower) & (gradient > 0)) | ((x >= upper) & (gradient < 0))
 
 
 def levenberg_marquardt(
-    quadratic: Callable[[Array], Quadratic],
-    start: Array,
+    quadratic: Callable[[Vector], Quadratic],
+    start: Vector,
     *,
-    steps: Any = 100,
-    rtol: Any = None,
-    atol: Any = 0.0,
-    target: Any = -jnp.inf,
-    lower: Any = -jnp.inf,
-    upper: Any = jnp.inf,
-    damping: Any = 1e-3,
-    scale: Any = None,
+    steps: Int[AnyArray, ""] | int = 100,
+    rtol: Scalar | None = None,
+    atol: Scalar = 0.0,
+    target: Scalar = -jnp.inf,
+    lower: Float[AnyArray, " n"] | float = -jnp.inf,
+    upper: Float[AnyArray, " n"] | float = jnp.inf,
+    damping: Scalar = 1e-3,
+    scale: Scalar | None = None,
     race: str | None = None,
 ) -> Minimum:
     """Minimise a cost over the box `lower <= x <= upper`. Works under `jit` and `vmap`; every option may be traced.
@@ -55,7 +75,7 @@ def levenberg_marquardt(
     to the box. λ follows Nielsen's rule. A trial with a non-finite cost, gradient or curvature is rejected.
 
     Args:
-        quadratic: gives `(cost, g, H)` at a vector. It is traced once.
+        quadratic: gives `(cost, g, H)` at a vector, where H is positive semi-definite. It is traced once.
         start: shape `(n,)`.
         steps: the most evaluations of `quadratic`.
         rtol, atol: converged means `decrement <= atol + rtol * |cost|`, or an undamped step within rounding of `x`.
@@ -68,40 +88,45 @@ def levenberg_marquardt(
     start = jnp.clip(start, lower, upper).astype(start.dtype)
     number = lambda value: jnp.asarray(value, start.dtype)
     size, eps = start.size, float(jnp.finfo(start.dtype).eps)
-    rtol = 100 * eps if rtol is None else rtol
-    least_damping = 4 * size * eps  # keeps the Cholesky factor of a singular H finite
+    relative = _COST_ROUNDINGS * eps if rtol is None else rtol
+    least_damping = 4 * size * eps  # This keeps the Cholesky factor of a singular H finite.
 
-    def step(state: tuple) -> tuple:
-        best, trial, promised, damping, growth, diagonal, _ = state
-        found = tuple(map(number, quadratic(trial)))
+    def step(state: _State) -> _State:
+        best = state.best
+        found = tuple(map(number, quadratic(state.trial)))
         fall = best.cost - found[0]
-        accept = jnp.isfinite(found[0] + jnp.sum(found[1]) + jnp.sum(found[2])) & (fall > 0)
-        old = best.x, best.cost, best.gradient, best.curvature
-        x, cost, gradient, curvature = (jnp.where(accept, a, b) for a, b in zip((trial, *found), old, strict=True))
+        accept = jnp.isfinite(sum(map(jnp.sum, found))) & (fall > 0)
+        new, old = (state.trial, *found), (best.x, best.cost, best.gradient, best.curvature)
+        x, cost, gradient, curvature = (jnp.where(accept, a, b) for a, b in zip(new, old, strict=True))
 
-        gain = jnp.where(promised > 0, fall / promised, 0.5)
-        damping *= jnp.where(accept, jnp.maximum(1 / 3, 1 - (2 * gain - 1) ** 3), growth)
-        damping, growth = jnp.maximum(damping, least_damping), jnp.where(accept, 2, 2 * growth)
-        diagonal = jnp.maximum(diagonal, jnp.diag(curvature)) if scale is None else diagonal + scale * (diagonal == 0)
+        # Nielsen's rule: less damping the better the model predicted the fall, and ever more after each rejection.
+        gain = jnp.where(state.promised > 0, fall / state.promised, 0.5)
+        factor = jnp.where(accept, jnp.maximum(1 / 3, 1 - (2 * gain - 1) ** 3), state.growth)
+        damping, growth = jnp.maximum(state.damping * factor, least_damping), jnp.where(accept, 2, 2 * state.growth)
+        diagonal = jnp.maximum(state.diagonal, jnp.diag(curvature)) if scale is None else jnp.full_like(x, scale)
 
-        free = ~(((x <= lower) & (gradient > 0)) | ((x >= upper) & (gradient < 0)))
-        unit = free * jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-        shifts = jnp.stack([damping, number(least_damping)])[:, None, None] * jnp.eye(size, dtype=x.dtype)
-        factors = jax.vmap(linalg.cholesky)((unit[:, None] * curvature * unit)[None] + shifts)
-        damped, undamped = jax.vmap(lambda c: -unit * linalg.cho_solve(c, unit * gradient))(factors)
-
+        # The damped step is the next trial. The undamped one shows how much is left to gain.
+        unit = jnp.where(
+            at_active_bound(x, gradient, lower, upper), 0, jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+        )
+        shifts = jnp.stack([damping, number(least_damping)])[:, None, None] * jnp.eye(size, dtype=x.dtype)[None]
+        factors = jax.vmap(linalg.cholesky)((unit[:, None] * curvature * unit[None])[None] + shifts)
+        damped, undamped = jax.vmap(lambda factor: -unit * linalg.cho_solve(factor, unit * gradient))(factors)
         trial = jnp.clip(x + damped, lower, upper).astype(x.dtype)
         move = trial - x
         promised = -jnp.sum(move * (gradient + jnp.sum(curvature * move[None], 1) / 2))
         decrement = -jnp.sum(gradient * undamped) / 2
-        negligible = jnp.all(jnp.abs(undamped) <= 16 * eps * jnp.abs(x))
-        converged = jnp.isfinite(cost) & ((decrement <= atol + rtol * jnp.abs(cost)) | negligible | (cost <= target))
+
+        negligible = jnp.all(jnp.abs(undamped) <= _STEP_ROUNDINGS * eps * jnp.abs(x))
+        within_tolerance = decrement <= atol + relative * jnp.abs(cost)
+        converged = jnp.isfinite(cost) & (within_tolerance | negligible | (cost <= target))
         stalled = ~jnp.isfinite(cost) | (~accept & (jnp.all(move == 0) | (damping > 1 / eps)))
-        best = Minimum(x, cost, gradient, curvature, decrement, best.steps + 1, converged)
         beaten = race is not None and jax.lax.pmin(cost, race) <= target
-        return best, trial, promised, damping, growth, diagonal, converged | stalled | beaten | (best.steps >= steps)
+        best = Minimum(x, cost, gradient, curvature, decrement, best.steps + 1, converged)
+        done = converged | stalled | beaten | (best.steps >= steps)
+        return _State(best, trial, promised, damping, growth, diagonal, done)
 
     zeros, no = jnp.zeros_like(start), jnp.array(False)
-    best = Minimum(start, number(jnp.inf), zeros, jnp.diag(zeros), number(jnp.inf), jnp.zeros((), jnp.int32), no)
-    state = best, start, number(0), number(damping), number(2), zeros, no
-    return jax.lax.while_loop(lambda state: ~state[-1], step, state)[0]
+    nothing_yet = Minimum(start, number(jnp.inf), zeros, jnp.diag(zeros), number(jnp.inf), jnp.zeros((), jnp.int32), no)
+    first = _State(nothing_yet, start, number(0), number(damping), number(2), zeros, no)
+    return jax.lax.while_loop(lambda state: ~state.done, step, first).best

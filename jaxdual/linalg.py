@@ -4,41 +4,45 @@ On a CPU, JAX shares a large batch of LAPACK calls among XLA's threads, and bloc
 is done. As many such batches at once as there are cores leave no thread to do the work, and the program hangs. Here a
 batch goes to LAPACK in pieces that are too small to be shared out.
 
-Each function takes one real matrix; use `jax.vmap` for more. All have derivatives in both modes.
+A function takes one real matrix unless it says otherwise; use `jax.vmap` for more. All have derivatives in both modes.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
+
+from .arrays import AnyArray, matmul, namespace
+from .tracing.tracers import either
 
 Square = Float[Array, "n n"]
+Factors = tuple[Array, ...]
 Columns = Float[Array, "n *k"]  # one right-hand side, or a matrix of them
 
 _MOST_WORK = 199_999  # jaxlib keeps a batch on one thread if it reckons it at under 200,000 operations.
 # It reckons the factorisation of an m × n matrix, m ≥ n, at no more than these multiples of m n².
 _DIRECT, _ITERATIVE = 2, 40
-
-_dot = functools.partial(jnp.matmul, precision="highest")
+_FLAT_ROUNDINGS = 16  # of the largest eigenvalue: rounding leaves a zero eigenvalue below this
 
 
 def solver(matrix: Square) -> Callable[[Columns], Columns]:
     """The function b ↦ matrix⁻¹ b. All its calls and their derivatives share one LU factorisation."""
     factors, _, order = _factorised(jax.lax.linalg.lu, jax.lax.stop_gradient(matrix))
 
-    def direct(_: Any, b: Columns) -> Columns:
+    def direct(_: object, b: Columns) -> Columns:
         return _substituted(factors, _substituted(factors, b[order], lower=True, unit_diagonal=True))
 
-    def transposed(_: Any, b: Columns) -> Columns:
+    def transposed(_: object, b: Columns) -> Columns:
         halfway = _substituted(factors, b, transpose_a=True)
         return _substituted(factors, halfway, lower=True, unit_diagonal=True, transpose_a=True)[jnp.argsort(order)]
 
-    return lambda b: jax.lax.custom_linear_solve(functools.partial(_dot, matrix), b, direct, transposed)
+    return lambda b: jax.lax.custom_linear_solve(functools.partial(matmul, matrix), b, direct, transposed)
 
 
 def solve(matrix: Square, b: Columns) -> Columns:
@@ -55,7 +59,7 @@ def solve_triangular(matrix: Square, b: Columns, *, lower: bool = False) -> Colu
     """matrix⁻¹ b, reading only the upper or the lower triangle."""
     fixed = jax.lax.stop_gradient(matrix)
     return jax.lax.custom_linear_solve(
-        lambda x: _dot(jnp.tril(matrix) if lower else jnp.triu(matrix), x),
+        lambda x: matmul(jnp.tril(matrix) if lower else jnp.triu(matrix), x),
         b,
         lambda _, b: _substituted(fixed, b, lower=lower),
         lambda _, b: _substituted(fixed, b, lower=lower, transpose_a=True),
@@ -73,7 +77,7 @@ def _cholesky_derivative(primals: tuple[Square], tangents: tuple[Square]) -> tup
     """L⁻¹ dA L⁻ᵀ is the sum of the lower triangular L⁻¹ dL and its transpose."""
     factor = cholesky(*primals)
     both = solve_triangular(factor, solve_triangular(factor, _symmetric(*tangents), lower=True).T, lower=True)
-    return factor, _dot(factor, _lower_half(both))
+    return factor, matmul(factor, _lower_half(both))
 
 
 def cho_solve(factor: Square, b: Columns) -> Columns:
@@ -89,18 +93,42 @@ def eigh(matrix: Square) -> tuple[Float[Array, " n"], Square]:
 
 
 @eigh.defjvp
-def _eigh_derivative(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Any, Any]:
+def _eigh_derivative(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Factors, Factors]:
     """First-order perturbation theory, which needs distinct eigenvalues."""
     values, vectors = eigh(*primals)
-    coupling = _dot(vectors.T, _dot(_symmetric(*tangents), vectors))
-    return (values, vectors), (jnp.diag(coupling), _dot(vectors, _inverse_gaps(values) * coupling))
+    coupling = matmul(vectors.T, matmul(_symmetric(*tangents), vectors))
+    return (values, vectors), (jnp.diag(coupling), matmul(vectors, _inverse_gaps(values) * coupling))
 
 
-def pinvh(matrix: Square) -> Square:
-    """The pseudo-inverse of a symmetric matrix. Eigenvalues within rounding of 0 count as 0."""
-    values, vectors = eigh(matrix)
-    kept = jnp.abs(values) > 10 * len(values) * jnp.finfo(values.dtype).eps * jnp.abs(values).max()
-    return _dot(vectors * jnp.where(kept, 1 / values, 0)[None], vectors.T)
+class PseudoInverse(NamedTuple):
+    """The pseudo-inverse of a symmetric positive semi-definite matrix, in factored form."""
+
+    root: Float[AnyArray, "*batch n n"]  # R, such that RᵀR is the pseudo-inverse. A flat direction has a row of zeros.
+    flat_share: Float[AnyArray, "*batch n"]  # how much of each coordinate lies in the flat directions, from 0 to 1
+
+    @property
+    def matrix(self) -> Float[AnyArray, "*batch n n"]:
+        return matmul(self.root.swapaxes(-1, -2), self.root)
+
+
+def pseudo_inverse(matrix: Float[AnyArray, "*batch n n"], least: float = 0.0) -> PseudoInverse:
+    """The matrix is first scaled to a unit diagonal, so that no choice of units makes a direction look flat.
+
+    A direction is flat if its eigenvalue is then below `least`, or is within rounding of 0.
+    """
+    xp = namespace(matrix)
+    diagonal = xp.diagonal(matrix, axis1=-2, axis2=-1)
+    unit = 1 / xp.sqrt(xp.where(diagonal > 0, diagonal, 1))
+    values, vectors = _eigh_of_each(unit[..., None] * matrix * unit[..., None, :])
+    flat = values <= xp.maximum(least, _FLAT_ROUNDINGS * np.finfo(matrix.dtype).eps * values[..., -1:])
+    factors = xp.where(flat, 0, 1 / xp.sqrt(xp.where(flat, 1, values)))
+    root = factors[..., None] * vectors.swapaxes(-1, -2) * unit[..., None, :]
+    return PseudoInverse(root, xp.where(flat[..., None, :], vectors**2, 0).sum(-1))
+
+
+_eigh_of_each = either(np.linalg.eigh, jnp.vectorize(eigh, signature="(n,n)->(n),(n,n)"))
+# For stacks of matrices, and of matrices of right-hand sides.
+solve_each = either(np.linalg.solve, jnp.vectorize(solve, signature="(n,n),(n,k)->(n,k)"))
 
 
 @jax.custom_jvp
@@ -111,13 +139,13 @@ def qr(matrix: Float[Array, "m n"]) -> tuple[Float[Array, "m n"], Square]:
 
 
 @qr.defjvp
-def _qr_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+def _qr_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Factors, Factors]:
     """Qᵀ dA R⁻¹ is the sum of the antisymmetric Qᵀ dQ and the upper triangular dR R⁻¹."""
     basis, triangle = qr(*primals)
     scaled = solve_triangular(triangle.T, tangents[0].T, lower=True).T
-    both = _dot(basis.T, scaled)
+    both = matmul(basis.T, scaled)
     upper = _lower_half(both + both.T).T
-    return (basis, triangle), (scaled - _dot(basis, upper), _dot(upper, triangle))
+    return (basis, triangle), (scaled - matmul(basis, upper), matmul(upper, triangle))
 
 
 @jax.custom_jvp
@@ -128,17 +156,17 @@ def svd(matrix: Float[Array, "m n"]) -> tuple[Float[Array, "m k"], Float[Array, 
 
 
 @svd.defjvp
-def _svd_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+def _svd_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Factors, Factors]:
     """U and V are perturbed as the eigenvectors of A Aᵀ and Aᵀ A."""
     left, values, right = svd(*primals)
 
     def turn(vectors: Array, image: Array) -> Array:
         """The change in U given dA V, or in V given dAᵀ U."""
-        coupling = _dot(vectors.T, image)
-        within = _dot(vectors, _inverse_gaps(values**2) * 2 * _symmetric(coupling * values[None]))
-        return within if len(vectors) == len(values) else within + (image - _dot(vectors, coupling)) / values[None]
+        coupling = matmul(vectors.T, image)
+        within = matmul(vectors, _inverse_gaps(values**2) * 2 * _symmetric(coupling * values[None]))
+        return within if len(vectors) == len(values) else within + (image - matmul(vectors, coupling)) / values[None]
 
-    image, coimage = _dot(tangents[0], right.T), _dot(tangents[0].T, left)
+    image, coimage = matmul(tangents[0], right.T), matmul(tangents[0].T, left)
     return (left, values, right), (turn(left, image), jnp.sum(left * image, 0), turn(right.T, coimage).T)
 
 
@@ -157,15 +185,15 @@ def _lower_half(matrix: Square) -> Square:
     return jnp.tril(matrix) - jnp.diag(jnp.diag(matrix)) / 2
 
 
-def _factorised(factorise: Callable[[Array], Any], matrix: Array, multiple: int = _DIRECT) -> Any:
+def _factorised(factorise: Callable[[Array], PyTree], matrix: Array, multiple: int = _DIRECT) -> PyTree:
     """`factorise(matrix)`. The axes of enclosing `vmap`s are merged into one, which is worked through in pieces."""
 
     @custom_vmap
-    def on_any(matrices: Array) -> Any:
+    def on_any(matrices: Array) -> PyTree:
         return _in_pieces(factorise, multiple * matrix.size * min(matrix.shape), matrices)
 
     @on_any.def_vmap
-    def add_axis(size: int, _: Any, matrices: Array) -> Any:
+    def add_axis(size: int, _: list[bool], matrices: Array) -> tuple[PyTree, PyTree]:
         results = on_any(matrices)
         return results, jax.tree.map(lambda _: True, results)
 
@@ -191,7 +219,7 @@ def _substituted(triangle: Square, b: Columns, **form: bool) -> Columns:
     return on_any(triangle, b.reshape(len(b), -1)).reshape(b.shape)
 
 
-def _in_pieces(routine: Callable[..., Any], work: int, *arrays: Array) -> Any:
+def _in_pieces(routine: Callable[..., PyTree], work: int, *arrays: Array) -> PyTree:
     """A routine of `jax.lax.linalg` on stacks of matrices, a few at a time on a CPU and all at once elsewhere.
 
     `work` is that of one matrix.
@@ -201,7 +229,7 @@ def _in_pieces(routine: Callable[..., Any], work: int, *arrays: Array) -> Any:
     if math.prod(batch) <= piece:
         return routine(*arrays)
 
-    def on_cpu(*arrays: Array) -> Any:
+    def on_cpu(*arrays: Array) -> PyTree:
         stacks = [array.reshape(-1, *array.shape[-2:]) for array in arrays]
         results = jax.lax.map(lambda matrices: routine(*matrices), stacks, batch_size=piece if piece > 1 else None)
         return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)

@@ -4,40 +4,42 @@ The forms of P_γ, P_α and P_β are reconstructed from the paper's prose and fi
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from .arguments import as_points, as_real
+from .arrays import AnyArray, beside
+from .model.sde import SDE
 from .sampling.grid import as_times
-from .sde import SDE
 
 
-def r_squared(true: Any, estimate: Any) -> Any:
+def r_squared(true: ArrayLike, estimate: ArrayLike) -> Float[AnyArray, "..."]:
     """R² = 1 − Σ(y − ŷ)² / Σ(y − ȳ)² over the first axis.
 
     >>> float(jd.metrics.r_squared([1, 2, 3], [1, 2, 4]))
     0.5
     """
     y, guess = _pair(true, estimate)
-    return 1 - ((y - guess) ** 2).sum(0) / ((y - y.mean(0)) ** 2).sum(0)
+    return 1 - ((y - guess) ** 2).sum(0) / ((y - y.mean(0, keepdims=True)) ** 2).sum(0)
 
 
-def aape(true: Any, estimate: Any) -> Any:
+def aape(true: ArrayLike, estimate: ArrayLike) -> Float[AnyArray, "..."]:
     """The average absolute percentage error, 100 mean(|y − ŷ| / |y|), over the first axis."""
     y, guess = _pair(true, estimate)
     return 100 * abs((y - guess) / y).mean(0)
 
 
-def noise_ratio(sde: SDE, ts: Any, xs: Any) -> Array:
+def noise_ratio(sde: SDE, ts: ArrayLike, xs: ArrayLike) -> Array:
     """P_γ = Σ|ΔX − a Δt| / Σ|a Δt| for each path of `xs`, `(..., n, dim)`, where a is the Itô drift."""
     points, drift = _along(sde, sde.ito_drift_at, ts, xs)
     return jnp.abs(jnp.diff(points, axis=-2) - drift).sum((-2, -1)) / jnp.abs(drift).sum((-2, -1))
 
 
-def drift_shares(sde: SDE, ts: Any, xs: Any, names: list[str]) -> dict[str, Array]:
+def drift_shares(sde: SDE, ts: ArrayLike, xs: ArrayLike, names: list[str]) -> dict[str, Array]:
     """P_α, P_β, …: for each path, each named parameter's share of Σ|term Δt|. The term of θ is θ ∂a/∂θ."""
 
     def size(name: str) -> Array:
@@ -49,15 +51,15 @@ def drift_shares(sde: SDE, ts: Any, xs: Any, names: list[str]) -> dict[str, Arra
     return {name: value / sum(sizes.values()) for name, value in sizes.items()}
 
 
-def _along(sde: SDE, field: Callable[..., Array], ts: Any, xs: Any) -> tuple[Array, Array]:
+def _along(sde: SDE, field: Callable[..., Array], ts: ArrayLike, xs: ArrayLike) -> tuple[Array, Array]:
     times, points = jnp.asarray(as_times(ts, 2)), jnp.asarray(as_points(xs, sde.dim, "xs"))
     if points.shape[-2:-1] != times.shape:
         raise ValueError(f"`xs` must have shape (..., {len(times)}, {sde.dim}) to match `ts`, got {points.shape}.")
     values = jnp.vectorize(field, signature="(),(d)->(d)")(times[:-1], points[..., :-1, :])
-    return points, values * jnp.diff(times)[:, None]
+    return points, values * beside(values, jnp.diff(times)[:, None])
 
 
-def _pair(true: Any, estimate: Any) -> tuple[Any, Any]:
+def _pair(true: ArrayLike, estimate: ArrayLike) -> tuple[AnyArray, AnyArray]:
     y, guess = as_real(true, "true"), as_real(estimate, "estimate")
     if y.shape != guess.shape or not y.ndim or not y.size:
         raise ValueError(

@@ -7,23 +7,19 @@ caller's transformation, so there a verb works in float32 and counts its roundin
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
-import jax.extend.core as core
 import numpy as np
+
+from .arrays import real_dtype
+from .tracing.tracers import is_eager
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Tree = TypeVar("Tree")
 
 _PROMOTED = contextvars.ContextVar("promoted", default=False)
-
-
-def is_eager() -> bool:
-    """Whether no transformation of JAX is at work around the caller."""
-    state = core.get_opaque_trace_state()
-    with jax.core.eval_context():
-        return state == core.get_opaque_trace_state()
 
 
 def is_promoted() -> bool:
@@ -40,7 +36,7 @@ def in_float64(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 
     @functools.wraps(verb)
     def run(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
-        if jax.dtypes.canonicalize_dtype(float) == np.float64 or not is_eager():
+        if real_dtype() == np.float64 or not is_eager():
             return verb(*args, **options)
         token = _PROMOTED.set(True)
         try:
@@ -55,18 +51,18 @@ def in_float64(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     return run
 
 
-def for_caller(tree: Any) -> Any:
+def for_caller(tree: Tree) -> Tree:
     """Values that a verb returns, rounded to float32 if that is the caller's precision."""
     if not is_promoted():
         return tree
 
-    def rounded(leaf: Any) -> Any:
+    def rounded(leaf: object) -> object:
         is_double = getattr(leaf, "dtype", None) == np.float64
         return jax.device_put(np.asarray(leaf, np.float32)) if is_double else leaf
 
     return jax.tree.map(rounded, tree)
 
 
-def kept_exact(tree: Any) -> Any:
+def kept_exact(tree: Tree) -> Tree:
     """A result that is computed with later. Its arrays stay float64 in NumPy, where JAX can't round them unseen."""
     return jax.device_get(tree) if is_promoted() else tree

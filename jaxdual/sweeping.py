@@ -3,18 +3,21 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.extend.core as core
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike
 from tqdm.auto import tqdm
 
 from .arguments import as_count
-from .precision import is_eager
-from .program import Program, trace_as_written
+from .arrays import AnyArray
+from .tracing.equations import is_key
+from .tracing.program import Program, trace_as_written
+from .tracing.tracers import is_eager
 
 MAX_RESULT_BYTES = 2**34
 # A CPU is fastest on a chunk that stays in its cache, and an accelerator on the largest that it can hold.
@@ -22,7 +25,9 @@ _CPU_BYTES = 2**24  # also for a device that doesn't report its memory
 _ARRAYS_HELD = 16  # room for so many arrays like a member's largest
 
 
-def sweep(fn: Callable[[Any], Any], values: Any, *, chunk: int | None = None, progress: bool | None = None) -> Any:
+def sweep(
+    fn: Callable[[PyTree], PyTree], values: PyTree, *, chunk: int | None = None, progress: bool | None = None
+) -> PyTree:
     """`jax.vmap(fn)(values)`, computed a chunk at a time and shared among all devices.
 
     After `jax.distributed.initialize`, every process makes the same call and receives the whole result. A member that
@@ -60,22 +65,22 @@ def sweep(fn: Callable[[Any], Any], values: Any, *, chunk: int | None = None, pr
     return jax.tree.map(jax.device_put, results)
 
 
-def _staged(fn: Callable[[Any], Any], values: Any, count: int, chunk: int | None) -> tuple[Program, int]:
+def _staged(fn: Callable[[PyTree], PyTree], values: PyTree, count: int, chunk: int | None) -> tuple[Program, int]:
     """`fn` traced for one member, and how many members a device takes at a time."""
     program = trace_as_written(fn, jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), values))
-    if (size := count * sum(_bytes(atom) for atom in program.code.jaxpr.outvars)) > MAX_RESULT_BYTES:
+    if (size := count * program.output_bytes) > MAX_RESULT_BYTES:
         raise ValueError(f"The results would take {size / 2**30:.0f} GiB (limit 16). Return less from `fn`.")
     return program, _fitting(program) if chunk is None else as_count(chunk, "chunk")
 
 
-def _on_all_devices(program: Program, most: int, values: Any, count: int, progress: bool | None) -> Any:
+def _on_all_devices(program: Program, most: int, values: PyTree, count: int, progress: bool | None) -> PyTree:
     """The results of all members, gathered on the host."""
     devices = jax.devices()
     rounds = math.ceil(count / (most * len(devices)))
     stride = math.ceil(count / (rounds * len(devices))) * len(devices)
     mesh = Mesh(np.array(devices), ("members",))
     program = _spread(jax.tree.map(_to_host, program), NamedSharding(mesh, PartitionSpec()))
-    parts: list[Any] = []
+    parts: list[PyTree] = []
     hidden = True if jax.process_index() else None if progress is None else not progress
     with tqdm(total=count, disable=hidden, delay=0 if progress else 1, leave=False) as bar:
         for start in range(0, count, stride):
@@ -87,11 +92,11 @@ def _on_all_devices(program: Program, most: int, values: Any, count: int, progre
                 parts[-2] = jax.tree.map(_to_host, parts[-2])
                 bar.update(stride)
     parts[-1] = jax.tree.map(_to_host, parts[-1])
-    return jax.tree.map(lambda *pieces: (jnp if _is_key(pieces[0]) else np).concatenate(pieces)[:count], *parts)
+    return jax.tree.map(lambda *pieces: (jnp if is_key(pieces[0]) else np).concatenate(pieces)[:count], *parts)
 
 
 @functools.cache
-def _sharded(mesh: Mesh) -> Callable[[Program, Any], Any]:
+def _sharded(mesh: Mesh) -> Callable[[Program, PyTree], PyTree]:
     whole, split = PartitionSpec(), PartitionSpec("members")
     each = lambda program, batch: jax.vmap(program)(batch)
     # diffrax's loops don't say which of their values vary across devices, so that check is off.
@@ -99,28 +104,20 @@ def _sharded(mesh: Mesh) -> Callable[[Program, Any], Any]:
     return jax.jit(shards, out_shardings=NamedSharding(mesh, whole))
 
 
-def _spread(tree: Any, sharding: NamedSharding) -> Any:
+def _spread(tree: PyTree, sharding: NamedSharding) -> PyTree:
     """Each process hands its own devices their part."""
     return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, sharding, a.__getitem__), tree)
 
 
 def _fitting(program: Program) -> int:
     """How many members a device takes at once, if each holds a few arrays like its largest."""
-
-    def largest(jaxpr: Any) -> int:
-        own = (_bytes(variable) for eqn in jaxpr.eqns for variable in eqn.outvars)
-        return max([*own, *map(largest, core.subjaxprs(jaxpr)), 8])
-
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     budget = limit // _ARRAYS_HELD if limit else _CPU_BYTES
-    return 2 ** max(0, int(math.log2(budget / largest(program.code.jaxpr))))
+    return 2 ** max(0, int(math.log2(budget / max(program.largest_bytes, 8))))
 
 
-def _bytes(atom: Any) -> int:
-    return math.prod(getattr(atom.aval, "shape", ())) * getattr(getattr(atom.aval, "dtype", None), "itemsize", 8)
-
-
-def _is_column(node: Any) -> bool:
+def _is_column(node: object) -> bool:
+    """Whether a list holds one number, or one array of numbers, for each member. A list of dicts is a pytree."""
     return (
         isinstance(node, list)
         and all(map(np.isscalar, jax.tree.leaves(node)))
@@ -128,11 +125,7 @@ def _is_column(node: Any) -> bool:
     )
 
 
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _as_array(leaf: Any) -> Any:
+def _as_array(leaf: ArrayLike) -> AnyArray:
     if isinstance(leaf, jax.Array):
         return leaf
     array = np.asarray(leaf)
@@ -141,8 +134,8 @@ def _as_array(leaf: Any) -> Any:
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
 
 
-def _to_host(leaf: Any) -> Any:
+def _to_host(leaf: Array) -> AnyArray:
     """A NumPy copy of an array that is whole on this host. A random key has no NumPy form, and stays a key."""
-    if _is_key(leaf):
+    if is_key(leaf):
         return jax.random.wrap_key_data(np.asarray(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))  # type: ignore[arg-type]
     return np.asarray(leaf)

@@ -1,7 +1,7 @@
 """The gradient training loop: any equinox model, any optax optimiser, one compiled program."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jaxtyping import Float, Int, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
-from .arguments import as_count, real_dtype
-from .errors import is_traced
+from .arguments import as_count
+from .arrays import AnyArray, real_dtype
+from .tracing.tracers import is_eager
 
 
 class History(eqx.Module):
@@ -25,32 +27,32 @@ class History(eqx.Module):
         best_epoch: how many epochs lie behind the model that was kept; 0 is the starting model.
     """
 
-    training: Array
-    validation: Array
-    epochs_run: Array
-    best_epoch: Array
+    training: Float[Array, " epochs"]
+    validation: Float[Array, " epochs"]
+    epochs_run: Int[Array, ""]
+    best_epoch: Int[Array, ""]
 
 
 class Training(eqx.Module):
     """The model that was kept, its `loss`, the `history`, and `ok`, which is false if training ran into NaN."""
 
-    model: Any
+    model: PyTree
     loss: Array
     history: History
     ok: Array
 
 
 def train(
-    model: Any,
-    loss: Callable[[Any, Any], Array],
+    model: PyTree,
+    loss: Callable[[PyTree, PyTree], Array],
     optimiser: optax.GradientTransformation,
-    data: Any = None,
+    data: PyTree = None,
     *,
     epochs: int,
     steps: int | None = None,
     batch_size: int | None = None,
     key: Array | None = None,
-    validation: Any = None,
+    validation: PyTree = None,
     patience: int | None = None,
     progress: bool | str = False,
 ) -> Training:
@@ -92,31 +94,31 @@ def train(
         raise ValueError("Shuffled or fresh batches need a `key`.")
     steps = 1 if steps is None else as_count(steps, "steps")
     wait = np.int32(epochs if patience is None else as_count(patience, "patience"))
-    problem = _Problem(loss, optimiser, data, validation, key, wait, epochs, steps, batch_size)
-    if not progress or is_traced(model, problem):
-        return _train(problem, model)
-    problem = jax.tree.map(lambda leaf: jax.device_put(leaf) if eqx.is_array(leaf) else leaf, problem)
-    state = _start(problem, model)
+    setup = _Setup(loss, optimiser, data, validation, key, wait, epochs, steps, batch_size)
+    if not progress or not is_eager():
+        return _train(setup, model)
+    setup = jax.tree.map(lambda leaf: jax.device_put(leaf) if eqx.is_array(leaf) else leaf, setup)
+    state = _start(setup, model)
     with tqdm(total=epochs, desc=progress if isinstance(progress, str) else "training", leave=False) as bar:
         while bar.n < epochs and not state.done:
-            state = _advance(problem, model, state, np.asarray(bar.n + -(-epochs // 100), np.int32))
+            state = _advance(setup, model, state, np.asarray(bar.n + -(-epochs // 100), np.int32))
             bar.set_postfix(loss=float(state.best_loss), refresh=False)
             bar.update(int(state.history.epochs_run) - bar.n)
     return _result(model, state)
 
 
-class _Problem(NamedTuple):
-    loss: Callable[[Any, Any], Array]
+class _Setup(NamedTuple):
+    loss: Callable[[PyTree, PyTree], Array]
     optimiser: optax.GradientTransformation
-    data: Any
-    validation: Any
-    key: Any
-    patience: Any
+    data: PyTree
+    validation: PyTree
+    key: PRNGKeyArray | None
+    patience: np.int32
     epochs: int
     steps: int
     batch_size: int | None
 
-    def score(self, model: Any) -> Array | None:
+    def score(self, model: PyTree) -> Array | None:
         """What models are ranked by, or `None` if there is only the noisy loss of the batches."""
         if self.validation is not None:
             value = self.validation(model) if callable(self.validation) else self.loss(model, self.validation)
@@ -126,21 +128,22 @@ class _Problem(NamedTuple):
             return None
         return jnp.asarray(value, real_dtype())
 
-    def batches(self, epoch: Array) -> tuple[Any, Callable[[Any], Any]]:
+    def batches(self, epoch: Array) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
         """One ticket for each step of the epoch, and the function from a ticket to its batch."""
-        if callable(self.data):
-            return jax.random.split(jax.random.fold_in(self.key, epoch), self.steps), self.data
-        if self.batch_size is None:
+        if self.key is None or (self.batch_size is None and not callable(self.data)):
             return None, lambda _: self.data
-        order = jax.random.permutation(jax.random.fold_in(self.key, epoch), len(jax.tree.leaves(self.data)[0]))
+        key = jax.random.fold_in(self.key, epoch)
+        if self.batch_size is None:
+            return jax.random.split(key, self.steps), self.data
+        order = jax.random.permutation(key, len(jax.tree.leaves(self.data)[0]))
         tickets = jnp.resize(order, (self.steps, self.batch_size))
         return tickets, lambda rows: jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], self.data)
 
 
 class _State(NamedTuple):
-    weights: Any
-    optimiser: Any
-    best: Any
+    weights: PyTree
+    optimiser: optax.OptState
+    best: PyTree
     best_loss: Array
     history: History
     ok: Array
@@ -148,33 +151,34 @@ class _State(NamedTuple):
 
 
 @eqx.filter_jit
-def _start(problem: _Problem, model: Any) -> _State:
+def _start(setup: _Setup, model: PyTree) -> _State:
     weights = eqx.filter(model, eqx.is_inexact_array)
-    score = problem.score(model)
+    score = setup.score(model)
     score = jnp.asarray(jnp.inf, real_dtype()) if score is None else jnp.where(jnp.isnan(score), jnp.inf, score)
-    blank, zero = jnp.full(problem.epochs, jnp.nan, real_dtype()), jnp.int32(0)
+    blank, zero = jnp.full(setup.epochs, jnp.nan, real_dtype()), jnp.int32(0)
     history = History(blank, blank, zero, zero)
-    return _State(weights, problem.optimiser.init(weights), weights, score, history, jnp.bool(True), jnp.bool(False))
+    return _State(weights, setup.optimiser.init(weights), weights, score, history, jnp.bool(True), jnp.bool(False))
 
 
 @eqx.filter_jit
-def _advance(problem: _Problem, model: Any, state: _State, until: Any) -> _State:
+def _advance(setup: _Setup, model: PyTree, state: _State, until: Int[AnyArray, ""] | int) -> _State:
     rest = eqx.filter(model, eqx.is_inexact_array, inverse=True)
-    update = optax.with_extra_args_support(problem.optimiser).update
+    update = optax.with_extra_args_support(setup.optimiser).update
 
     def epoch(state: _State) -> _State:
         number = state.history.epochs_run
-        tickets, fetch = problem.batches(number)
+        tickets, fetch = setup.batches(number)
 
-        def step(carry: Any, ticket: Any) -> tuple[Any, Array]:
+        def step(carry: PyTree, ticket: PyTree) -> tuple[PyTree, Array]:
             (weights, memory), batch = carry, fetch(ticket)
-            objective = lambda weights: problem.loss(eqx.combine(weights, rest), batch)
+            objective = lambda weights: setup.loss(eqx.combine(weights, rest), batch)
             value, grad = jax.value_and_grad(objective)(weights)
-            change, memory = update(grad, memory, weights, value=value, grad=grad, value_fn=objective)
+            with jax.numpy_dtype_promotion("standard"):  # Optax mixes its whole-numbered counters with floats.
+                change, memory = update(grad, memory, weights, value=value, grad=grad, value_fn=objective)
             return (optax.apply_updates(weights, change), memory), value
 
-        (weights, memory), values = jax.lax.scan(step, (state.weights, state.optimiser), tickets, problem.steps)
-        mean, score = jnp.mean(values).astype(real_dtype()), problem.score(eqx.combine(weights, rest))
+        (weights, memory), values = jax.lax.scan(step, (state.weights, state.optimiser), tickets, setup.steps)
+        mean, score = jnp.mean(values).astype(real_dtype()), setup.score(eqx.combine(weights, rest))
         ranked, score = score is not None, mean if score is None else score
         ok = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((weights, mean, score))]))
         better = ok & (score < state.best_loss) if ranked else ok
@@ -183,20 +187,18 @@ def _advance(problem: _Problem, model: Any, state: _State, until: Any) -> _State
             (weights, score, number + 1),
             (state.best, state.best_loss, state.history.best_epoch),
         )
-        checked = state.history.validation.at[number].set(jnp.nan if problem.validation is None else score)
+        checked = state.history.validation.at[number].set(jnp.nan if setup.validation is None else score)
         history = History(state.history.training.at[number].set(mean), checked, number + 1, best_epoch)
-        return _State(
-            weights, memory, best, best_loss, history, ok, ~ok | (number + 1 - best_epoch >= problem.patience)
-        )
+        return _State(weights, memory, best, best_loss, history, ok, ~ok | (number + 1 - best_epoch >= setup.patience))
 
-    last = jnp.minimum(until, problem.epochs)
+    last = jnp.minimum(until, setup.epochs)
     return jax.lax.while_loop(lambda state: ~state.done & (state.history.epochs_run < last), epoch, state)
 
 
 @eqx.filter_jit
-def _train(problem: _Problem, model: Any) -> Training:
-    return _result(model, _advance(problem, model, _start(problem, model), problem.epochs))
+def _train(setup: _Setup, model: PyTree) -> Training:
+    return _result(model, _advance(setup, model, _start(setup, model), setup.epochs))
 
 
-def _result(model: Any, state: _State) -> Training:
+def _result(model: PyTree, state: _State) -> Training:
     return Training(eqx.combine(state.best, model), state.best_loss, state.history, state.ok)

@@ -3,7 +3,7 @@ import contextlib
 import jax
 import pytest
 
-from jaxdual import memory
+from jaxdual.tracing import memory
 
 jax.config.update("jax_enable_x64", True)
 

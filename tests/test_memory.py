@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxdual as jd
-from jaxdual import memory
+from jaxdual.tracing import memory
 
 pytestmark = pytest.mark.skipif(not memory.count_maps(), reason="The system doesn't list a process's memory maps.")
 

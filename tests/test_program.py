@@ -10,7 +10,7 @@ import pytest
 
 import jaxdual as jd
 from jaxdual.precision import in_float64
-from jaxdual.program import trace
+from jaxdual.tracing.program import trace
 
 unit = lambda t, x, p: 1.0
 KEY = jax.random.key(3)

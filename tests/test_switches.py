@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdual.program import trace
-from jaxdual.switches import crossings, has_switches, switches
+from jaxdual.tracing.program import trace
+from jaxdual.tracing.switches import crossings, has_switches, switches
 
 KNOTS = jnp.array([0.3, 1.1, 1.7])
 FUNCTIONS = {

@@ -2,121 +2,136 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
-from ..switches import switches
-from . import thresholds
-from .derivatives import without_derivatives
-from .problem import Problem
-from .region import unit_ball
-from .results import Expansion
-from .series import Frame
-from .solve import Expansions
+from ..analysis import thresholds
+from ..analysis.faces import Flags
+from ..analysis.thresholds import Cuts
+from ..arrays import AnyArray, Scalar
+from ..bases.basis import Expansions
+from ..bases.plan import Placement
+from ..bases.series import Series
+from ..model.box import Box
+from ..model.equation import BackwardEquation
+from ..model.region import unit_ball
+from ..tracing.switches import switches
+from ..tracing.tracers import without_derivatives
+from .expansion import Expansion
 from .tolerance import LEAST_DERIVATIVE, SAFETY, missed_by
 
 
 class Arguments(NamedTuple):
     """All that a solve and its audit read, since a derivative rule can't close over traced values."""
 
-    problem: Problem
-    placement: Any
-    box: Frame | None
-    length: Float[Array, " dim"]  # the scale of the basis
-    silent: Bool[Array, "2 dim"]  # the faces that no noise crosses
-    rtol: Float[Array, ""]
-    atol: Float[Array, ""] | None
+    equation: BackwardEquation
+    placement: Placement
+    box: Box | None
+    silent: Flags  # the faces that no noise crosses
+    rtol: Float[AnyArray, ""]
+    atol: Float[AnyArray, ""] | None
 
 
-class Solution(NamedTuple):
+class Expanded(NamedTuple):
+    """What is differentiated."""
+
     expansions: Expansions
-    cuts: thresholds.Cuts
+    cuts: Cuts
+
+
+class DerivativeMisses(NamedTuple):
+    """By what factor the derivatives miss their tolerance."""
+
+    first_check: Scalar
+    last_check: Scalar
+    thresholds: Scalar  # through jumps and kinks that move, and that no cut follows
+
+
+NO_MISSES = DerivativeMisses(0.0, 0.0, 0.0)
 
 
 class _Probed(NamedTuple):
     values: Float[Array, "points outputs"]
     gaps: Float[Array, "checks points outputs"]
-    missed: Float[Array, " terms"]  # see `thresholds.missed`
+    missed: Float[AnyArray, " terms"]  # see `thresholds.missed`
 
 
 class _Standard(NamedTuple):
     size: Float[Array, " outputs"]  # of the values
     rounding: Float[Array, " outputs"]  # their default `atol`
-    rtol: Float[Array, ""]
-    atol: Float[Array, ""]  # the caller's, or 0
+    rtol: Float[AnyArray, ""]
+    atol: Float[AnyArray, ""]  # the caller's, or 0
 
 
 @dataclasses.dataclass(frozen=True)
 class DerivativeAudit:
-    """Its misses are those of the first and the last check, and then that of the thresholds which no cut follows."""
+    """The `Audit` of a solve. Its misses are those of `DerivativeMisses`."""
 
-    expansion: Callable[[Arguments, Expansions], Expansion]
-    checks = 3
+    result_of: Callable[[Arguments, Expansions], Expansion]
+    checks = len(NO_MISSES)
 
-    def probe(self, arguments: Arguments, solution: Solution) -> tuple[_Probed, _Standard]:
-        problem, u = arguments.problem, self.expansion(arguments, solution.expansions)
+    def probe(self, arguments: Arguments, solution: Expanded) -> tuple[_Probed, _Standard]:
+        equation, u = arguments.equation, self.result_of(arguments, solution.expansions)
         values, gaps, rounding = _compared(u, solution.expansions.initial)
-        searched = arguments.box is not None or problem.varies
-        missed = thresholds.missed(problem, arguments.box, solution.cuts) if searched else np.zeros(0, values.dtype)
+        has_cuts = arguments.box is not None or equation.varies
+        missed = thresholds.missed(equation, arguments.box, solution.cuts) if has_cuts else np.zeros(0, values.dtype)
         atol = 0 * arguments.rtol if arguments.atol is None else arguments.atol
         standard = _Standard(jnp.abs(values).max(0), rounding, arguments.rtol, atol)
-        return _Probed(values, gaps, missed), without_derivatives(standard)  # type: ignore[arg-type]
+        return _Probed(values, gaps, missed), without_derivatives(standard)
 
     def sizes(self, arguments: Arguments) -> Float[Array, " sizes"]:
-        return _sizes(arguments.problem, arguments.length)
+        return _sizes(arguments.equation, arguments.placement.scale)
 
     def misses(self, probed: _Probed, standard: _Standard, units: Float[Array, " parts"]) -> Float[Array, " checks"]:
         return _misses(probed, standard, units)
 
 
 @jax.jit
-def _compared(u: Expansion, initial: Any) -> tuple[Array, Array, Array]:
-    return *u.compared(u.derivative_probes()), u.rounding_floor(initial)
+def _compared(u: Expansion, initial: Series) -> tuple[Array, Array, Array]:
+    """A lattice that closes has only its rounding to show, for which a few probes do."""
+    return *u.compared(u.few_probes() if u.is_exact else u.probes()), u.rounding_floor(initial)
 
 
 @jax.jit
-def _misses(probed: _Probed, standard: _Standard, units: Array) -> Array:
+def _misses(probed: _Probed, standard: _Standard, units: Float[Array, " parts"]) -> Float[Array, " checks"]:
     """The arrays of `probed` are derivatives here, with a last axis of parts."""
     size = jnp.maximum(jnp.abs(probed.values).max(0), LEAST_DERIVATIVE * standard.size[:, None])
-    tolerance = standard.rounding[:, None] + standard.atol * jnp.minimum(units, 1) + standard.rtol * size
+    tolerance = standard.rounding[:, None] + standard.atol * jnp.minimum(units, 1)[None] + standard.rtol * size
     gaps = SAFETY * jnp.abs(probed.gaps).max(1)
-    bounds = jnp.stack([gaps[0], gaps[-1], standard.size[:, None] * jnp.abs(probed.missed).sum(0)])
-    return jnp.asarray(missed_by(bounds, tolerance).max((1, 2)), np.float32)
+    bounds = jnp.stack([gaps[0], gaps[-1], standard.size[:, None] * jnp.abs(probed.missed).sum(0)[None]])
+    return missed_by(bounds, tolerance).max((1, 2))  # type: ignore[return-value]
 
 
 @jax.jit
-def _sizes(problem: Problem, length: Array) -> Array:
+def _sizes(equation: BackwardEquation, scale: Float[Array, " dim"]) -> Float[Array, " sizes"]:
     """The coefficients, `f`, the thresholds and the times, each over a size that is typical of it."""
-    region, fixed = problem.region, jax.lax.stop_gradient
-    length = jnp.maximum(length, region.radius)
-    x = jnp.clip(
-        region.center + length * unit_ball(problem.dim, 8)[:9].astype(length.dtype), region.lower, region.upper
-    )
-    spans = jnp.where(np.array(problem.finite), problem.times - problem.t0, 0)
+    dynamics, region, fixed = equation.dynamics, equation.region, jax.lax.stop_gradient
+    length = jnp.maximum(scale, region.radius)
+    x = region.clipped(region.center[None] + length[None] * unit_ball(equation.dim, 8)[:9].astype(length.dtype))
+    spans = jnp.where(np.array(equation.finite), equation.times - equation.t0, 0)
     rate = fixed(jnp.where(spans.max() > 0, 1 / spans.max(), 0))
-    times = fixed(problem.sample_times())
-    over_probes = lambda function: jax.vmap(lambda t: jax.vmap(lambda x: function(t, x, problem.params))(x))(times)
+    times = fixed(equation.sample_times())
+    over_probes = lambda function: jax.vmap(lambda t: jax.vmap(lambda x: function(t, x))(x))(times)
 
-    def relative(values: Array, least: Any = 0, spread: Callable[..., Array] = jnp.abs) -> Array:
-        """`values` has the axes of time and points first."""
+    def relative(values: Array, least: Array | float = 0, spread: Callable[..., Array] = jnp.abs) -> Array:
+        """`values` has the axes of time and points first. A size of `least` is one that matters over the whole time."""
         size = fixed(jnp.nanmax(spread(values), (0, 1)) + least)
-        return (values / jnp.where(size > 0, size, jnp.inf)).ravel()
+        return (values / jnp.where(size > 0, size, jnp.inf)[None, None]).ravel()
 
-    drift, noise, discount = over_probes(problem.model)
-    noise = noise.reshape(*drift.shape, -1)
+    drift, noise, discount = over_probes(dynamics.at)
     about_first = lambda values: jnp.abs(values - values[:1, :1])
     parts = [
         relative(drift, length * rate),
-        relative(noise, (length * jnp.sqrt(rate))[:, None]),
+        relative(noise.reshape(*drift.shape, -1), (length * jnp.sqrt(rate))[:, None]),
         relative(discount, rate),
-        relative(jax.vmap(problem.observable)(x)[None]),
-        relative(over_probes(lambda *args: switches(problem.model, *args)), spread=about_first),
-        relative(jax.vmap(lambda x: switches(problem.observable, x))(x)[None], spread=about_first),
+        relative(jax.vmap(equation.observable)(x)[None]),
+        relative(over_probes(lambda t, x: switches(dynamics.program, t, x, dynamics.params)), spread=about_first),
+        relative(jax.vmap(lambda x: switches(equation.observable, x))(x)[None], spread=about_first),
         spans * rate,
     ]
     return jnp.concatenate(parts)

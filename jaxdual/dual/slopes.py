@@ -8,26 +8,27 @@ leaves a way to refine its result, which is taken when the first derivative is a
 import functools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, PyTree
 
-from ..arguments import real_dtype
-from ..errors import AccuracyError, float64_advice, is_traced
-from .derivatives import known_values
-from .host import each, namespace, when
-from .region import unit_ball
+from ..arrays import AnyArray, each, namespace, real_dtype, surely, when
+from ..errors import AccuracyError, float64_advice
+from ..model.region import Points, unit_ball
+from ..tracing.tracers import eagerly, known_values
 from .tolerance import LEAST_DERIVATIVE, SAFETY, missed_by
 
 if TYPE_CHECKING:
-    from .results import Expansion
+    from .expansion import Expansion
 
-Points = Float[Array, "*points dim"]
+Starts = Float[AnyArray, "*points dim"]
+AlongLine = Callable[[AnyArray], PyTree]  # a function of the distance along a line
+Differentiate = Callable[[AlongLine, AnyArray], PyTree]
 
 _DIRECTIONS = 4  # in over 3 dimensions, where the axes are too many
 _STEP = 2e-4  # of a finite difference: finer than any order resolves, and coarse enough for two of them in float64
@@ -42,7 +43,7 @@ def refinable(u: "Expansion", refine: Callable[[], "Expansion"]) -> "Expansion":
 
     @functools.cache
     def refined() -> "Expansion":
-        with jax.core.eval_context(), jax.enable_x64(is_double):
+        with eagerly(), jax.enable_x64(is_double):
             return jax.device_get(refine())
 
     _REFINERS[id(u)] = refined
@@ -50,7 +51,7 @@ def refinable(u: "Expansion", refine: Callable[[], "Expansion"]) -> "Expansion":
     return u
 
 
-def differentiable(u: "Expansion", values: Callable[["Expansion", Points], Any], x: Points) -> Any:
+def differentiable(u: "Expansion", values: Callable[["Expansion", Starts], PyTree], x: Starts) -> PyTree:
     """`values(u, x)`. A derivative in x raises if it misses the tolerance, or is NaN if that is traced."""
     if u.is_exact:
         return values(u, x)
@@ -60,23 +61,23 @@ def differentiable(u: "Expansion", values: Callable[["Expansion", Points], Any],
     function = jax.custom_jvp(functools.partial(values, u))
 
     @function.defjvp
-    def rule(primals: tuple[Points], tangents: tuple[Points]) -> tuple[Any, Any]:
+    def rule(primals: tuple[Starts], tangents: tuple[Starts]) -> tuple[PyTree, PyTree]:
         return function(*primals), jax.jvp(functools.partial(guarded, refined()), primals, tangents)[1]
 
     return function(x)
 
 
 @functools.cache
-def _zero(order: int) -> Callable[["Expansion", Points], Points]:
+def _zero(order: int) -> Callable[["Expansion", Starts], Starts]:
     """A function that is 0, and whose derivative in x is refused where that of `u` of this order is."""
     zero = jax.custom_jvp(lambda u, x: jnp.zeros_like(x))
 
-    def rule(primals: tuple["Expansion", Points], tangents: tuple[Any, Any]) -> tuple[Points, Points]:
+    def rule(primals: tuple["Expansion", Starts], tangents: tuple[PyTree, Array]) -> tuple[Starts, Starts]:
         (u, x), change = primals, tangents[1]
         if isinstance(change, SymbolicZero):
             return zero(u, x), jnp.zeros_like(x)
         passed = _passes(*known_values(primals), order)
-        if not is_traced(passed) and not passed.all():
+        if surely(~passed.all()):
             raise AccuracyError(
                 f"The derivative of order {order} in the starting point can't be vouched for, although the values "
                 "can. Solve again on a region that holds the point: without `plan` and `order`, or with the `plan` of "
@@ -90,17 +91,17 @@ def _zero(order: int) -> Callable[["Expansion", Points], Points]:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _passes(u: "Expansion", x: Points, order: int) -> Bool[Array, " *points"]:
+def _passes(u: "Expansion", x: Starts, order: int) -> Bool[Array, " *points"]:
     """A point outside the region must pass by itself as well, against the larger of two tolerances as a value does."""
-    bound, tolerance = _on_region(u, order)
+    bound, tolerance = _on_region(u, order, _by_jvp)
     flat = x.reshape(-1, u.dim)
     inside = u.region.contains(flat)
 
     def passes_outside() -> Bool[Array, " points"]:
-        sizes, gaps = _compared(u, flat, order)
-        return (gaps.max(0) <= jnp.maximum(tolerance, u.rtol * sizes)).all(-1)
+        sizes, gaps = _compared(u, flat, order, _by_jvp)
+        return (gaps.max(0) <= jnp.maximum(tolerance[None], u.rtol * sizes)).all(-1)
 
-    passed = (bound <= tolerance).all() & (inside | when(~inside.all(), passes_outside, inside))
+    passed = (bound <= tolerance[None]).all() & (inside | when(~inside.all(), passes_outside, inside))
     return (passed | jnp.isinf(u.rtol) | ~u.ok).reshape(x.shape[:-1])  # Without `ok` the values are NaN already.
 
 
@@ -108,39 +109,42 @@ def misses(u: "Expansion") -> Float[np.ndarray, " checks"]:
     """By what factor the derivatives of a known expansion miss the tolerance: in 1 dimension the second ones too."""
     u, orders = jax.device_get(u), (1, 2) if u.dim == 1 else (1,)
     with np.errstate(all="ignore"):
-        return np.max([missed_by(*_on_region(u, order)) for order in orders], (0, 2))
+        return np.max([missed_by(*_on_region(u, order, _by_difference)) for order in orders], (0, 2))
 
 
-def _on_region(u: "Expansion", order: int) -> tuple[Float[Array, "checks outputs"], Float[Array, " outputs"]]:
+def _on_region(
+    u: "Expansion", order: int, differentiate: Differentiate
+) -> tuple[Float[Array, "checks outputs"], Float[Array, " outputs"]]:
     """The estimated error of the derivatives, and their tolerance."""
     xp, x = namespace(u), u.probes()
     size = abs(u.compared(x)[0]).max(0)
-    sizes, gaps = _compared(u, x, order)
+    sizes, gaps = _compared(u, x, order, differentiate)
     atol = xp.maximum(u.tolerance - u.rtol * size, 0)
     return gaps.max(1), atol + u.rtol * xp.maximum(sizes.max(0), LEAST_DERIVATIVE * size)
 
 
 def _compared(
-    u: "Expansion", x: Float[Array, "points dim"], order: int
+    u: "Expansion", x: Points, order: int, differentiate: Differentiate
 ) -> tuple[Float[Array, "points outputs"], Float[Array, "checks points outputs"]]:
     """The size of the derivatives, and each check's distance from them, over steps of the basis's own length."""
     length = namespace(u).maximum(u.series.frame.scale, u.region.radius)
 
     def along(direction: Float[Array, " dim"]) -> tuple[Array, Array]:
-        function = lambda s: u.compared(x + s * length * direction)
+        function = lambda s: u.compared(x + (s * length * direction)[None])
         for _ in range(order):
-            function = functools.partial(_derivative if is_traced(u) else _difference, function)
+            function = functools.partial(differentiate, function)
         return function(np.zeros((), x.dtype))
 
     derivatives, differences = each(along, namespace(u).asarray(_directions(u.dim), x.dtype))
     return abs(derivatives).max(0), SAFETY * abs(differences).max(0)
 
 
-def _derivative(function: Callable[[Any], Any], s: Any) -> Any:
+def _by_jvp(function: AlongLine, s: AnyArray) -> PyTree:
     return jax.jvp(function, (s,), (jnp.ones_like(s),))[1]
 
 
-def _difference(function: Callable[[Any], Any], s: Any) -> Any:
+def _by_difference(function: AlongLine, s: AnyArray) -> PyTree:
+    """For NumPy, where it compiles nothing."""
     return jax.tree.map(lambda ahead, behind: (ahead - behind) / (2 * _STEP), function(s + _STEP), function(s - _STEP))
 
 

@@ -2,28 +2,43 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
-from ..arguments import as_count, as_key, non_negative, real_dtype
-from ..errors import is_traced, nan_unless
+from ..arguments import as_count, as_key, check_choice, non_negative
+from ..arrays import Scalar, real_dtype, surely
+from ..errors import nan_unless
 from ..least_squares import levenberg_marquardt
+from ..perceptron import Activation, as_activation
+from ..training import train
 from .matching import Orthogonal, Taylor
-from .network import Activation, Fit, Network, as_activation, error_measures
+from .network import Fit, Network, error_measures
 from .projection import Projected, layer_shapes
-from .targets import Samples, Target
+from .targets import Embeddable, Samples, Target
 
 MAX_JACOBIAN = 5 * 10**7  # entries, over all starts; the fit holds about four arrays of this size
 MAX_TAYLOR_ORDER = 30  # the sigmoid's derivatives overflow float32 soon after
 
+_HIDDEN, _WIDEST = 8, 128  # units: where the width starts by default, and where its growth ends
+_SMALL = 64  # hidden weights. A small network has poor local minima and is cheap, so it gets several starts.
+_NODES_PER_WEIGHT = 5  # With fewer, a network bends between the nodes.
+_FOCUS = 20  # The weight at the rim is then 1/441 of that at the centre.
+_RIDGE = 2e-7  # It keeps the output weights small enough to be evaluated in float32.
+_SAFE_SHARE = 0.4  # of a wanted error, at which a fit stops. Other points than its nodes show a larger error.
+_STALLED = 1e-4  # A start stops once a step promises less than this share of the cost.
+
+Optimiser = str | optax.GradientTransformation
+
 
 def embed(
-    u: Any,
+    u: Embeddable,
     hidden: int | tuple[int, ...] | None = None,
     *,
     key: Array,
@@ -36,7 +51,7 @@ def embed(
     method: str = "orthogonal",
     order: int = 17,
     focus: float | None = None,
-    optimiser: Any = "lm",
+    optimiser: Optimiser = "lm",
     starts: int | None = None,
     steps: int | None = None,
     cost: float | None = None,
@@ -79,12 +94,11 @@ def embed(
         >>> bool(fit.error < 1e-4), round(float(fit.network(0.5)), 3)
         (True, 0.466)
     """
-    key, activation, layers = as_key(key), as_activation(activation), _as_layers(hidden)
+    key, activation, layers = as_key(key), as_activation(activation, "activation"), _as_layers(hidden)
     goal = _Goal(_limit(error, "error"), _limit(relative_error, "relative_error"), _limit(cost, "cost"))
     wants_error = error is not None or relative_error is not None
-    widest = as_count(max_hidden, "max_hidden", max(layers)) if max_hidden is not None else 128 * (hidden is None)
-    if method not in ("orthogonal", "taylor"):
-        raise ValueError(f'`method` must be "orthogonal" or "taylor", got {method!r}.')
+    widest = as_count(max_hidden, "max_hidden", max(layers)) if max_hidden is not None else _WIDEST * (hidden is None)
+    check_choice(method, "method", ("orthogonal", "taylor"))
     if method == "taylor" and (len(layers) > 1 or activation != "sigmoid" or ranges is not None):
         raise ValueError('`method="taylor"` is for one hidden layer of sigmoids, without `ranges`.')
     if as_count(order, "order") > MAX_TAYLOR_ORDER:
@@ -95,9 +109,9 @@ def embed(
         None if value is None else as_count(value, name)
         for name, value in dict(starts=starts, steps=steps, nodes=nodes).items()
     )
-    focus = float(non_negative(20 * (not wants_error) if focus is None else focus, "focus"))
+    focus = float(non_negative((0 if wants_error else _FOCUS) if focus is None else focus, "focus"))
     eps = np.finfo(real_dtype()).eps
-    ridge = non_negative((eps if method == "taylor" else max(2e-7, 30 * eps)) if ridge is None else ridge, "ridge")
+    ridge = non_negative((eps if method == "taylor" else max(_RIDGE, 30 * eps)) if ridge is None else ridge, "ridge")
 
     target = Target(u, ranges, solves)
     taylor = Taylor.of(target.expansions, int(order)) if method == "taylor" else None
@@ -108,8 +122,10 @@ def embed(
     while True:
         widths = (target.inputs, *layers)
         size = sum(map(math.prod, layer_shapes(widths)))
-        count = nodes or max(5 * (size + layers[-1]), 64)
-        run = _Run(widths, activation, starts or (4 if size <= 64 else 1), optimiser, None, target.names, target.shape)
+        count = nodes or max(_NODES_PER_WEIGHT * (size + layers[-1]), 64)
+        run = _Run(
+            widths, activation, starts or (4 if size <= _SMALL else 1), optimiser, None, target.names, target.shape
+        )
         entries = run.starts * max(count, size) * size * (target.outputs if len(layers) > 1 else 1)
         if optimiser != "lm":
             run, entries = run._replace(optax_steps=steps or 3000), run.starts * count * sum(layers)
@@ -120,9 +136,9 @@ def embed(
                 f"Hidden layers {layers} need arrays of {entries:.1e} entries, over the limit of {MAX_JACOBIAN:.0e}. "
                 'Use fewer units, `nodes` or `starts`, or optimiser="adam".'
             )
-        budget = np.int32(steps or (150 if size <= 64 else 300))
+        budget = np.int32(steps or (150 if size <= _SMALL else 300))
         fit = _fit(run, taylor, *target.samples(count, focus), center, radius, ridge, budget, goal, key)
-        if not wants_error or is_traced(fit) or fit.ok:
+        if not wants_error or not surely(~fit.ok):
             return fit
         if best is None or not float(best.error) <= float(fit.error):
             best = fit
@@ -134,9 +150,9 @@ def embed(
 class _Goal(NamedTuple):
     """Upper limits on the fields of a `Fit`, infinite where none is wanted."""
 
-    error: Any
-    relative_error: Any
-    cost: Any
+    error: Scalar
+    relative_error: Scalar
+    cost: Scalar
 
 
 class _Run(NamedTuple):
@@ -145,7 +161,7 @@ class _Run(NamedTuple):
     widths: tuple[int, ...]
     activation: Activation
     starts: int
-    optimiser: Any
+    optimiser: Optimiser
     optax_steps: int | None
     names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -164,12 +180,10 @@ def _fit(
     goal: _Goal,
     key: Array,
 ) -> Fit:
-    match: Any = taylor
-    enough = goal.cost
-    if taylor is None:
-        match = Orthogonal.of(samples, center, radius, run.activation)
+    match, enough = taylor or Orthogonal.of(samples, center, radius, run.activation), goal.cost
+    if isinstance(match, Orthogonal):
         relative = goal.relative_error * jnp.min(jnp.maximum(jnp.ptp(samples.values, axis=0) / match.spread, 1))
-        enough = jnp.minimum(enough, (0.4 * jnp.minimum(goal.error / jnp.max(match.spread), relative)) ** 2)
+        enough = jnp.minimum(enough, (_SAFE_SHARE * jnp.minimum(goal.error / jnp.max(match.spread), relative)) ** 2)
     problem = Projected(match, ridge, run.widths)
 
     def descend(draws: Array) -> tuple[Array, Array, Array]:
@@ -178,8 +192,9 @@ def _fit(
             return _descend_by_gradient(problem, start, run.optimiser, run.optax_steps)
         # Inputs are scaled to [−1, 1], so equal damping for all weights is right; it also keeps units from saturating.
         target = jnp.where(jnp.isfinite(enough), enough / 2, 0)
-        options: dict[str, Any] = dict(steps=steps, rtol=1e-4, target=target, scale=1.0, race="starts")
-        found = levenberg_marquardt(problem.quadratic, start, **options)
+        found = levenberg_marquardt(
+            problem.quadratic, start, steps=steps, rtol=_STALLED, target=target, scale=1.0, race="starts"
+        )
         return found.x, found.cost, found.steps
 
     size = sum(map(math.prod, layer_shapes(run.widths)))
@@ -189,7 +204,7 @@ def _fit(
     mix, residual, _ = problem.solve(ends[best])
     weights, biases = match.network_weights(problem.layers(ends[best]), mix)
     dim = len(center) - len(run.names)
-    network = Network(weights, biases, center, radius, center[dim:], run.names, run.shape, run.activation)
+    network = Network(weights, biases, run.activation, center, radius, center[dim:], run.names, run.shape)
 
     error, relative_error = error_measures(network.apply(check.inputs) - check.values, check.values, check.weights)
     cost = jnp.sum(residual[: -len(mix)] ** 2)
@@ -199,24 +214,22 @@ def _fit(
     return Fit(network, nan_unless(sound, error), nan_unless(sound, relative_error), cost, counts[best], ok)
 
 
-def _descend_by_gradient(problem: Projected, start: Array, optimiser: Any, steps: int) -> tuple[Array, Array, Array]:
-    import optax  # here, so that the default optimiser does not pay for the import
-
-    from ..training import train
-
-    if optimiser == "adam":
+def _descend_by_gradient(
+    problem: Projected, start: Array, optimiser: Optimiser, steps: int
+) -> tuple[Array, Array, Array]:
+    if isinstance(optimiser, str):
         optimiser = optax.adam(optax.cosine_decay_schedule(0.03, steps), b2=0.95, eps=1e-14)
     each = min(steps, 10)
     result = train(start, lambda flat, data: data.cost(flat), optimiser, problem, epochs=steps // each, steps=each)
     return result.model, jnp.where(result.ok, result.loss, jnp.inf), result.history.epochs_run * each
 
 
-def _limit(value: Any, name: str) -> Any:
+def _limit(value: float | None, name: str) -> Scalar:
     return np.asarray(np.inf, real_dtype()) if value is None else non_negative(value, name)
 
 
-def _as_layers(hidden: Any) -> tuple[int, ...]:
-    widths = [8] if hidden is None else list(hidden) if np.ndim(hidden) else [hidden]
+def _as_layers(hidden: int | Sequence[int] | None) -> tuple[int, ...]:
+    widths = np.atleast_1d(_HIDDEN if hidden is None else hidden).tolist()
     if not widths:
         raise ValueError("`hidden` needs at least one layer.")
     return tuple(as_count(width, "hidden") for width in widths)

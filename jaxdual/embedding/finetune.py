@@ -1,27 +1,34 @@
 """`finetune`: continue an embedded network on observations, held near the answer of the equations."""
 
 import math
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+import optax
 from jax import Array
+from jaxtyping import PRNGKeyArray
+from numpy.typing import ArrayLike
 
-from ..arguments import as_count, as_key, as_points, as_real, non_negative, real_dtype
-from ..errors import is_traced, nan_unless
+from ..arguments import as_count, as_key, as_points, as_real, non_negative
+from ..arrays import Scalar, matmul, real_dtype, surely
+from ..errors import nan_unless
+from ..training import train
 from .embed import MAX_JACOBIAN
-from .network import Fit, Network, dot, error_measures
+from .network import Fit, Network, error_measures
 from .prior import Chart, trained
+
+_ADAM_RATE = 0.02  # The minimum is about 1 away, so some fifty steps reach it.
+_PATIENCE = 8  # steps of L-BFGS without a gain. Noisy batches run to the end.
 
 
 def finetune(
     network: Network,
-    x0s: Any,
-    ys: Any,
+    x0s: ArrayLike,
+    ys: ArrayLike,
     *,
     key: Array | None = None,
     hold: float | None = None,
-    optimiser: Any = None,
+    optimiser: optax.GradientTransformation | None = None,
     epochs: int = 100,
     batch_size: int | None = None,
 ) -> Fit:
@@ -55,17 +62,16 @@ def finetune(
         >>> round(float(tuned(0.5) - network(0.5)), 2)
         0.1
     """
-    import optax  # here, so that `embed` does not pay for the import
-
     if not isinstance(network, Network):
         raise TypeError(f"`network` must be a `jd.Network`, such as `fit.network`; got {type(network).__name__}.")
-    x0s, ys = as_points(x0s, network.dim, "x0s"), as_real(ys, "ys")
-    batch, outputs = x0s.shape[:-1], math.prod(network.shape)
-    if ys.shape != batch + network.shape and not (outputs == 1 and ys.shape in (batch, (*batch, 1))):
-        raise ValueError(f"`ys` must have shape {batch + network.shape} to match `x0s`, got {ys.shape}.")
-    if not ys.size:
+    starts, values = as_points(x0s, network.dim, "x0s"), as_real(ys, "ys")
+    batch, outputs = starts.shape[:-1], math.prod(network.shape)
+    if values.shape != batch + network.shape and not (outputs == 1 and values.shape in (batch, (*batch, 1))):
+        raise ValueError(f"`ys` must have shape {batch + network.shape} to match `x0s`, got {values.shape}.")
+    if not values.size:
         raise ValueError("`x0s` and `ys` hold no observations.")
-    if hold is not None and not is_traced(hold := non_negative(hold, "hold")) and hold == 0:
+    firmness = None if hold is None else non_negative(hold, "hold")
+    if firmness is not None and surely(firmness == 0):
         raise ValueError("`hold` must be positive.")
     size = sum(leaf.size for leaf in trained(network))
     if 4 * size**2 > MAX_JACOBIAN:
@@ -74,36 +80,41 @@ def finetune(
         raise TypeError(f"`optimiser` must be an optax optimiser, got {optimiser!r:.80}.")
     if batch_size is not None:
         batch_size, key = as_count(batch_size, "batch_size"), as_key(key)
-    data = x0s.reshape(-1, network.dim), ys.reshape(-1, outputs)
+    data = starts.reshape(-1, network.dim), values.reshape(-1, outputs)
     return _finetune(
-        network, data, hold, key if batch_size else None, optimiser, as_count(epochs, "epochs"), batch_size
+        network, data, firmness, key if batch_size else None, optimiser, as_count(epochs, "epochs"), batch_size
     )
 
 
 @eqx.filter_jit
 def _finetune(
-    network: Network, data: tuple[Array, Array], hold: Any, key: Any, optimiser: Any, epochs: int, batch_size: Any
+    network: Network,
+    data: tuple[Array, Array],
+    hold: Scalar | None,
+    key: PRNGKeyArray | None,
+    optimiser: optax.GradientTransformation | None,
+    epochs: int,
+    batch_size: int | None,
 ) -> Fit:
-    import optax
-
-    from ..training import train
-
     x0s, ys = data
     chart = Chart(network.astype(real_dtype()), x0s, ys, hold)
 
     def loss(z: Array, batch: tuple[Array, Array]) -> Array:
-        misfit = (chart.network_at(z)(batch[0]).reshape(batch[1].shape) - batch[1]) / chart.noise
-        return (len(ys) * jnp.mean(jnp.sum(misfit**2, 1)) + jnp.sum(dot(chart.to_penalty, z) ** 2)) / (2 * chart.gain)
+        misfit = (chart.network_at(z)(batch[0]).reshape(batch[1].shape) - batch[1]) / chart.noise[None]
+        return (len(ys) * jnp.mean(jnp.sum(misfit**2, 1)) + jnp.sum(matmul(chart.to_penalty, z) ** 2)) / (
+            2 * chart.gain
+        )
 
-    if optimiser is None and batch_size is None:
-        optimiser = optax.lbfgs()
-    elif optimiser is None:
-        optimiser = optax.adam(optax.cosine_decay_schedule(0.02, epochs * max(len(ys) // batch_size, 1)))
-    patience = 8 if batch_size is None else None
-    options: dict[str, Any] = dict(epochs=epochs, batch_size=batch_size, key=key, validation=data, patience=patience)
-    result = train(jnp.zeros_like(chart.start), loss, optimiser, data, **options)
+    if optimiser is None and batch_size is not None:
+        optimiser = optax.adam(optax.cosine_decay_schedule(_ADAM_RATE, epochs * max(len(ys) // batch_size, 1)))
+    optimiser = optax.lbfgs() if optimiser is None else optimiser
+    patience = _PATIENCE if batch_size is None else None
+    start = jnp.zeros_like(chart.start)
+    result = train(
+        start, loss, optimiser, data, epochs=epochs, batch_size=batch_size, key=key, validation=data, patience=patience
+    )
     ok = result.ok & jnp.isfinite(result.loss)
     tuned = chart.network_at(nan_unless(ok, result.model))
     misfit = tuned(x0s).reshape(ys.shape) - ys
     errors = error_measures(misfit, ys, jnp.full(len(ys), 1 / len(ys), ys.dtype))
-    return Fit(tuned, *errors, jnp.mean((misfit / chart.noise) ** 2), result.history.epochs_run, ok)
+    return Fit(tuned, *errors, jnp.mean((misfit / chart.noise[None]) ** 2), result.history.epochs_run, ok)

@@ -3,16 +3,18 @@
 import functools
 import math
 from fractions import Fraction
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float
 
-from ..errors import is_traced
-from .network import Activation, dot, function_of
+from ..arrays import matmul, namespace
+from ..perceptron import Activation, affine, function_of
+from ..polynomials.lattice import Lattice
+from ..quantities.expectation import Expectation
 from .targets import Samples
 
 MAX_TAYLOR_TERMS = 20_000
@@ -28,22 +30,22 @@ class Orthogonal(eqx.Module):
     shifted to vanish at 0, which keeps the layers of a deep network centred.
     """
 
-    inputs: Array  # in [−1, 1], with a last column of ones
-    roots: Array  # of the weights
-    wanted: Array  # b
-    mean: Array
-    spread: Array
+    inputs: Float[Array, "nodes inputs+1"]  # in [−1, 1], with a last column of ones
+    roots: Float[Array, " nodes"]  # of the weights
+    wanted: Float[Array, "nodes outputs"]  # b
+    mean: Float[Array, " outputs"]
+    spread: Float[Array, " outputs"]
     activation: Activation = eqx.field(static=True)
 
     @classmethod
     def of(cls, samples: Samples, center: Array, radius: Array, activation: Activation) -> "Orthogonal":
-        inputs = jnp.pad((samples.inputs - center) / radius, ((0, 0), (0, 1)), constant_values=1)
-        roots, mean = jnp.sqrt(samples.weights), dot(samples.weights, samples.values)
+        inputs = jnp.pad((samples.inputs - center[None]) / radius[None], ((0, 0), (0, 1)), constant_values=1)
+        roots, mean = jnp.sqrt(samples.weights), matmul(samples.weights, samples.values)
         size = jnp.max(jnp.abs(samples.values), 0)
         size = jnp.where(size == 0, 1, size)
-        wanted = roots[:, None] * (samples.values - mean) / size
+        wanted = roots[:, None] * (samples.values - mean[None]) / size[None]
         spread = jnp.maximum(jnp.linalg.norm(wanted, axis=0), 1e3 * jnp.finfo(mean.dtype).eps)
-        return cls(inputs, roots, wanted / spread, mean, spread * size, activation)
+        return cls(inputs, roots, wanted / spread[None], mean, spread * size, activation)
 
     @property
     def fixed_columns(self) -> Array:
@@ -52,13 +54,13 @@ class Orthogonal(eqx.Module):
 
     def unit(self, weights: Array) -> Array:
         """The column of one unit of a single hidden layer."""
-        return self.roots * self._shifted(dot(self.inputs, weights))
+        return self.roots * self._shifted(matmul(self.inputs, weights))
 
     def features(self, layers: Layers, inputs: Array) -> Array:
         """The last hidden layer of a network of any depth."""
-        z = self._shifted(dot(inputs, layers[0].T))
+        z = self._shifted(matmul(inputs, layers[0].T))
         for layer in layers[1:]:
-            z = self._shifted(dot(z, layer[:, :-1].T) + layer[:, -1])
+            z = self._shifted(affine(z, layer[:, :-1], layer[:, -1]))
         return z
 
     def columns(self, layers: Layers) -> Array:
@@ -88,22 +90,24 @@ class Taylor(eqx.Module):
     With σ_N the sigmoid's Taylor polynomial about 0, the sum over k in (19) is rˡ/l! · σ_N^(|l|)(s) for each unit.
     """
 
-    offsets: Array  # of each centre from the first, shape (centres, dim)
-    wanted: Array
+    offsets: Float[Array, "centres dim"]  # of each centre from the first
+    wanted: Float[Array, "terms outputs"]
     order: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, expansions: list[Any], order: int) -> "Taylor":
+    def of(cls, expansions: list[Expectation], order: int) -> "Taylor":
         dim = expansions[0].dim
         if (terms := math.comb(order + dim, dim)) > MAX_TAYLOR_TERMS:
             raise ValueError(f"`order` {order} gives {terms} Taylor terms, over the limit of {MAX_TAYLOR_TERMS}.")
         coefficients = [u.monomial_coefficients() for u in expansions]
         centers = [u.region.center for u in expansions]
-        xp = jnp if is_traced(coefficients, centers) else np
+        xp = namespace(coefficients, centers)
         blocks = []
         for u, block in zip(expansions, coefficients, strict=True):
             row_of = {index: row for row, index in enumerate(map(tuple, u.indices.tolist()))}
-            rows = np.array([row_of.get(index, -1) for index in _indices(dim, order)])
+            rows = np.array(
+                [row_of.get(index, -1) for index in map(tuple, Lattice(dim, order, "total").indices.tolist())]
+            )
             blocks.append(xp.where(rows[:, None] < 0, 0, xp.asarray(block).reshape(len(block), -1)[rows]))
         return cls(xp.stack(centers) - xp.asarray(centers[0]), xp.concatenate(blocks), order)
 
@@ -112,11 +116,11 @@ class Taylor(eqx.Module):
         return self.wanted[:, :0]
 
     def unit(self, weights: Array) -> Array:
-        indices = np.array(_indices(self.offsets.shape[1], self.order))
-        biases = weights[-1] + dot(self.offsets, weights[:-1])
+        indices = Lattice(self.offsets.shape[1], self.order, "total").indices.astype(int)
+        biases = weights[-1] + matmul(self.offsets, weights[:-1])
         powers = _scaled_powers(jnp.concatenate([weights[:-1], biases]), self.order)
-        slopes = dot(powers[indices.shape[1] :], _sigmoid_hankel(self.order).astype(weights.dtype))
-        monomials: Any = math.prod(powers[axis][column] for axis, column in enumerate(indices.T))
+        slopes = matmul(powers[indices.shape[1] :], _sigmoid_hankel(self.order).astype(weights.dtype))
+        monomials = jnp.asarray(math.prod(powers[axis][column] for axis, column in enumerate(indices.T)))
         return (slopes[:, indices.sum(1)] * monomials[None]).ravel()
 
     def columns(self, layers: Layers) -> Array:
@@ -143,14 +147,7 @@ def _scaled_powers_jvp(order: int, primals: tuple[Array], tangents: tuple[Array]
 
 
 @functools.cache
-def _indices(dim: int, order: int) -> list[tuple[int, ...]]:
-    if dim == 0:
-        return [()]
-    return [(first, *rest) for first in range(order + 1) for rest in _indices(dim - 1, order - first)]
-
-
-@functools.cache
-def _sigmoid_hankel(order: int) -> Any:
+def _sigmoid_hankel(order: int) -> Float[np.ndarray, "order+1 order+1"]:
     """σ^(j + k)(0) at (j, k), and 0 beyond `order`. The series comes from σ′ = σ − σ²."""
     series = [Fraction(1, 2)]
     for k in range(order):

@@ -1,50 +1,19 @@
 """The network, and the result of fitting one."""
 
-from collections.abc import Callable
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike, DTypeLike
 
 from ..arguments import as_points, as_real
-from ..errors import is_traced
-
-Activation = str | Callable[[Array], Array]
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "sigmoid": jax.nn.sigmoid,
-    "tanh": jnp.tanh,
-    "softplus": jax.nn.softplus,
-    "silu": jax.nn.silu,
-    "gelu": jax.nn.gelu,
-    "sin": jnp.sin,
-}
+from ..arrays import beside, is_single
+from ..perceptron import Perceptron
 
 
-def as_activation(activation: Any) -> Activation:
-    """The activation's name if it has one, so that the network can be saved, and otherwise the function."""
-    for name, function in ACTIVATIONS.items():
-        if activation is function or (isinstance(activation, str) and activation == name):
-            return name
-    if not callable(activation):
-        raise ValueError(f"`activation` must be a function or one of {list(ACTIVATIONS)}, got {activation!r:.80}.")
-    if getattr(jax.eval_shape(activation, jax.ShapeDtypeStruct((2, 3), "float32")), "shape", None) != (2, 3):
-        raise ValueError("`activation` must act on each element of an array.")
-    return activation
-
-
-def function_of(activation: Activation) -> Callable[[Array], Array]:
-    return ACTIVATIONS[activation] if isinstance(activation, str) else activation
-
-
-def dot(a: Array, b: Array) -> Array:
-    """A matrix product at full precision: output weights cancel, which a GPU's default rounding would spoil."""
-    return jnp.matmul(a, b, precision="highest")
-
-
-class Network(eqx.Module):
+class Network(Perceptron):
     """A multilayer perceptron. With one hidden layer it is equation (15) of Sugishita and Ohkubo, plus an output bias.
 
     Its input is z = (x − center) / radius. Each layer maps z to `weight @ z + bias`, and every layer but the last
@@ -65,14 +34,11 @@ class Network(eqx.Module):
         (3,)
     """
 
-    weights: tuple[Array, ...]
-    biases: tuple[Array, ...]
-    center: Array
-    radius: Array
-    parameters: Array
+    center: Float[Array, " inputs"]
+    radius: Float[Array, " inputs"]
+    parameters: Float[Array, " names"]
     names: tuple[str, ...] = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
-    activation: Activation = eqx.field(static=True)
 
     @property
     def dim(self) -> int:
@@ -80,16 +46,11 @@ class Network(eqx.Module):
         return self.center.shape[-1] - len(self.names)
 
     @property
-    def hidden(self) -> tuple[int, ...]:
-        """The widths of the hidden layers."""
-        return tuple(bias.shape[-1] for bias in self.biases[:-1])
-
-    @property
     def params(self) -> dict[str, Array]:
         """The default parameter values by name: the middle of each range, or what `finetune` learned."""
         return {name: self.parameters[..., i] for i, name in enumerate(self.names)}
 
-    def __call__(self, x: Any, /, **params: Any) -> Array:
+    def __call__(self, x: ArrayLike, /, **params: ArrayLike) -> Float[Array, "..."]:
         """Values of shape `(..., *shape)` at points `(..., dim)`. Named parameters broadcast against `(...)`."""
         if unknown := sorted(set(params) - set(self.names)):
             raise ValueError(f"The network has no parameter {unknown[0]!r}; its parameters are {list(self.names)}.")
@@ -97,19 +58,15 @@ class Network(eqx.Module):
             raise ValueError("This is a batch of networks: call it under `jax.vmap`.")
         return _call(self, as_points(x, self.dim), {name: as_real(value, name) for name, value in params.items()})
 
-    def apply(self, inputs: Array) -> Array:
-        """Flat outputs from points that already have the parameters appended."""
-        return dot(self.features(inputs), self.weights[-1].T) + self.biases[-1]
-
-    def features(self, inputs: Array) -> Array:
-        """The last hidden layer, at the same kind of points."""
+    def features(self, inputs: Float[Array, "*batch inputs"]) -> Float[Array, "*batch units"]:
+        """The last hidden layer, at points that already have the parameters appended."""
         center, radius = jax.lax.stop_gradient((self.center, self.radius))
-        z = ((inputs - center) / radius).astype(center.dtype)
-        for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
-            z = function_of(self.activation)(dot(z, weight.T) + bias)
-        return z
+        # The difference is taken in the finer of the two precisions.
+        finer = np.promote_types(inputs.dtype, center.dtype)
+        scaled = (inputs.astype(finer) - beside(inputs, center.astype(finer))) / beside(inputs, radius.astype(finer))
+        return super().features(scaled.astype(center.dtype))
 
-    def astype(self, dtype: Any) -> "Network":
+    def astype(self, dtype: DTypeLike) -> "Network":
         """The same network in another precision."""
         return jax.tree.map(lambda leaf: leaf.astype(dtype), self)
 
@@ -127,7 +84,7 @@ class Network(eqx.Module):
 def _call(network: Network, x: Array, given: dict[str, Array]) -> Array:
     values = [given.get(name, default) for name, default in network.params.items()]
     batch = jnp.broadcast_shapes(x.shape[:-1], *(value.shape for value in values))
-    columns = [jnp.broadcast_to(value, batch)[..., None] for value in values]
+    columns = [jnp.broadcast_to(value, batch)[..., None].astype(x.dtype) for value in values]
     inputs = jnp.concatenate([jnp.broadcast_to(x, (*batch, network.dim)), *columns], -1)
     return network.apply(inputs).reshape((*batch, *network.shape))
 
@@ -145,14 +102,14 @@ class Fit(eqx.Module):
     """
 
     network: Network
-    error: Array
-    relative_error: Array
-    cost: Array
-    steps: Array
-    ok: Array
+    error: Float[Array, ""]
+    relative_error: Float[Array, ""]
+    cost: Float[Array, ""]
+    steps: Int[Array, ""]
+    ok: Bool[Array, ""]
 
     def __repr__(self) -> str:
-        if is_traced(self) or getattr(self.error, "shape", None) != ():
+        if not is_single(self.ok):
             return f"Fit({self.network!r}, traced or batched)"
         return (
             f"Fit of {self.network!r}{'' if self.ok else ': NOT OK'}\n"
@@ -161,11 +118,13 @@ class Fit(eqx.Module):
         )
 
 
-def error_measures(misfit: Array, values: Array, weights: Any) -> tuple[Array, Array]:
-    """`Fit.error` and `Fit.relative_error` from shapes `(points, outputs)` and weights that sum to 1."""
+def error_measures(
+    misfit: Float[Array, "points outputs"], values: Float[Array, "points outputs"], weights: Float[Array, " points"]
+) -> tuple[Array, Array]:
+    """`Fit.error` and `Fit.relative_error` with weights that sum to 1."""
     span = jnp.ptp(values, axis=0)
     size = jnp.max(jnp.abs(values), axis=0)
     span = jnp.where(span > 1e3 * jnp.finfo(values.dtype).eps * size, span, jnp.where(size > 0, size, 1))
-    relative = jnp.sqrt(jnp.sum(weights[:, None] * (misfit / span) ** 2, 0))
+    relative = jnp.sqrt(jnp.sum(weights[:, None] * (misfit / span[None]) ** 2, 0))
     largest = jnp.max(span)  # squares are taken of pure numbers, so that no choice of units overflows
     return largest * jnp.sqrt(jnp.mean((relative * span / largest) ** 2)), jnp.max(relative)

@@ -4,7 +4,7 @@ An embedded network has large output weights that cancel, so plain gradient step
 """
 
 import itertools
-from typing import Any
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -14,10 +14,12 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from .. import linalg
-from .network import Network, dot
+from ..arrays import Scalar, matmul
+from .network import Network
 from .projection import qr
 from .quadrature import ball_rule, kronecker
 
+# The priors that are compared, firmest first. A hold counts observations; a stiffness is relative to the spread.
 _HOLDS = 10.0 ** np.arange(5, -7.1, -0.5)
 _STIFFNESSES = (1.0, 1e-2, 1e-4)
 _PARAMETER_HOLDS = (1.0, 1e-3, 1e-6)  # a prior as wide as the range, then wider ones for data with little noise
@@ -42,7 +44,7 @@ class Chart:
         gain: how far the summed loss falls from 0 to z*.
     """
 
-    def __init__(self, network: Network, x0s: Array, ys: Array, hold: Any) -> None:
+    def __init__(self, network: Network, x0s: Array, ys: Array, hold: Scalar | None) -> None:
         self.start, unravel = ravel_pytree(trained(network))
         self.rebuild = lambda flat: eqx.tree_at(trained, network, unravel(flat))
         extra, outputs = len(network.names), ys.shape[1]
@@ -57,39 +59,41 @@ class Chart:
         residual = ys - network(x0s).reshape(ys.shape)
         magnitude = jnp.maximum(jnp.max(jnp.abs(self.values), 0), jnp.max(jnp.abs(ys), 0))
         magnitude, floor = jnp.where(magnitude == 0, 1, magnitude), 100 * jnp.finfo(ys.dtype).eps
-        rms = lambda array: magnitude * jnp.maximum(jnp.sqrt(jnp.mean((array / magnitude) ** 2, 0)), floor)
+        rms = lambda array: magnitude * jnp.maximum(jnp.sqrt(jnp.mean((array / magnitude[None]) ** 2, 0)), floor)
         self.noise = rms(residual)
-        spread = jnp.maximum(rms(self.values - jnp.mean(self.values, 0)), self.noise)
+        spread = jnp.maximum(rms(self.values - jnp.mean(self.values, 0, keepdims=True)), self.noise)
 
         scale = _step_sizes(network, spread)
-        on_region = (self.roots[..., None] * self.slopes * scale / self.noise[:, None]).reshape(-1, scale.size)
+        on_region = (self.roots[..., None] * self.slopes * scale[None, None] / self.noise[None, :, None]).reshape(
+            -1, scale.size
+        )
         _, singular, modes = linalg.svd(on_region[:, :size])
         basis = scale[:, None] * jax.scipy.linalg.block_diag(modes.T, jnp.eye(extra, dtype=ys.dtype))
         stride = -(-ys.size * scale.size // _MAX_DESIGN)
-        design = self._slopes(lambda net, x: net(x).ravel(), x0s[::stride]) / self.noise[:, None]
-        design, wanted = dot(design.reshape(-1, scale.size), basis), (residual[::stride] / self.noise).ravel()
+        design = self._slopes(lambda net, x: net(x).ravel(), x0s[::stride]) / self.noise[None, :, None]
+        design, wanted = matmul(design.reshape(-1, scale.size), basis), (residual[::stride] / self.noise[None]).ravel()
         signal = jnp.exp(jnp.mean(jnp.log(spread / self.noise)))  # the stiffness is relative to the outputs' spread
         deviation, factor, mean = _posterior(design, wanted, singular, signal, hold, ys.size / wanted.size)
 
-        self.gain = jnp.maximum(jnp.sum(dot(mean, factor) ** 2), floor)
-        factor = linalg.cholesky(dot(factor, factor.T) + self.gain * jnp.diag((deviation / _LONGEST_STEP) ** 2))
+        self.gain = jnp.maximum(jnp.sum(matmul(mean, factor) ** 2), floor)
+        factor = linalg.cholesky(matmul(factor, factor.T) + self.gain * jnp.diag((deviation / _LONGEST_STEP) ** 2))
         inverse = linalg.solve_triangular(factor, jnp.eye(scale.size, dtype=ys.dtype), lower=True)
         self.to_penalty = jnp.sqrt(self.gain) * inverse.T
-        self.to_weights = dot(basis * deviation, self.to_penalty)
+        self.to_weights = matmul(basis * deviation[None], self.to_penalty)
 
     def network_at(self, z: Array) -> Network:
         """Step the weights, then solve for the output layer that best restores the step's first-order effect."""
-        change = dot(self.to_weights, z)
+        change = matmul(self.to_weights, z)
         network = self.rebuild(self.start + change)
-        drift = self.roots * (self.values + dot(self.slopes, change) - network.apply(self.nodes))
+        drift = self.roots * (self.values + matmul(self.slopes, change) - network.apply(self.nodes))
         columns = self.roots * jnp.pad(network.features(self.nodes), ((0, 0), (0, 1)), constant_values=1)
         ridge = max(1e-6, 1e3 * float(jnp.finfo(z.dtype).eps)) * jnp.eye(columns.shape[1], dtype=z.dtype)
         basis, triangle = qr(jnp.concatenate([columns, ridge]))
-        mend = linalg.solve_triangular(triangle, dot(basis[: len(drift)].T, drift))
+        mend = linalg.solve_triangular(triangle, matmul(basis[: len(drift)].T, drift))
         last = network.weights[-1] + mend[:-1].T, network.biases[-1] + mend[-1]
         return eqx.tree_at(lambda net: (net.weights[-1], net.biases[-1]), network, last)
 
-    def _slopes(self, evaluate: Any, points: Array) -> Array:
+    def _slopes(self, evaluate: Callable[[Network, Array], Array], points: Array) -> Array:
         at_point = lambda flat, point: evaluate(self.rebuild(flat), point)
         return jax.vmap(jax.jacrev(at_point), (None, 0))(self.start, points)
 
@@ -104,22 +108,22 @@ def _step_sizes(network: Network, spread: Array) -> Array:
 
 
 def _posterior(
-    design: Array, wanted: Array, singular: Array, signal: Array, hold: Any, repeats: float
+    design: Array, wanted: Array, singular: Array, signal: Array, hold: Scalar | None, repeats: float
 ) -> tuple[Array, Array, Array]:
     """The likeliest prior's standard deviations and, in their units, the posterior's Cholesky factor and mean."""
-    gram, pull, extra = dot(design.T, design), dot(wanted, design), design.shape[1] - singular.size
+    gram, pull, extra = matmul(design.T, design), matmul(wanted, design), design.shape[1] - singular.size
 
     def given(choice: Array, repeats: float = 1) -> tuple[Array, Array, Array]:
         firmness = choice[0] if hold is None else hold
         of_weights = firmness * (singular**2 + choice[1] * signal**2)
         deviation = jax.lax.rsqrt(jnp.concatenate([of_weights, jnp.full(extra, choice[2] * jnp.minimum(firmness, 1))]))
-        factor = linalg.cholesky(repeats * deviation[:, None] * gram * deviation + jnp.eye(len(gram)))
+        factor = linalg.cholesky(repeats * deviation[:, None] * gram * deviation[None] + jnp.eye(len(gram)))
         return deviation, factor, linalg.cho_solve(factor, repeats * deviation * pull)
 
     def surprise(choice: Array) -> Array:
         """Minus the log marginal likelihood, with the noise variance profiled out."""
         deviation, factor, mean = given(choice)
-        squares = jnp.sum((dot(design, deviation * mean) - wanted) ** 2) + jnp.sum(mean**2)
+        squares = jnp.sum((matmul(design, deviation * mean) - wanted) ** 2) + jnp.sum(mean**2)
         return wanted.size / 2 * jnp.log(squares + jnp.finfo(mean.dtype).eps) + jnp.sum(jnp.log(jnp.diag(factor)))
 
     grid = _HOLDS if hold is None else [1.0], _STIFFNESSES, _PARAMETER_HOLDS if extra else [1.0]

@@ -1,7 +1,6 @@
 """Variable projection: output weights are solved for exactly, so the optimiser sees only the hidden ones."""
 
 import math
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from .. import linalg
+from ..arrays import matmul
 from ..least_squares import Quadratic, gauss_newton
-from .matching import Layers
-from .network import dot
+from .matching import Layers, Orthogonal, Taylor
 
 _THREADED = 8192  # entries of a matrix from which OpenBLAS shares its matrix-vector products among threads
 
@@ -20,7 +19,7 @@ _THREADED = 8192  # entries of a matrix from which OpenBLAS shares its matrix-ve
 class Projected(eqx.Module):
     """½ min over q of |Φ(θ) q − b|² + ridge² |q|², as a function of the flat hidden weights θ."""
 
-    match: Any
+    match: Orthogonal | Taylor
     ridge: Array
     widths: tuple[int, ...] = eqx.field(static=True)  # the inputs, then the hidden layers
 
@@ -33,13 +32,13 @@ class Projected(eqx.Module):
         """The output weights, the residual with the ridge's rows last, and an orthonormal basis of the columns."""
         matrix, wanted = self._system(flat)
         basis, triangle = qr(matrix)
-        weights = dot(basis.T, wanted)
-        return linalg.solve_triangular(triangle, weights), dot(basis, weights) - wanted, basis
+        weights = matmul(basis.T, wanted)
+        return linalg.solve_triangular(triangle, weights), matmul(basis, weights) - wanted, basis
 
     def cost(self, flat: Array) -> Array:
         """The cost, for `jax.grad`. At the best q its derivative through q vanishes, so none is taken."""
         matrix, wanted = self._system(flat)
-        return jnp.sum((dot(matrix, self.solve(jax.lax.stop_gradient(flat))[0]) - wanted) ** 2) / 2
+        return jnp.sum((matmul(matrix, self.solve(jax.lax.stop_gradient(flat))[0]) - wanted) ** 2) / 2
 
     def quadratic(self, flat: Array) -> Quadratic:
         """The Gauss–Newton model with Kaufman's Jacobian: ∂(Φq)/∂θ at fixed q, less its part along the columns."""
@@ -48,19 +47,19 @@ class Projected(eqx.Module):
 
         def project(slopes: Array) -> Array:
             slopes = jnp.pad(slopes.reshape(rows, -1), ((0, len(mix)), (0, 0)))
-            return slopes - dot(basis, dot(basis.T, slopes))
+            return slopes - matmul(basis, matmul(basis.T, slopes))
 
-        if len(self.widths) > 2:
-            at_node = lambda flat, inputs: dot(self.match.features(self.layers(flat), inputs), mix[:units])
-            slopes = jax.vmap(jax.jacrev(at_node), (None, 0))(flat, self.match.inputs)
-            jacobian = project(self.match.roots[:, None, None] * slopes)
+        if isinstance(match := self.match, Orthogonal) and len(self.widths) > 2:
+            at_node = lambda flat, inputs: matmul(match.features(self.layers(flat), inputs), mix[:units])
+            slopes = jax.vmap(jax.jacrev(at_node), (None, 0))(flat, match.inputs)
+            jacobian = project(match.roots[:, None, None] * slopes)
             return gauss_newton(residual.ravel(), jacobian.reshape(-1, flat.size))
 
         # A weight moves one column only, so all outputs share one Jacobian, up to a factor q for each unit.
         slopes = project(jax.vmap(jax.jacfwd(self.match.unit), out_axes=1)(self.layers(flat)[0]))
         factors = jnp.repeat(mix[:units], self.widths[0] + 1, axis=0)
-        gradient = jnp.sum(dot(slopes.T, residual) * factors, 1)
-        return jnp.sum(residual**2) / 2, gradient, dot(slopes.T, slopes) * dot(factors, factors.T)
+        gradient = jnp.sum(matmul(slopes.T, residual) * factors, 1)
+        return jnp.sum(residual**2) / 2, gradient, matmul(slopes.T, slopes) * matmul(factors, factors.T)
 
     def _system(self, flat: Array) -> tuple[Array, Array]:
         columns = jnp.concatenate([self.match.columns(self.layers(flat)), self.match.fixed_columns], 1)
@@ -86,8 +85,8 @@ def qr(matrix: Array) -> tuple[Array, Array]:
     def extend(j: Array, rows: Array) -> Array:
         column = matrix[:, j]
         for _ in range(2):
-            column -= dot(dot(rows, column), rows)
+            column -= matmul(matmul(rows, column), rows)
         return rows.at[j].set(column / jnp.linalg.norm(column))
 
     rows = jax.lax.fori_loop(0, matrix.shape[1], extend, jnp.zeros_like(matrix.T))
-    return rows.T, jnp.triu(dot(rows, matrix))
+    return rows.T, jnp.triu(matmul(rows, matrix))

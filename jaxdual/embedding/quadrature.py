@@ -2,14 +2,13 @@
 
 import functools
 import math
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from scipy import special
 
-from ..arguments import real_dtype
-from ..errors import is_traced
+from ..arrays import AnyArray, fetched, namespace, real_dtype
+from ..model.region import Points, Region, to_unit_sphere
 
 
 def kronecker(count: int, dim: int, skip: int = 0) -> np.ndarray:
@@ -57,40 +56,25 @@ def box_rule(dim: int, count: int, variant: int = 0) -> tuple[np.ndarray, np.nda
     return nodes[grid], np.prod(weights[grid] / 2, 1)
 
 
-def bounding_box(region: Any) -> tuple[Any, Any]:
-    """The middle and the half-widths of a box around the region."""
-    xp, (center, radius, lower, upper) = _parts(region)
-    low, high = xp.maximum(center - radius, lower), xp.minimum(center + radius, upper)
-    return (low + high) / 2, (high - low) / 2
-
-
-def region_rule(region: Any, count: int, variant: int, focus: float) -> tuple[Any, Any]:
+def region_rule(region: Region, count: int, variant: int, focus: float) -> tuple[Points, Float[AnyArray, " points"]]:
     """Nodes in an ellipsoid cut to a box, and weights ∝ volume / (1 + focus·ρ²)² that sum to 1.
 
     ρ runs from 0 at the centre to 1 on the ellipsoid. Each ray of the ball's rule is stretched from a point well
     inside the region to its rim, so a cut wastes no nodes.
     """
-    xp, (center, radius, lower, upper) = _parts(region)
-    middle, half = bounding_box(region)
-    lower, upper, middle = ((corner - center) / radius for corner in (lower, upper, middle))
+    xp, region = namespace(region), fetched(region)
+    # Lengths are in radii from the centre, so that the ellipsoid is the unit ball.
+    corners = region.lower, region.upper, *region.corners
+    lower, upper, low, high = ((corner - region.center) / region.radius for corner in corners)
+    nearest, middle = xp.clip(xp.zeros_like(lower), lower, upper), (low + high) / 2
+    origin = nearest + xp.minimum(1, to_unit_sphere(nearest, middle - nearest) / 2) * (middle - nearest)
 
-    def reach(origin: Any, ray: Any) -> Any:
-        """The multiple of `ray` that leads from `origin` to the unit sphere."""
-        a, b = xp.maximum(xp.sum(ray**2, -1), 1e-30), xp.sum(origin * ray, -1)
-        return (xp.sqrt(xp.maximum(b**2 + a * (1 - xp.sum(origin**2)), 0)) - b) / a
-
-    nearest = xp.clip(xp.zeros_like(center), lower, upper)
-    origin = nearest + xp.minimum(1, reach(nearest, middle - nearest) / 2) * (middle - nearest)
-    ball, weights = ball_rule(center.shape[-1], count, variant)
+    ball, weights = ball_rule(region.dim, count, variant)
     lengths = np.linalg.norm(ball, axis=1, keepdims=True)
-    rays = ball / lengths * (half / radius)
-    to_faces = xp.abs(xp.where(rays > 0, upper, lower) - origin) / xp.maximum(xp.abs(rays), 1e-30)
-    stretch = xp.minimum(reach(origin, rays), xp.min(to_faces, -1))
-    nodes = origin + lengths * stretch[:, None] * rays
-    weights = weights * (stretch / xp.max(stretch)) ** ball.shape[1] / (1 + focus * xp.sum(nodes**2, 1)) ** 2
-    return (center + radius * nodes).astype(real_dtype()), (weights / xp.sum(weights)).astype(real_dtype())
-
-
-def _parts(region: Any) -> tuple[Any, list[Any]]:
-    parts = [region.center, region.radius, region.lower, region.upper]
-    return (jnp, list(map(jnp.asarray, parts))) if is_traced(parts) else (np, [np.asarray(p, float) for p in parts])
+    rays = ball / lengths * (high - low)[None] / 2
+    to_faces = abs(xp.where(rays > 0, upper[None], lower[None]) - origin[None]) / xp.maximum(abs(rays), 1e-30)
+    stretch = xp.minimum(to_unit_sphere(origin, rays), to_faces.min(-1))
+    nodes = origin[None] + lengths * stretch[:, None] * rays
+    weights = weights * (stretch / stretch.max()) ** region.dim / (1 + focus * (nodes**2).sum(1)) ** 2
+    nodes = region.center[None] + region.radius[None] * nodes
+    return nodes.astype(real_dtype()), (weights / weights.sum()).astype(real_dtype())

@@ -1,7 +1,6 @@
 """The modified Bessel function of the first kind, differentiable in its order and its argument."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +9,26 @@ from jax import Array
 from jax.scipy.special import gammaln
 from numpy.polynomial import Polynomial
 
+from ..arrays import Scalar
+
 # On either side of √(q² + z²) = 25, these many terms give 1e-10 or better.
 _SWITCH, _SERIES_TERMS, _DEBYE_TERMS = 25.0, 40, 8
 
 
-def log_scaled_bessel(q: Any, z: Array) -> Array:
+def log_scaled_bessel(q: Scalar, z: Array) -> Array:
     """log(e⁻ᶻ I_q(z)) for q > −1 and z > 0."""
     near = q**2 + z**2 < _SWITCH**2
     return jnp.where(near, _series(q, jnp.where(near, z, 1)), _debye(q, jnp.where(near, _SWITCH, z)))
 
 
-def _series(q: Any, z: Array) -> Array:
+def _series(q: Scalar, z: Array) -> Array:
     """I_q(z) = Σₖ (z/2)^(2k + q) / (k! Γ(k + q + 1)), by Horner's rule."""
     k = jnp.arange(_SERIES_TERMS, 0, -1, dtype=z.dtype)
     total = jax.lax.scan(lambda total, k: (1 + total * z**2 / (4 * k * (k + q)), None), jnp.ones_like(z), k)[0]
     return q * jnp.log(z / 2) - gammaln(q + 1) + jnp.log(total) - z
 
 
-def _debye(q: Any, z: Array) -> Array:
+def _debye(q: Scalar, z: Array) -> Array:
     """The expansion that is uniform in q/z, in powers of 1/√(q² + z²). It is even in q, as I_q is for large z."""
     s = jnp.sqrt(q**2 + z**2)
     square, inverse = (q / s) ** 2, 1 / s

@@ -1,31 +1,47 @@
 """The exact conditional moments of all transitions, from the dual process."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float, Int, PyTree
 
-from ..dual import Moments, Plan, SteppedPlan, misread, moments
-from ..errors import is_traced
-from ..sde import SDE
+from ..arrays import AnyArray, Flag, Scalar, namespace
+from ..bases import basis_of
+from ..bases.patch import SteppedPlan
+from ..bases.plan import Placement, Plan
+from ..bases.series import Frame
+from ..dual.expansion import Expansion
+from ..dual.problem import Problem
+from ..dual.solve import solve
+from ..model.region import Vector
+from ..model.sde import SDE
+from ..quantities.moments import Moments, pose_moments
 from .gaps import Gaps
-from .laws import Innovation, Law
+from .laws import Innovation, Law, Shared
 from .pins import Pins, pinned
 from .transitions import Transitions
 
+Times = tuple[Float[AnyArray, " nodes"], Scalar]  # the ends and the start
 
-def closes(plan: Any) -> bool:
+_NEARBY = 3  # widths of a patch, within which its paths mostly stay
+# Where each transition has a solve of its own, a block holds at most so many, and so many entries of their matrices.
+_MOST_SEPARATE, _SEPARATE_ENTRIES = 64, 2**18
+
+
+def closes(plan: object) -> bool:
     """Whether the plan's lattice holds the whole dual process, so that the moments are exact everywhere."""
     return isinstance(plan, Plan) and plan.closes
 
 
-def ellipsoid(points: Any, least: Any) -> tuple[Any, Any]:
-    """The centre and half-axes, none shorter than `least`, of an ellipsoid that holds `points` of shape `(dim, n)`."""
-    xp, low, high = jnp if is_traced(points) else np, points.min(1), points.max(1)
+def ellipsoid(points: Float[AnyArray, "dim n"], least: Vector) -> tuple[Vector, Vector]:
+    """The centre and half-axes, none shorter than `least`, of an ellipsoid that holds the `points`."""
+    xp, low, high = namespace(points), points.min(1), points.max(1)
     center = (low + high) / 2
     half = xp.maximum((high - low) / 2, least)
     reach = xp.sqrt((((points - center[:, None]) / half[:, None]) ** 2).sum(0).max())
@@ -36,39 +52,44 @@ class Dual(Law):
     """One solve for all gaps. Without `gaps`, each transition has a solve of its own, from its own starting time."""
 
     gaps: Gaps | None
-    center: Any
-    radius: Any
+    center: Vector
+    radius: Vector
     pins: Pins = eqx.field(static=True)
-    plan: Plan | None = eqx.field(static=True, default=None)  # its placement is kept apart, so as not to recompile
-    placement: Any = None
+    plan: Plan | None = eqx.field(static=True, default=None)
+    placement: Placement | None = None  # It is kept apart from the plan, so that a new one compiles nothing.
 
-    def moments(self, sde: SDE, t: Any, t0: Any = 0.0, rtol: float | None = None, **wishes: Any) -> Moments:
-        """The moments on the data's region, by the plan if there is one and by a search if not."""
-        plan = self.plan and dataclasses.replace(self.plan, placement=self.placement)
-        region = dict(center=self.center, radius=self.radius)
-        if plan and plan.basis == "hermite" and self.placement is not None:
+    def problem(self, sde: SDE, t: AnyArray, t0: Scalar = 0.0, rtol: float | None = None) -> Problem:
+        """The moments on the data's region. They are judged at the data, so by default they have no tolerance."""
+        center, radius = self.center, self.radius
+        if self.plan and self.placement is not None and (core := basis_of(self.plan).core(self.placement)):
             # Errors are also sampled toward the region's rim, which one outlier would push beyond the expansion.
-            region = dict(center=self.placement[0], radius=self.placement[1])
-        return moments(pinned(sde, self.pins), t, t0=t0, rtol=rtol, plan=plan, local=True, **region, **wishes)
+            center, radius = core.origin, core.scale
+        model = pinned(sde, self.pins)
+        return Problem.of(Moments, model, pose_moments(model, t, t0, center, radius), rtol=rtol, atol=None, local=True)
 
-    def times(self, data: Transitions) -> tuple[Any, Any]:
-        """The end times and the starting time to plan for."""
+    def moments(self, sde: SDE, t: AnyArray, t0: Scalar = 0.0) -> Expansion:
+        """One solve with the law's plan."""
+        assert self.plan is not None
+        return solve(self.problem(sde, t, t0), self.plan.placed(self.placement)).result
+
+    def times(self, data: Transitions) -> Times:
+        """The times to plan for."""
         if self.gaps is not None:
             return self.gaps.nodes, 0.0
         longest = data.gap.argmax()
         return (data.time[longest] + data.gap[longest])[None], data.time[longest]
 
-    def following(self, plan: Plan, placement: Any = None) -> "Dual":
-        """The same law with this plan."""
+    def following(self, plan: Plan, placement: Placement | None = None) -> "Dual":
+        """The same law with this plan, at its own placement unless another is given."""
         if placement is None and plan.placement is not None:
-            placement = np.asarray(plan.placement, self.center.dtype)
-        return dataclasses.replace(self, plan=dataclasses.replace(plan, placement=None), placement=placement)
+            placement = basis_of(plan).thawed(plan.placement)
+        return dataclasses.replace(self, plan=plan.placed(None), placement=placement)
 
-    def ranked(self, data: Transitions) -> tuple[Transitions, Any]:
+    def ranked(self, data: Transitions) -> tuple[Transitions, slice | Int[Array, " size"]]:
         """The transitions in the order in which they are read fastest, and the index that undoes that."""
         return data, slice(None)
 
-    def at_nodes(self, flag: Any) -> "Dual":
+    def at_nodes(self, flag: Flag) -> "Dual":
         """If `flag`, the law that reads each transition at its nearest node: interpolation is no fault of a plan."""
         return dataclasses.replace(
             self, gaps=self.gaps and dataclasses.replace(self.gaps, distinct=self.gaps.distinct | flag)
@@ -78,18 +99,17 @@ class Dual(Law):
         """The same law, for when `error` will not be asked for."""
         return dataclasses.replace(self, plan=self.plan and dataclasses.replace(self.plan, checked=False))
 
-    def solve(self, sde: SDE) -> tuple[Any, Any]:
+    def solve(self, sde: SDE) -> Shared:
         if self.gaps is None:
-            return None, None
-        found = self.moments(sde, self.gaps.nodes)
-        return found.series.coefficients, found
+            return Shared()
+        return shared(self.moments(sde, self.gaps.nodes))
 
-    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
-        mean, covariance = self._read(sde, solved, data, Moments.evaluate)
+    def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
+        mean, covariance = self._read(sde, solved, data, Expansion.evaluate)
         weights = jnp.ones((1, 1), mean.dtype) if self.gaps is None else self.gaps.weights(data.gap)[0]
         return data.end - data.start - _mix(weights, mean - data.start[None]), _mix(weights, covariance)
 
-    def error(self, sde: SDE, solved: Any, data: Transitions) -> tuple[Array, Innovation]:
+    def error(self, sde: SDE, solved: Shared, data: Transitions) -> tuple[Array, Innovation]:
         """The covariance, and estimates of the numerical error of `innovation`."""
         (mean, covariance), errors = self._read(sde, solved, data, _with_error)
         weights, tail = (jnp.ones((1, 1), mean.dtype), ()) if self.gaps is None else self.gaps.weights(data.gap)
@@ -108,9 +128,10 @@ class Dual(Law):
         Paths also cross a feature without starting in it, so each takes a share of what the starts nearby show.
         """
         dim, domain = sde.dim, np.asarray(sde.domain, data.start.dtype)
+        frame = cast(Frame, self.placement)
         rates = lambda x: jnp.append(sde.ito_drift_at(data.time[0], x), sde.covariance_at(data.time[0], x))
-        own = misread(rates, plan, self.placement, domain, data.start.T).T
-        near = jnp.all(jnp.abs(data.start.T - self.placement[:1]) < 3 * self.placement[1:], 1)
+        own = plan.between_nodes(rates, frame, domain, data.start.T).T
+        near = jnp.all(jnp.abs(data.start.T - frame.origin[None]) < _NEARBY * frame.scale[None], 1)
         shared = jnp.where(near[None], own, 0).sum(1, keepdims=True) / jnp.maximum(near.sum(), 1).astype(own.dtype)
         errors = (own + shared) * data.gap[None]
         return errors[:dim], errors[dim:].reshape(dim, dim, -1)
@@ -119,18 +140,24 @@ class Dual(Law):
         block = super().block(dim, free)
         if self.gaps is not None or self.plan is None:
             return block
-        return min(block, 64, 1 << max(0, 18 - 2 * self.plan.lattice.size.bit_length()))
+        return min(block, _MOST_SEPARATE, max(1, _SEPARATE_ENTRIES >> 2 * self.plan.lattice.size.bit_length()))
 
-    def _read(self, sde: SDE, solved: Any, data: Transitions, read: Any) -> Any:
+    def _read(self, sde: SDE, solved: Shared, data: Transitions, read: Callable[..., PyTree]) -> PyTree:
         """`read(moments, x)` for each node and transition: shapes `(nodes, dim, n)` and `(nodes, dim, dim, n)`."""
         if self.gaps is None:
             own = lambda t0, gap, x: read(self.moments(sde, (t0 + gap)[None], t0), x)
             return jax.vmap(own, -1, -1)(data.time, data.gap, data.start)
-        found = eqx.tree_at(lambda m: m.series.coefficients, solved[1], solved[0])
+        found = eqx.tree_at(lambda m: m.series.coefficients, solved.rest, solved.varying)
         return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), read(found, data.start.T))
 
 
-def _with_error(found: Moments, x: Array) -> Any:
+def shared(found: Expansion) -> Shared:
+    """Of solved moments, only the coefficients need derivatives in the parameters."""
+    return Shared(found.series.coefficients, found)
+
+
+def _with_error(found: Expansion, x: Array) -> tuple[Innovation, Innovation]:
+    """The moments, and their errors."""
     return found.evaluate(x), jax.tree.map(lambda error: jnp.where(found.ok, error, jnp.inf), found.error(x))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Shaped
 
-from ..errors import is_traced
+from ..tracing.tracers import either
 
 Times = Shaped[np.ndarray | Array, "*times"]  # numbers, datetime64 or timedelta64
 TimeUnit = str | datetime.timedelta | np.timedelta64
@@ -19,10 +19,12 @@ _SECONDS |= {"month": 365.25 / 12 * _DAY, "year": 365.25 * _DAY}
 _SECOND = np.timedelta64(1, "s")
 
 
-def as_times(ts: Any) -> Times:
+def as_times(ts: object) -> Times:
     """An array of numbers, datetime64 or timedelta64, with NaN or NaT where a time is missing."""
-    if is_traced(ts):
-        return jnp.asarray(ts)
+    return either(_known_times, jnp.asarray)(ts)
+
+
+def _known_times(ts: Any) -> Times:
     try:
         is_zoned = getattr(getattr(ts, "dtype", None), "tz", None) is not None
         array = np.asarray(ts, f"datetime64[{ts.dtype.unit}]" if is_zoned else None)

@@ -2,36 +2,42 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from .. import linalg
-from ..least_squares import Minimum, levenberg_marquardt
-from ..sde import SDE
+from ..arrays import AnyArray, Flag
+from ..least_squares import Minimum, at_active_bound, levenberg_marquardt
+from ..model.sde import SDE
 from .gmm import ROUNDS, MomentConditions, count_conditions
 from .laws import Euler, Law, Linearised
 from .likelihood import Assessment, Criterion, Density, Gaussian
-from .parameters import Layout
+from .parameters import Free, Layout
 from .status import Status
 from .transitions import Transitions
 
 # Costs are negative log-likelihoods, so a point whose cost can still fall by d is √(2d) standard errors from the best.
 _NEAR, _CONVERGED = 0.5, 1e-7
-_SAMPLE = 4096
+_FINISHED = 1e-2  # standard errors from the minimum, within which a fit in float64 must end
+_SAMPLE = 4096  # transitions, which are enough to find a start
+# A direction is flat if its curvature, on a unit diagonal, is below either of these. The moments' error hides less.
+_FLAT, _FLAT_ROUNDINGS = 1e-11, 32
+_ENTANGLED = 1e-3  # the share that a parameter must have in the flat directions to be named
 MOST_SHIFT = 0.1  # standard errors by which rounding or inaccurate moments may move an estimate
 
 
-class Problem(eqx.Module):
+class FitProblem(eqx.Module):
     """A staged model, the data, and what is to be found."""
 
     sde: SDE
     data: Transitions
-    box: Any  # (2, free)
-    steps: Any
+    box: Float[AnyArray, "2 free"]  # the bounds
+    steps: Int[AnyArray, ""] | np.int32  # the most evaluations
     layout: Layout = eqx.field(static=True)
     criterion: str = eqx.field(static=True)  # "gaussian", "density" or "gmm"
     degree: int = eqx.field(static=True)  # of the instruments
@@ -41,29 +47,29 @@ class Problem(eqx.Module):
         """Whether the drift or the diffusion reads the time."""
         return self.sde.drift.reads_first or self.sde.diffusion.reads_first  # type: ignore[attr-defined]
 
-    def model(self, vector: Array) -> SDE:
+    def model(self, vector: Free) -> SDE:
         return self.layout.model(vector, self.sde)
 
 
 class Outcome(eqx.Module):
     """Where a minimisation stopped and what holds there, whether or not it succeeded."""
 
-    vector: Array
-    status: Array
-    steps: Array
-    cost: Array
-    log_likelihood: Array
-    covariance: Array
-    residuals: Array  # (dim, size)
-    used: Array  # (size,), the transitions that the fit rests on
-    at_bound: Array  # (free,)
-    entangled: Array  # (free,), the parameters that the data can't tell apart
-    shift: Array  # a bound, in standard errors, on the effect of the moments' error
-    conditions: Array  # how many moment conditions are independent
+    vector: Free
+    status: Int[Array, ""]
+    steps: Int[Array, ""]
+    cost: Float[Array, ""]
+    log_likelihood: Float[Array, ""]
+    covariance: Float[Array, "free free"]
+    residuals: Float[Array, "dim size"]
+    used: Bool[AnyArray, " size"]  # the transitions that the fit rests on
+    at_bound: Bool[Array, " free"]
+    entangled: Bool[Array, " free"]  # the parameters that the data can't tell apart
+    shift: Float[Array, ""]  # a bound, in standard errors, on the effect of the moments' error
+    conditions: Int[Array, ""]  # how many moment conditions are independent
 
 
 @eqx.filter_jit
-def approach(problem: Problem, guess: Array) -> Array:
+def approach(problem: FitProblem, guess: Free) -> Array:
     """A start near the answer, from Euler's likelihood, which is cheap and well behaved however wild the guess.
 
     A floor under the covariance admits models in which some direction gets no noise within one Euler step. Where a few
@@ -77,7 +83,7 @@ def approach(problem: Problem, guess: Array) -> Array:
 
 
 @eqx.filter_jit
-def closer(problem: Problem, start: Array) -> Array:
+def closer(problem: FitProblem, start: Free) -> Array:
     """A better start than Euler's, from the linearised model on a sample of the data, for where plans are costly."""
     data = problem.data
     if data.valid.size > _SAMPLE:
@@ -88,7 +94,7 @@ def closer(problem: Problem, start: Array) -> Array:
 
 
 @eqx.filter_jit
-def fit(problem: Problem, law: Law, start: Array) -> Outcome:
+def fit(problem: FitProblem, law: Law, start: Free) -> Outcome:
     """Minimise the problem's criterion under `law`, and judge the result."""
     if problem.criterion != "gmm":
         criterion = Gaussian() if problem.criterion == "gaussian" else Density()
@@ -106,7 +112,12 @@ def fit(problem: Problem, law: Law, start: Array) -> Outcome:
 
 
 def _minimise(
-    problem: Problem, criterion: Criterion, law: Law, start: Array, tolerance: float, steps: Any = 100
+    problem: FitProblem,
+    criterion: Criterion,
+    law: Law,
+    start: Free,
+    tolerance: float,
+    steps: Int[AnyArray, ""] | int = 100,
 ) -> Minimum:
     rounding = 4 * jnp.finfo(start.dtype).eps
     quadratic = functools.partial(criterion.quadratic, law, problem.model, problem.data)
@@ -116,39 +127,33 @@ def _minimise(
 
 
 def _converge(
-    problem: Problem, criterion: Criterion, law: Law, start: Array, steps: Array, move: Any = True
+    problem: FitProblem, criterion: Criterion, law: Law, start: Free, steps: Array, move: Flag | bool = True
 ) -> tuple[Array, Assessment, Array]:
     """Minimise, take the last step that is too small for the cost to show, and assess the result."""
     best = _minimise(problem, criterion, law, start, _CONVERGED, steps)
-    inverse = _invert(best.curvature, ~_pressed(problem, best.x, best.gradient))[0]
+    inverse = _invert(problem, best.x, best.gradient, best.curvature)[0]
     polished = jnp.clip(best.x - jnp.sum(inverse * best.gradient[None], 1), *problem.box)
     vector = jnp.where(best.converged & move, polished, best.x)
     return vector, criterion.assess(law, problem.model, problem.data, vector), best.steps
 
 
-def _pressed(problem: Problem, vector: Array, gradient: Array) -> Array:
-    return ((vector <= problem.box[0]) & (gradient > 0)) | ((vector >= problem.box[1]) & (gradient < 0))
+def _invert(problem: FitProblem, vector: Free, gradient: Array, curvature: Array) -> tuple[Array, Array, Array]:
+    """The pseudo-inverse over the parameters off their bounds; those at a bound; and those in a flat direction."""
+    at_bound = at_active_bound(vector, gradient, *problem.box)
+    held = at_bound[:, None] | at_bound[None]
+    flat_below = max(_FLAT, _FLAT_ROUNDINGS * float(jnp.finfo(curvature.dtype).eps))
+    inverse = linalg.pseudo_inverse(jnp.where(held, jnp.eye(len(vector), dtype=curvature.dtype), curvature), flat_below)
+    return jnp.where(held, 0, inverse.matrix), at_bound, inverse.flat_share > _ENTANGLED
 
 
-def _invert(curvature: Array, free: Array) -> tuple[Array, Array]:
-    """The pseudo-inverse over the `free` parameters, and which of them take part in a flat direction."""
-    unit = free * jax.lax.rsqrt(jnp.where(jnp.diag(curvature) > 0, jnp.diag(curvature), 1))
-    values, vectors = linalg.eigh(unit[:, None] * curvature * unit[None] + jnp.diag(~free).astype(unit.dtype))
-    flat = values < max(1e-11, 32 * float(jnp.finfo(values.dtype).eps))
-    scaled = unit[:, None] * vectors
-    inverse = jnp.matmul(scaled * jnp.where(flat, 0, 1 / values)[None], scaled.T, precision="highest")
-    return inverse, jnp.sum(flat[None] * vectors**2, 1) > 1e-3
-
-
-def _judge(problem: Problem, vector: Array, found: Assessment, steps: Array) -> Outcome:
-    at_bound = _pressed(problem, vector, found.gradient)
-    inverse, entangled = _invert(found.curvature, ~at_bound)
+def _judge(problem: FitProblem, vector: Free, found: Assessment, steps: Array) -> Outcome:
+    inverse, at_bound, entangled = _invert(problem, vector, found.gradient, found.curvature)
     covariance = jnp.linalg.multi_dot([inverse, found.score_variance, inverse], precision="highest")
     distance = jnp.sqrt(jnp.abs(jnp.sum(found.gradient[:, None] * inverse * found.gradient[None])))
     faults = {
         Status.DEGENERATE: ~jnp.isfinite(found.cost + jnp.sum(found.gradient) + jnp.sum(found.curvature)),
         Status.UNIDENTIFIED: entangled.any() & (distance <= MOST_SHIFT),
-        Status.UNFINISHED: ~(distance <= (MOST_SHIFT if vector.dtype == jnp.float32 else 1e-2)),
+        Status.UNFINISHED: ~(distance <= (MOST_SHIFT if vector.dtype == jnp.float32 else _FINISHED)),
     }
     status = jnp.select(list(faults.values()), list(map(jnp.int32, faults)), 0)
     conditions = jnp.array(0) if found.weight is None else jnp.any(found.weight != 0, 1).sum()

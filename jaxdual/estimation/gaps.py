@@ -1,13 +1,12 @@
 """The few gaps at which the moments are solved, and how they serve all the gaps in the data."""
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float
 
-from ..errors import is_traced
+from ..arrays import AnyArray, Flag, Scalar, matmul, namespace, surely
 from .transitions import Transitions
 
 NODES = 16  # so many distinct gaps are solved for one by one; more are interpolated, at first between as many nodes
@@ -20,14 +19,14 @@ class Gaps(eqx.Module):
     is a moment of the increment divided by s, so that short gaps keep their relative accuracy.
     """
 
-    nodes: Any
-    scale: Any
-    distinct: Any
+    nodes: Float[AnyArray, " nodes"]
+    scale: Float[AnyArray, ""]
+    distinct: Flag
 
-    def between(self, low: Any, high: Any) -> "Gaps":
+    def between(self, low: Scalar, high: Scalar) -> "Gaps":
         """As many nodes, for the gaps from `low` to `high` alone."""
-        xp, size = jnp if is_traced(self, low, high) else np, len(self.nodes)
-        spread = _spread(low, xp.maximum(high, 1.01 * low), self.scale, size, xp)
+        xp, size = namespace(self, low, high), len(self.nodes)
+        spread = _spread(low, xp.maximum(high, 1.01 * low), self.scale, size)
         nodes = xp.where(self.distinct, xp.clip(self.nodes, low, high), spread)
         return Gaps(nodes.astype(self.nodes.dtype), self.scale, self.distinct)
 
@@ -44,34 +43,38 @@ class Gaps(eqx.Module):
             terms.append(2 * y * terms[-1] - terms[-2])
         transform = np.linalg.inv(np.polynomial.chebyshev.chebvander(_chebyshev(size), size - 1)).astype(gap.dtype)
         ratio = s[None] / known[:, None]
-        weights = jnp.matmul(transform.T, jnp.stack(terms), precision="highest") * ratio
+        weights = matmul(transform.T, jnp.stack(terms)) * ratio
         tail = transform[-2:, :, None] * ratio[None]
-        return jnp.where(self.distinct, nearest, weights), jnp.where(self.distinct, 0, tail)
+        return jnp.where(self.distinct, nearest.astype(gap.dtype), weights), jnp.where(self.distinct, 0, tail)
 
 
-def distinct_gaps(gap: Any, valid: Any, resolution: Any, most: int) -> tuple[Any, Any]:
+def distinct_gaps(
+    gap: Float[AnyArray, " n"], valid: Bool[AnyArray, " n"], resolution: Scalar, most: int
+) -> tuple[Float[AnyArray, " nodes"], Flag]:
     """Up to `most` gaps that differ by more than rounding, and whether they are all. Traced gaps give just `most`."""
-    xp = jnp if is_traced(gap, valid, resolution) else np
+    xp = namespace(gap, valid, resolution)
     left = valid
-    found: list[Any] = []
-    while len(found) < most and (xp is jnp or left.any()):
+    found: list[AnyArray] = []
+    while len(found) < most and not surely(~left.any()):
         least = xp.min(xp.where(left, gap, xp.max(gap)))
         group = left & (gap <= least * (1 + 4 * xp.finfo(gap.dtype).eps) + xp.minimum(resolution, least / 10))
-        found.append(least + xp.sum(xp.where(group, gap - least, 0)) / xp.maximum(xp.sum(group), 1))
+        found.append(least + xp.sum(xp.where(group, gap - least, 0)) / xp.maximum(xp.sum(group), 1).astype(gap.dtype))
         left = left & ~group
     return xp.stack(found).astype(gap.dtype), ~left.any()
 
 
-def choose_gaps(data: Transitions, resolution: Any, size: int = NODES) -> Gaps:
+def choose_gaps(data: Transitions, resolution: Scalar, size: int = NODES) -> Gaps:
     """The distinct gaps if there are at most `size`, else `size` nodes for interpolation."""
-    xp = jnp if is_traced(data) else np
+    xp = namespace(data)
     nodes, distinct = distinct_gaps(data.gap, data.valid, resolution, size)
     scale = data.mean(data.gap)
-    spread = _spread(data.gap.min(), data.gap.max(), scale, len(nodes), xp)
+    spread = _spread(data.gap.min(), data.gap.max(), scale, len(nodes))
     return Gaps(xp.where(distinct, nodes, spread).astype(nodes.dtype), scale, distinct)
 
 
-def _spread(low: Any, high: Any, scale: Any, size: int, xp: Any) -> Any:
+def _spread(low: Scalar, high: Scalar, scale: Float[AnyArray, ""], size: int) -> Float[AnyArray, " nodes"]:
+    """Chebyshev points in s, as gaps."""
+    xp = namespace(low, high, scale)
     low, high = xp.log1p(low / scale), xp.log1p(high / scale)
     return scale * xp.expm1(low + (high - low) * (_chebyshev(size).astype(scale.dtype) + 1) / 2)
 

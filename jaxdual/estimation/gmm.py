@@ -1,17 +1,18 @@
 """The generalised method of moments."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float, PyTree
 
 from .. import linalg
+from ..arrays import matmul
 from ..least_squares import gauss_newton
 from .laws import Law, linearise
 from .likelihood import Assessment, Criterion, Model, apply, gram, whitening
+from .parameters import Free
 from .transitions import Transitions, stream
 
 ROUNDS = 3  # minimisations, each weighted at the result of the one before
@@ -31,9 +32,11 @@ class MomentConditions(Criterion):
     """
 
     degree: int = eqx.field(static=True)
-    weight: Array  # a matrix R with RᵀR = S⁻¹
+    weight: Float[
+        Array, "conditions conditions"
+    ]  # R with RᵀR = S⁻¹. A condition that repeats others has a row of zeros.
 
-    def assess(self, law: Law, model: Model, data: Transitions, vector: Array) -> Assessment:
+    def assess(self, law: Law, model: Model, data: Transitions, vector: Free) -> Assessment:
         at = linearise(law, model, vector)
         dim, center = len(data.start), data.mean(data.start)[:, None]
         spread = jnp.sqrt(data.mean((data.start - center) ** 2))[:, None]
@@ -43,7 +46,7 @@ class MomentConditions(Criterion):
         def errors(e: Array, covariance: Array) -> Array:
             return jnp.concatenate([e, e[rows] * e[columns] - covariance[rows, columns]])
 
-        def step(block: Transitions) -> tuple[Any, Array]:
+        def step(block: Transitions) -> tuple[PyTree, Array]:
             state = (block.start - center) / spread
             instruments = block.masked(
                 jnp.concatenate([state[:1] ** 0, *(state**k for k in range(1, self.degree + 1))])
@@ -58,17 +61,8 @@ class MomentConditions(Criterion):
             return (conditions.sum(1), jacobian, gram(conditions), block.total(log_density)), z
 
         (total, jacobian, variance, log_likelihood), z = stream(step, data, law.block(dim, vector.size))
-        product = lambda a, b: jnp.matmul(a, b, precision="highest")
-        jacobian = product(self.weight, jacobian)
-        influence = product(self.weight.T, jacobian)
-        score_variance = product(influence.T, product(variance, influence))
-        quadratic = gauss_newton(product(self.weight, total), jacobian)
-        return Assessment(*quadratic, score_variance, log_likelihood, z, _inverse_root(variance))
-
-
-def _inverse_root(variance: Array) -> Array:
-    """R with RᵀR the pseudo-inverse of `variance`. A condition that repeats others gets a row of zeros."""
-    unit = jax.lax.rsqrt(jnp.where(jnp.diag(variance) > 0, jnp.diag(variance), 1))
-    values, vectors = linalg.eigh(unit[:, None] * variance * unit[None])
-    kept = values > 16 * jnp.finfo(values.dtype).eps * values[-1]
-    return jnp.where(kept, jax.lax.rsqrt(values), 0 * values)[:, None] * vectors.T * unit[None]
+        jacobian = matmul(self.weight, jacobian)
+        influence = matmul(self.weight.T, jacobian)
+        score_variance = matmul(influence.T, matmul(variance, influence))
+        quadratic = gauss_newton(matmul(self.weight, total), jacobian)
+        return Assessment(*quadratic, score_variance, log_likelihood, z, linalg.pseudo_inverse(variance).root)

@@ -1,28 +1,35 @@
 """`jd.estimate`."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike
 
-from ..arguments import as_count
-from ..errors import AccuracyError, float64_advice, is_traced
+from ..arguments import as_count, check_choice
+from ..arrays import namespace, surely
+from ..bases.plan import Plan
+from ..errors import AccuracyError, float64_advice
+from ..model.sde import SDE, as_model
 from ..precision import in_float64
-from ..sde import SDE
+from ..tracing.tracers import Mode, mode_of
 from .dates import TimeUnit
-from .fitting import Outcome, Problem, approach, fit
+from .fitting import FitProblem, Outcome, approach, fit
 from .gmm import MOST_CONDITIONS, count_conditions
 from .laws import CIR, Euler, closed_form
 from .outliers import Outliers, find_outliers
-from .parameters import choose, is_real
-from .planning import fit_dual
+from .parameters import Fixed, choose, is_real
+from .patches import Patches
+from .planning import as_plan, fit_and_plan, fit_with_plan
 from .reading import Rows, list_rows, read
 from .result import Estimate
 from .rounding import states_are_coarse, times_are_coarse
 from .signs import with_signs_of
-from .status import CAUSES, Status
+from .status import CAUSES, Code, Status
 from .transitions import transitions
 from .trimming import TOLERATED
 
@@ -33,14 +40,14 @@ _CALLER = 4  # the stack level of the user's call, seen from `_report`
 @in_float64
 def estimate(
     sde: SDE,
-    ts: Any,
-    xs: Any,
+    ts: ArrayLike,
+    xs: ArrayLike,
     method: str = "dual",
     *,
-    fixed: Any = None,
-    bounds: Any = None,
+    fixed: Fixed = None,
+    bounds: PyTree = None,
     time_unit: TimeUnit | None = None,
-    plan: Any = None,
+    plan: Plan | Patches | None = None,
     steps: int = 200,
     moments: str = "dual",
     instruments: int = 3,
@@ -85,10 +92,8 @@ def estimate(
         >>> bool(lower < 2.0 < upper)
         True
     """
-    if not isinstance(sde, SDE):
-        raise TypeError(f"`sde` must be a jd.SDE, got {sde!r:.80}.")
-    if method not in _METHODS:
-        raise ValueError(f"`method` must be one of {_METHODS}, got {method!r}.")
+    sde = as_model(sde)
+    check_choice(method, "method", _METHODS)
     if moments not in ("dual", "euler") or (moments == "euler" and method != "gmm"):
         raise ValueError(f'`moments` must be "dual", or with method="gmm" it may be "euler", got {moments!r}.')
     sde, layout, box = choose(sde, fixed, bounds)
@@ -98,24 +103,17 @@ def estimate(
     rows = read(ts, xs, sde.dim, time_unit)
     data, status = transitions(rows, sde, unknowns + 1, interior=method == "exact")
     criterion = "gmm" if method == "gmm" else "density" if isinstance(law, CIR) else "gaussian"
-    problem = Problem(sde.staged(), data, box, np.int32(as_count(steps, "steps")), layout, criterion, degree)
-
+    problem = FitProblem(sde.staged(), data, box, np.int32(as_count(steps, "steps")), layout, criterion, degree)
     status = _check_rounding(rows, problem, status)
 
-    guess = layout.pack(sde.params)
-    if law is None:
-        try:
-            outcome, plan = fit_dual(problem, guess, rows, plan)
-        except AccuracyError as error:
-            if not is_traced(data) and (cause := _rows_at_fault(rows, problem)):
-                raise AccuracyError(
-                    f"The conditional moments can't be vouched for at the data: {cause}. Correct those rows, mark "
-                    "them as missing with NaN, or choose another model."
-                ) from error
-            raise
-    else:
+    traced, guess = mode_of(problem) is not Mode.PLAIN, layout.pack(sde.params)
+    if law is not None:
         outcome, plan = fit(problem, law, guess if method == "euler" else approach(problem, guess)), None
-    traced = is_traced(outcome)
+    elif traced:
+        outcome = fit_with_plan(problem, guess, rows, as_plan(plan, sde.dim))
+    else:
+        with _naming_bad_rows(rows, problem):
+            outcome, plan = fit_and_plan(problem, guess, rows, as_plan(plan, sde.dim))
     if traced or np.any(np.asarray(outcome.vector) * guess < 0):
         outcome = with_signs_of(guess, problem, outcome)
     outliers = find_outliers(data, rows.xs, outcome.residuals, outcome.used)
@@ -132,19 +130,32 @@ def estimate(
     return result
 
 
-def _check_rounding(rows: Rows, problem: Problem, status: Any) -> Any:
+def _check_rounding(rows: Rows, problem: FitProblem, status: Code) -> Code:
     """The data's status, with their precision judged too. Known data raise where traced data set the status."""
     checks = {Status.COARSE_TIMES: times_are_coarse, Status.COARSE_STATES: states_are_coarse}
     for fault, check in checks.items():
         is_coarse = check(rows, problem)
-        if is_traced(is_coarse):
-            status = jnp.where((status == 0) & is_coarse, np.int32(fault), status)
-        elif is_coarse:
+        if surely(is_coarse):
             raise ValueError(CAUSES[fault])
+        status = namespace(status, is_coarse).where((status == 0) & is_coarse, np.int32(fault), status)
     return status
 
 
-def _rows_at_fault(rows: Rows, problem: Problem) -> str | None:
+@contextlib.contextmanager
+def _naming_bad_rows(rows: Rows, problem: FitProblem) -> Iterator[None]:
+    """If the moments are refused because of a few rows, say so."""
+    try:
+        yield
+    except AccuracyError as error:
+        if cause := _rows_at_fault(rows, problem):
+            raise AccuracyError(
+                f"The conditional moments can't be vouched for at the data: {cause}. Correct those rows, mark them as "
+                "missing with NaN, or choose another model."
+            ) from error
+        raise
+
+
+def _rows_at_fault(rows: Rows, problem: FitProblem) -> str | None:
     """The rows that may have kept a fit from being found, and why."""
     data = problem.data
     # There is no fit, so the residuals are those of a random walk.
@@ -171,9 +182,9 @@ def _conditions(dim: int, degree: int, free: int) -> int:
     return count
 
 
-def _values(problem: Problem, outcome: Outcome, outliers: Outliers, data_status: Any) -> dict[str, Any]:
+def _values(problem: FitProblem, outcome: Outcome, outliers: Outliers, data_status: Code) -> dict[str, Any]:
     """The arrays of an `Estimate`, with NaN for whatever a failed fit must not report."""
-    xp, data = jnp if is_traced(outcome) else np, problem.data
+    xp, data = namespace(outcome), problem.data
     rows = len(outliers.rows)
     status = xp.where(outliers.gross, np.int32(Status.OUTLIERS), outcome.status)
     status = xp.where(problem.sde.valid(), status, np.int32(Status.GUESS))
@@ -206,7 +217,7 @@ def _values(problem: Problem, outcome: Outcome, outliers: Outliers, data_status:
 _traced_values = jax.jit(_values)
 
 
-def _report(result: Estimate, outcome: Outcome, problem: Problem) -> None:
+def _report(result: Estimate, outcome: Outcome, problem: FitProblem) -> None:
     """Raise if the model can't describe the data at all. Warn of any other failure, and of rows that need a look."""
     if result.status == Status.DEGENERATE:
         wrong = problem.data.valid & ~np.isfinite(outcome.residuals).all(0)

@@ -1,12 +1,15 @@
 """Measures a plan against a sample of the transitions, at given parameters."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
+from ..arrays import Flag
 from .conditional import Dual
-from .fitting import Problem
+from .fitting import FitProblem
+from .laws import Shared
+from .parameters import Free
 from .patches import READ, coordinates
 from .trimming import BUDGET, squared_errors, within
 
@@ -16,7 +19,7 @@ _SAMPLE, _SEPARATE_SAMPLE = 32_768, 128  # transitions; the second where each ne
 class Judge:
     """Its budget is half of the fit's, which leaves room for the parameters to move."""
 
-    def __init__(self, problem: Problem, law: Dual, vector: Any) -> None:
+    def __init__(self, problem: FitProblem, law: Dual, vector: Free) -> None:
         data = problem.data
         self.problem, self.law, self.vector = problem, law, vector
         size = min(data.count, _SEPARATE_SAMPLE if law.gaps is None else _SAMPLE if problem.sde.dim > 1 else data.count)
@@ -26,16 +29,16 @@ class Judge:
         self.sample = rows[np.unique(np.concatenate(picked))]
         self.allowance = BUDGET / 2 / data.count  # for one transition, on average
 
-    def errors(self, law: Dual, solved: Any, rows: np.ndarray, at_nodes: Any) -> np.ndarray:
+    def errors(self, law: Dual, solved: Shared, rows: Int[np.ndarray, " n"], at_nodes: Flag) -> Float[np.ndarray, " n"]:
         """The squared errors of these transitions, read in parts of one size so that one compilation serves."""
         size = 8 if law.gaps is None else READ
         parts = np.resize(rows, (-(-len(rows) // size), size))
         found = [squared_errors(self.part(part), law, self.vector, solved, at_nodes) for part in parts]
         return np.concatenate(found, dtype=float)[: len(rows)]
 
-    def served(self, errors: np.ndarray) -> np.ndarray:
+    def served(self, errors: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         """Which transitions of the sample a fit could keep."""
-        return within(errors, self.allowance * len(errors), np)
+        return within(errors, self.allowance * len(errors))
 
-    def part(self, rows: np.ndarray) -> Problem:
+    def part(self, rows: Int[np.ndarray, " n"]) -> FitProblem:
         return dataclasses.replace(self.problem, data=self.problem.data.at(rows))

@@ -2,33 +2,45 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
 from .. import models
-from ..sde import SDE
+from ..arrays import Scalar
+from ..model.sde import SDE
 from .bessel import log_scaled_bessel
 from .transitions import BLOCK, Transitions
 
 Innovation = tuple[Array, Array]  # the observation less its conditional mean (dim, n); its covariance (dim, dim, n)
 
+_STAGES = 4  # of a linearised transition. It only has to find a start, so few will do.
+_DOUBLINGS = 16  # The first step is then so short that Euler's error in it is negligible.
+
+
+class Shared(NamedTuple):
+    """What a law computes once for all transitions."""
+
+    varying: PyTree = None  # the arrays that depend on the parameters
+    rest: PyTree = None
+
 
 class Law(eqx.Module):
     """The conditional mean and covariance of each transition, as functions of the parameters."""
 
-    def solve(self, sde: SDE) -> tuple[Any, Any]:
-        """Work shared by all transitions: the arrays that depend on the parameters, and the rest."""
-        return None, None
+    def solve(self, sde: SDE) -> Shared:
+        """The work that all transitions share."""
+        return Shared()
 
     @abc.abstractmethod
-    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation: ...
+    def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation: ...
 
-    def log_jacobian(self, data: Transitions) -> Any:
+    def log_jacobian(self, data: Transitions) -> Scalar:
         """What the log-likelihood gains where the innovation is that of a transformed state."""
         return 0.0
 
@@ -45,11 +57,11 @@ def linearise(
     The derivatives have a leading axis over the parameters.
     """
     basis = jnp.eye(vector.size, dtype=vector.dtype)
-    solve = lambda direction: jax.jvp(lambda v: law.solve(model(v)), (vector,), (direction,), has_aux=True)
+    solve = lambda direction: jax.jvp(lambda v: tuple(law.solve(model(v))), (vector,), (direction,), has_aux=True)
     varying, slopes, rest = jax.vmap(solve, out_axes=(None, 0, None))(basis)
 
     def at(data: Transitions) -> tuple[Innovation, Innovation]:
-        innovation = lambda v, varying: law.innovation(model(v), (varying, rest), data)
+        innovation = lambda v, varying: law.innovation(model(v), Shared(varying, rest), data)
         along = lambda *direction: jax.jvp(innovation, (vector, varying), direction)
         return jax.vmap(along, out_axes=(None, 0))(basis, slopes)
 
@@ -61,7 +73,7 @@ class Euler(Law):
 
     floor: Array | None = None
 
-    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+    def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
         coefficients = lambda t, x: (sde.ito_drift_at(t, x), sde.covariance_at(t, x))
         drift, covariance = jax.vmap(coefficients, -1, -1)(data.time, data.start)
         covariance *= data.gap[None, None]
@@ -79,15 +91,15 @@ class Linearised(Law):
 
     floor: Array  # on the diagonal of the covariance
 
-    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
-        stages, doublings = 4, 16
+    def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
         product = lambda a, b: jnp.sum(a[:, :, None] * b[None], 1)
 
         def push(change: Array, covariance: Array) -> Array:
+            """(I + E) P (I + E)ᵀ."""
             half = covariance + product(change, covariance)
             return half + product(half, change.swapaxes(0, 1))
 
-        def double(_: Any, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        def double(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             c, e, p = state
             return 2 * c + product(e, c), 2 * e + product(e, e), p + push(e, p)
 
@@ -96,14 +108,14 @@ class Linearised(Law):
 
         def stage(state: Innovation, share: Array) -> tuple[Innovation, None]:
             rates = jax.vmap(local, -1, -1)(data.time + share * data.gap, state[0])
-            first = tuple(rate * data.gap[None, None] / (stages << doublings) for rate in rates)
-            c, e, p = jax.lax.fori_loop(0, doublings, double, first)
+            first = tuple(rate * data.gap[None, None] / (_STAGES << _DOUBLINGS) for rate in rates)
+            c, e, p = jax.lax.fori_loop(0, _DOUBLINGS, double, first)
             return (
                 jnp.clip(state[0] + c[:, 0], *np.array(sde.domain, c.dtype)[..., None]),
                 push(e, state[1]) + p,
             ), None
 
-        shares = (np.arange(stages, dtype=data.gap.dtype) + 0.5) / stages
+        shares = (np.arange(_STAGES, dtype=data.gap.dtype) + 0.5) / _STAGES
         mean, covariance = jax.lax.scan(stage, (data.start, 0 * data.start[:, None] * data.start[None]), shares)[0]
         return data.end - mean, covariance + jnp.diag(self.floor)[..., None]
 
@@ -111,7 +123,7 @@ class Linearised(Law):
 class OrnsteinUhlenbeck(Law):
     """Gaussian, with variance σ²(1 − e^(−2κΔ))/(2κ)."""
 
-    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+    def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
         kappa, theta, sigma = _scalars(sde, "kappa theta sigma")
         return _reversion(kappa, theta, data), (sigma**2 * _decayed(2 * kappa, data.gap))[None, None]
 
@@ -119,18 +131,18 @@ class OrnsteinUhlenbeck(Law):
 class GeometricBrownianMotion(Law):
     """log X is Gaussian, with drift μ − σ²/2."""
 
-    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+    def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
         mu, sigma = _scalars(sde, "mu sigma")
         return jnp.log(data.end / data.start) - (mu - sigma**2 / 2) * data.gap[None], sigma**2 * data.gap[None, None]
 
-    def log_jacobian(self, data: Transitions) -> Any:
+    def log_jacobian(self, data: Transitions) -> Scalar:
         return -data.total(jnp.log(data.end[0]))
 
 
 class CIR(Law):
     """A scaled non-central χ². Its moments serve for the residuals, and `log_density` for the fit."""
 
-    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+    def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
         kappa, theta, sigma = _scalars(sde, "kappa theta sigma")
         span = _decayed(kappa, data.gap)
         variance = sigma**2 * span * (data.start[0] * jnp.exp(-kappa * data.gap) + kappa * theta * span / 2)

@@ -2,17 +2,19 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float, PyTree
 
 from .. import linalg
+from ..arrays import matmul
 from ..least_squares import Quadratic
-from ..sde import SDE
-from .laws import CIR, Law, linearise
+from ..model.sde import SDE
+from .laws import CIR, Law, Shared, linearise
+from .parameters import Free
 from .transitions import Transitions, stream
 
 Model = Callable[[Array], SDE]
@@ -21,22 +23,22 @@ Model = Callable[[Array], SDE]
 class Assessment(eqx.Module):
     """A cost on the scale of a negative log-likelihood, and what else one pass over the data finds."""
 
-    cost: Array
-    gradient: Array
-    curvature: Array
-    score_variance: Array  # the middle of the sandwich
-    log_likelihood: Array
-    residuals: Array  # (dim, size)
-    weight: Any = None  # the method of moments' next weight
+    cost: Float[Array, ""]
+    gradient: Float[Array, " free"]
+    curvature: Float[Array, "free free"]
+    score_variance: Float[Array, "free free"]  # the middle of the sandwich
+    log_likelihood: Float[Array, ""]
+    residuals: Float[Array, "dim size"]
+    weight: Float[Array, "conditions conditions"] | None = None  # the method of moments' next weight
 
 
 class Criterion(eqx.Module):
     """What a method minimises."""
 
     @abc.abstractmethod
-    def assess(self, law: Law, model: Model, data: Transitions, vector: Array) -> Assessment: ...
+    def assess(self, law: Law, model: Model, data: Transitions, vector: Free) -> Assessment: ...
 
-    def quadratic(self, law: Law, model: Model, data: Transitions, vector: Array) -> Quadratic:
+    def quadratic(self, law: Law, model: Model, data: Transitions, vector: Free) -> Quadratic:
         """What the optimiser sees. The compiler drops the rest of the assessment."""
         found = self.assess(law, model, data, vector)
         return found.cost, found.gradient, found.curvature
@@ -50,18 +52,18 @@ class Gaussian(Criterion):
     it stays near the Hessian when the residuals have heavy tails.
     """
 
-    def assess(self, law: Law, model: Model, data: Transitions, vector: Array) -> Assessment:
+    def assess(self, law: Law, model: Model, data: Transitions, vector: Free) -> Assessment:
         return self._scan(law, model, data, vector)[0]
 
-    def quadratic(self, law: Law, model: Model, data: Transitions, vector: Array) -> Quadratic:
+    def quadratic(self, law: Law, model: Model, data: Transitions, vector: Free) -> Quadratic:
         # Where the residuals' spread ρ is far from 1, this factor makes one step exact for a scale parameter.
         found, noise_part, spread = self._scan(law, model, data, vector)
         return found.cost, found.gradient, found.curvature + ((1 + spread) / (2 * spread**2) - 1) * noise_part
 
-    def _scan(self, law: Law, model: Model, data: Transitions, vector: Array) -> tuple[Assessment, Array, Array]:
+    def _scan(self, law: Law, model: Model, data: Transitions, vector: Free) -> tuple[Assessment, Array, Array]:
         at = linearise(law, model, vector)
 
-        def step(block: Transitions) -> tuple[Any, Array]:
+        def step(block: Transitions) -> tuple[PyTree, Array]:
             (e, covariance), (de, dcovariance) = at(block)
             root, log_det = whitening(covariance)
             z = block.masked(apply(root, e))
@@ -87,16 +89,16 @@ class Gaussian(Criterion):
 class Density(Criterion):
     """−Σ log p. The curvature is the Hessian, or where that is not positive, the scores' outer product."""
 
-    def assess(self, law: Law, model: Model, data: Transitions, vector: Array) -> Assessment:
+    def assess(self, law: Law, model: Model, data: Transitions, vector: Free) -> Assessment:
         assert isinstance(law, CIR)
 
-        def step(block: Transitions) -> tuple[Any, Array]:
-            def scores(v: Array) -> tuple[Array, Any]:
+        def step(block: Transitions) -> tuple[PyTree, Array]:
+            def scores(v: Array) -> tuple[Array, PyTree]:
                 twice = lambda v: (block.masked(-law.log_density(model(v), block)),) * 2
                 score, cost = jax.jacfwd(twice, has_aux=True)(v)
                 return score.sum(0), (cost.sum(), score.sum(0), gram(score.T))
 
-            e, covariance = law.innovation(model(vector), None, block)
+            e, covariance = law.innovation(model(vector), Shared(), block)
             return jax.jacfwd(scores, has_aux=True)(vector), apply(whitening(covariance)[0], e)
 
         (hessian, (cost, gradient, variance)), z = stream(step, data, law.block(1, vector.size))
@@ -113,7 +115,7 @@ def whitening(covariance: Array) -> tuple[Array, Array]:
     if dim == 1:
         return jax.lax.rsqrt(covariance), jnp.log(covariance[0, 0])
 
-    def eliminate(matrix: Array, k: Array) -> tuple[Array, Any]:
+    def eliminate(matrix: Array, k: Array) -> tuple[Array, PyTree]:
         pivot = matrix[k, k]
         pivot = jnp.where(pivot > 16 * jnp.finfo(pivot.dtype).eps * covariance[k, k], pivot, jnp.nan)
         row = matrix[k] * jax.lax.rsqrt(pivot)[None]
@@ -124,7 +126,7 @@ def whitening(covariance: Array) -> tuple[Array, Array]:
     return root, logs.sum(0)
 
 
-def apply(matrix: Array, vector: Array) -> Array:
+def apply(matrix: Array, vector: Free) -> Array:
     """The product of `(dim, dim, n)` and `(dim, n)` for each of the n."""
     return jnp.sum(matrix * vector[None], 1)
 
@@ -137,4 +139,4 @@ def sandwich(root: Array, matrix: Array) -> Array:
 def gram(rows: Array) -> Array:
     """The inner products of `rows[j]` and `rows[k]`."""
     rows = rows.reshape(len(rows), -1)
-    return jnp.matmul(rows, rows.T, precision="highest")
+    return matmul(rows, rows.T)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from equinox.internal import unvmap_any
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..tracing.tracers import in_any_member
 from .diagnostics import LEVEL
 from .transitions import Transitions
 
@@ -88,7 +88,7 @@ def _judge(component: _Component) -> tuple[Marks, Marks]:
     has_remote_start = jnp.any(counted & _is_remote(start, observed, counted))
     suspect = has_remote_start | jnp.any(deviation > _LEAST_LIMIT * first_spread)
     nothing = jnp.zeros_like(counted)
-    return jax.lax.cond(unvmap_any(suspect), examine, lambda: (nothing, nothing))
+    return jax.lax.cond(in_any_member(suspect), examine, lambda: (nothing, nothing))
 
 
 def _limit(count: Float[Array, ""], mean_excess: Float[Array, ""] | float) -> Float[Array, ""]:

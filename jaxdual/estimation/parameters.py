@@ -1,17 +1,19 @@
 """The free entries of a `params` pytree, as one vector with bounds."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, PyTree
 
 from ..arguments import as_real
-from ..errors import is_traced
-from ..sde import SDE, _as_limits
+from ..arrays import AnyArray, namespace
+from ..model.sde import SDE, as_limits
+
+Free = Float[AnyArray, " free"]  # a value for each parameter that is estimated
+Fixed = str | Sequence[str] | Mapping[str, PyTree] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,16 +23,16 @@ class Layout:
     names: tuple[str, ...]
     entries: tuple[tuple[int, ...], ...]  # for each leaf, its free positions once flattened
 
-    def pack(self, params: Any) -> Any:
+    def pack(self, params: PyTree) -> Free:
         """The free entries of `params`, shape `(free,)`."""
-        xp = jnp if is_traced(params) else np
+        xp = namespace(params)
         leaves = zip(jax.tree.leaves(params), self.entries, strict=True)
         return xp.concatenate([xp.ravel(leaf)[np.array(free)] for leaf, free in leaves if free])
 
-    def unpack(self, vector: Any, params: Any) -> Any:
+    def unpack(self, vector: Free, params: PyTree) -> PyTree:
         """`params` with its free entries taken from `vector`."""
         leaves, structure = jax.tree.flatten(params)
-        xp, edges = jnp if is_traced(vector, params) else np, np.cumsum([0, *map(len, self.entries)])
+        xp, edges = namespace(vector, params), np.cumsum([0, *map(len, self.entries)])
         for i, free in enumerate(self.entries):
             if free:
                 values, size = vector[edges[i] : edges[i + 1]], np.size(leaves[i])
@@ -40,12 +42,12 @@ class Layout:
                 leaves[i] = values.reshape(np.shape(leaves[i]))[()]
         return jax.tree.unflatten(structure, leaves)
 
-    def model(self, vector: Any, sde: SDE) -> SDE:
+    def model(self, vector: Free, sde: SDE) -> SDE:
         """`sde` at `vector`, unchecked: a failed fit has NaN for parameters."""
         return sde._with(params=self.unpack(vector, sde.params))
 
 
-def is_real(leaf: Any) -> bool:
+def is_real(leaf: object) -> bool:
     """Whether a leaf of `params` can be estimated. Integer arrays, flags and strings are part of the model."""
     return isinstance(leaf, float) or eqx.is_inexact_array(leaf)
 
@@ -56,14 +58,14 @@ def name_of(path: jax.tree_util.KeyPath) -> str:
     return name if name and not name[0].isdigit() else "params" + jax.tree_util.keystr(path)
 
 
-def choose(sde: SDE, fixed: Any, bounds: Any) -> tuple[SDE, Layout, np.ndarray]:
+def choose(sde: SDE, fixed: Fixed, bounds: PyTree) -> tuple[SDE, Layout, Float[AnyArray, "2 free"]]:
     """The model with the fixed values in place, the layout of the rest, and their bounds of shape `(2, free)`."""
     if isinstance(fixed, Mapping):
         sde = sde.replace(**fixed)
     held = [fixed] if isinstance(fixed, str) else list(fixed or ())
     sde = sde.replace(jax.tree.map(lambda p: as_real(p, "params") if is_real(p) else p, sde.params))
     names, entries, box, known = [], [], [], []
-    limits = zip(sde.limits, _as_limits(bounds, sde.params), strict=True)
+    limits = zip(sde.limits, as_limits(bounds, sde.params), strict=True)
     for (path, leaf), (own, given) in zip(jax.tree.leaves_with_path(sde.params), limits, strict=True):
         stem = name_of(path)
         labels = [stem + (str(list(index)) if index else "") for index in np.ndindex(np.shape(leaf)) if is_real(leaf)]

@@ -6,21 +6,27 @@ One expansion would have to resolve all of that, and the empty space between. Lo
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from equinox.internal import unvmap_any
 from jax import Array
+from jaxtyping import Float, Int, PyTree
 
-from ..dual import SteppedPlan
-from ..sde import SDE
-from .conditional import Dual
-from .laws import Innovation
+from ..arrays import AnyArray, Flag, namespace, take
+from ..bases import basis_of
+from ..bases.patch import SteppedPlan
+from ..bases.series import Frame
+from ..dual.expansion import Expansion
+from ..model.sde import SDE
+from ..tracing.tracers import in_any_member
+from .conditional import Dual, shared
+from .laws import Innovation, Shared
 from .transitions import Transitions
 
 READ = 256  # transitions that one patch reads at a time
+_LEAST_ROWS = 128  # of a patchwork. Most plans have fewer cells, and so share one program.
 
 
 @jax.tree_util.register_static
@@ -30,13 +36,13 @@ class Patches:
 
     Attributes:
         layout: the plan, without a placement.
-        corners: `(cells, 2, dim + 1)`, the lower and upper bounds on a transition's start and then its gap.
-        placements: `(cells, 2, dim)`, origins and widths.
+        corners: for each cell, the lower and the upper bounds on a transition's start and then its gap.
+        placements: for each cell, the origin and the widths of its patch.
     """
 
     layout: SteppedPlan
-    corners: Any
-    placements: Any
+    corners: tuple[tuple[tuple[float, ...], ...], ...]
+    placements: tuple[Frame, ...]
 
     def __repr__(self) -> str:
         count = len(set(self.placements))
@@ -46,57 +52,56 @@ class Patches:
 class Patchwork(Dual):
     """The law of a `Patches`, with a row for each cell. Rows are padded to few counts, so that few need compiling."""
 
-    corners: Any = None  # NaN in the padding
-    spans: Any = None  # the shortest and longest gap in each cell, and NaN if it is empty
+    corners: Float[Array, "cells 2 dim+1"] = eqx.field(kw_only=True)  # NaN in the padding
+    spans: Float[Array, "cells 2"] = eqx.field(kw_only=True)  # the shortest and longest gap, or NaN in an empty cell
 
-    def ranked(self, data: Transitions) -> tuple[Transitions, Any]:
+    def ranked(self, data: Transitions) -> tuple[Transitions, Int[Array, " size"]]:
         order = jnp.argsort(_cells(self.corners, data))
         return data.at(order), jnp.argsort(order)
 
     def patch(self, k: Array) -> Dual:
         gaps = self.gaps and self.gaps.between(*jnp.where(jnp.isnan(self.spans[k]), self.gaps.nodes[0], self.spans[k]))
-        return Dual(gaps, self.center, self.radius, self.pins, self.plan, self.placement[k])
+        return Dual(gaps, self.center, self.radius, self.pins, self.plan, take(self.placement, k))
 
-    def solve(self, sde: SDE) -> tuple[Any, Any]:
+    def solve(self, sde: SDE) -> Shared:
         if self.gaps is None:
-            return None, None
-        one, size = jax.jit(lambda k: self.patch(k).solve(sde)[1]), len(self.corners)
+            return Shared()
+        one, size = jax.jit(lambda k: self.patch(k).solve(sde).rest), len(self.corners)
         blank = jax.tree.map(lambda a: jnp.zeros((size, *a.shape), a.dtype), one.eval_shape(jnp.int32(0)))
         # All members of a `vmap` take the same patches, so that the loop is not batched.
-        held = jax.lax.map(unvmap_any, ~jnp.isnan(self.spans[:, 0]))
+        held = jax.lax.map(in_any_member, ~jnp.isnan(self.spans[:, 0]))
         patches = jnp.flatnonzero(held, size=size).astype(jnp.int32)
 
-        def fill(i: Array, found: Any) -> Any:
+        def fill(i: Array, found: Expansion) -> Expansion:
             return jax.tree.map(lambda stack, new: stack.at[patches[i]].set(new), found, one(patches[i]))
 
-        found = jax.lax.fori_loop(0, held.sum(), fill, blank)
-        return found.series.coefficients, found
+        return shared(jax.lax.fori_loop(0, held.sum(), fill, blank))
 
-    def innovation(self, sde: SDE, solved: Any, data: Transitions) -> Innovation:
+    def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
         return self._each(Dual.innovation, sde, solved, data)
 
-    def error(self, sde: SDE, solved: Any, data: Transitions) -> tuple[Array, Innovation]:
+    def error(self, sde: SDE, solved: Shared, data: Transitions) -> tuple[Array, Innovation]:
         covariance, errors = self._each(Dual.error, sde, solved, data)
         served = _cells(self.corners, data) < len(self.corners) - 1
         return covariance, jax.tree.map(lambda e: jnp.where(jnp.broadcast_to(served, e.shape), e, jnp.inf), errors)
 
-    def at_nodes(self, flag: Any) -> Dual:
+    def at_nodes(self, flag: Flag) -> Dual:
         """Itself: a patch's interpolation is part of its plan, since its cell bounds the gaps."""
         return self
 
     def block(self, dim: int, free: int) -> int:
         return min(super().block(dim, free), READ)
 
-    def _each(self, method: Callable[..., Any], sde: SDE, solved: Any, data: Transitions) -> Any:
+    def _each(self, method: Callable[..., PyTree], sde: SDE, solved: Shared, data: Transitions) -> PyTree:
         """`method` of each transition's own patch. A patch reads the whole block, and ranked blocks hold few."""
         cell = _cells(self.corners, data)
         if self.gaps is None:
             own = lambda k, one: method(self.patch(k), sde, solved, jax.tree.map(lambda a: a[..., None], one))
             return jax.tree.map(lambda a: a[..., 0, :], jax.vmap(own, -1, -1)(cell, data))
 
-        read = jax.jit(lambda k: method(self.patch(k), sde, jax.tree.map(lambda a: a[k], solved), data))
+        read = jax.jit(lambda k: method(self.patch(k), sde, take(solved, k), data))
 
-        def pick(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        def pick(state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             k, found = state
             own = lambda new, old: jnp.where(jnp.broadcast_to(cell == k, new.shape), new, old)
             return jnp.min(jnp.where(cell > k, cell, last)), jax.tree.map(own, read(k), found)
@@ -106,26 +111,34 @@ class Patchwork(Dual):
         return jax.lax.while_loop(lambda state: state[0] < last, pick, (cell.min(), blank))[1]
 
 
-def coordinates(data: Transitions, xp: Any = np) -> Any:
-    """What cells are bounded in: the start, and then the gap. Shape `(dim + 1, n)`."""
-    return xp.concatenate([data.start, data.gap[None]])
+def coordinates(data: Transitions) -> Float[AnyArray, "dim+1 n"]:
+    """What cells are bounded in: the start, and then the gap."""
+    return namespace(data).concatenate([data.start, data.gap[None]])
 
 
 def patchwork(law: Dual, plan: Patches, data: Transitions) -> Patchwork:
     """The law with this plan, each patch to be solved for the gaps that these data have in its cell."""
-    size, dtype = max(128, 1 << len(plan.corners).bit_length()), law.center.dtype
+    size, dtype = max(_LEAST_ROWS, 1 << len(plan.corners).bit_length()), law.center.dtype
     padding = [(0, size - len(plan.corners)), (0, 0), (0, 0)]
     corners = np.pad(np.asarray(plan.corners, dtype), padding, constant_values=np.nan)
-    placements = np.pad(np.asarray(plan.placements, dtype), padding, "edge")
+    frames = [basis_of(plan.layout).thawed(frame) for frame in plan.placements]
+    placements = jax.tree.map(lambda *rows: np.pad(np.stack(rows), padding[:2], "edge"), *frames)
     placements, corners = jax.device_put((placements, corners))
     return Patchwork(
-        law.gaps, law.center, law.radius, law.pins, plan.layout, placements, corners, _spans(corners, data)
+        law.gaps,
+        law.center,
+        law.radius,
+        law.pins,
+        plan.layout,
+        placements,
+        corners=corners,
+        spans=_spans(corners, data),
     )
 
 
 def _cells(corners: Array, data: Transitions) -> Array:
     """Each transition's cell. For one that has none, the last row of the padding."""
-    x = coordinates(data, jnp)
+    x = coordinates(data)
 
     def claim(k: Array, found: Array) -> Array:
         return jnp.where(((x >= corners[k, 0, :, None]) & (x < corners[k, 1, :, None])).all(0), k, found)

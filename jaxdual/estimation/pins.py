@@ -7,19 +7,21 @@ the model's generator are *pinned*: they are part of what a program is compiled 
 
 import functools
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
-from ..arguments import real_dtype
-from ..dual.reading import form_of
-from ..errors import is_traced
-from ..program import Program, numbers, trace
-from ..sde import SDE
+from ..analysis.reading import form_of
+from ..arrays import AnyArray, real_dtype
+from ..model.dynamics import Coefficients
+from ..model.sde import SDE
+from ..tracing.program import Program, numbers, trace
+from ..tracing.tracers import with_stand_ins
+from ..tracing.values import constant
 
 
 class Pin(NamedTuple):
@@ -47,8 +49,8 @@ _FEWEST: dict[Hashable, Pins] = {}
 def pin(sde: SDE) -> Pins:
     """Pins for a staged model, as few as give its generator the form that it has with all of them."""
     drift, diffusion = _programs(sde)
-    pairs = zip(drift.constants + diffusion.constants, drift.traced + diffusion.traced, strict=True)
-    pins = tuple(None if traced or is_traced(value) else Pin.of(np.asarray(value)) for value, traced in pairs)
+    constants = map(constant, drift.constants + diffusion.constants, drift.traced + diffusion.traced)
+    pins = tuple(Pin.of(np.asarray(value)) if fixed else None for value, fixed in constants)
     key = drift.code, diffusion.code, sde.calculus, pins
     if key not in _FEWEST:
         if len(_FEWEST) > _MOST_REMEMBERED:
@@ -68,15 +70,15 @@ class _Pinned(eqx.Module):
     program: Program
     pins: Pins = eqx.field(static=True)
 
-    def __call__(self, *args: Any) -> Array:
+    def __call__(self, *args: PyTree) -> Array:
         constants = tuple(map(_with_pin, self.program.constants, self.pins))
         return Program(constants, self.program.code, self.program.traced)(*args)
 
 
-def _with_pin(constant: Any, pin: Pin | None) -> Any:
+def _with_pin(value: AnyArray, pin: Pin | None) -> AnyArray:
     if pin is None:
-        return constant
-    return jnp.where(np.isnan(pin.array), constant, pin.array) if np.isnan(pin.array).any() else pin.array
+        return value
+    return jnp.where(np.isnan(pin.array), value, pin.array) if np.isnan(pin.array).any() else pin.array
 
 
 def _programs(sde: SDE) -> tuple[Program, Program]:
@@ -108,11 +110,11 @@ def _zeros_only(pin: Pin | None) -> Pin | None:
 def _form(sde: SDE, pins: Pins) -> Hashable:
     """The form of the generator when all that is not pinned is a parameter."""
 
-    def model(t: Array, x: Array, sde: SDE) -> tuple[Array, Array, Array]:
+    def model(t: Array, x: Array, sde: SDE) -> Coefficients:
         sde = pinned(sde, pins)
-        return sde.ito_drift_at(t, x), sde.noise_at(t, x), jnp.zeros((), x.dtype)
+        return Coefficients(sde.ito_drift_at(t, x), sde.noise_at(t, x), jnp.zeros((), x.dtype))
 
     # The form doesn't depend on the parameters, so ones do for those that are traced.
-    known = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype) if is_traced(leaf) else leaf, sde)
+    known = with_stand_ins(sde, 1)
     program = trace(model, np.zeros((), real_dtype()), np.zeros(sde.dim, real_dtype()), known)
     return form_of(program.without_assertions(slice(None)), sde.dim, numbers(known))

@@ -1,88 +1,125 @@
 """The fit on exact moments: where values are known it plans and checks, and where they are traced it follows a plan."""
 
 import dataclasses
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from equinox.internal import unvmap_any
+from jaxtyping import Float
 
-from ..dual import Plan
-from ..errors import AccuracyError, float64_advice, is_traced
+from ..arrays import Scalar
+from ..bases import basis_of
+from ..bases.plan import Placement, Plan, Wishes
+from ..errors import AccuracyError, float64_advice
+from ..model.region import Vector
+from ..planning.candidates import untried_plan
+from ..tracing.tracers import either, in_any_member
+from .candidates import best_plan, enough
 from .conditional import Dual, closes, ellipsoid
-from .fitting import MOST_SHIFT, Outcome, Problem, approach, closer
+from .fitting import MOST_SHIFT, FitProblem, Outcome, approach, closer
 from .gaps import NODES, Gaps, choose_gaps, distinct_gaps
+from .parameters import Free
 from .patches import Patches, patchwork
-from .pins import pin
+from .pins import Pins, pin
 from .reading import Rows
-from .search import Trial, enough, search
 from .status import Status
 from .transitions import Transitions
-from .trimming import MOST_OMITTED, TOLERATED, fit_where_accurate
+from .trimming import MOST_OMITTED, TOLERATED, fit_in_loop, fit_in_rounds
 
-_ROUNDS = 4
-_MOST_NODES = 64
+_ROUNDS = 4  # of planning and fitting
+_MOST_NODES = 64  # for interpolation over the gaps. Past that, each transition has a solve of its own.
 _MOST_SEPARATE = 500_000  # transitions × states, where each transition needs a solve of its own
 
 
-def fit_dual(problem: Problem, guess: Any, rows: Rows, plan: Any) -> tuple[Outcome, Plan | Patches | None]:
-    """The fit on exact moments, and the plan that gave them."""
+class Fitted(NamedTuple):
+    """A fit, and the plan that gave its moments."""
+
+    outcome: Outcome
+    plan: Plan | Patches
+
+    @property
+    def converged(self) -> bool:
+        return bool(self.outcome.status == Status.CONVERGED)
+
+    @property
+    def used(self) -> int:
+        """How many transitions the fit rests on."""
+        return int(self.outcome.used.sum())
+
+
+def as_plan(plan: Plan | Patches | None, dim: int) -> Plan | Patches | None:
+    """The caller's `plan`, checked."""
     layout = plan.layout if isinstance(plan, Patches) else plan
-    if plan is not None and not (isinstance(layout, Plan) and layout.lattice.dim == problem.sde.dim):
+    if plan is not None and not (isinstance(layout, Plan) and layout.lattice.dim == dim):
         raise ValueError(f"`plan` must be `est.plan` of a fit of the same model, got {plan!r:.80}.")
-    start = approach(problem, guess)
-    if is_traced(start):
-        return _fit_traced(problem, start, rows.resolution, pin(problem.sde), plan, _regular_gaps(rows)), plan
+    return plan
+
+
+def fit_and_plan(problem: FitProblem, guess: Free, rows: Rows, given: Plan | Patches | None) -> Fitted:
+    """The fit where values are known. It starts near Euler's answer, and from the guess if sparse data mislead that."""
+    euler = approach(problem, guess)
     gaps = None if problem.varies else choose_gaps(problem.data, rows.resolution)
-    law, failure = Dual(gaps, *_region(problem.data), pin(problem.sde)), None
-    found: list[tuple[Outcome, Plan | Patches]] = []
-    first = plan or _closed_plan(problem, law, start)
-    for vector in (_start(problem, start, first), np.clip(guess, *problem.box)):  # Sparse data can mislead the first.
+    law = Dual(gaps, *_region(problem.data), pin(problem.sde))
+    first = given or _closed_plan(problem, law, euler)
+    failed: list[Fitted] = []
+    refusals: list[AccuracyError] = []
+    for start in (_start(problem, euler, first), np.clip(guess, *problem.box)):
         try:
-            found.append(_fit_known(problem, law, np.asarray(vector), rows.resolution, first, plan is not None))
-        except AccuracyError as error:
-            failure = failure or error
-        if found and found[-1][0].status == Status.CONVERGED:
-            found = found[-1:]
-            break
-    if not found:
-        raise failure or AssertionError
-    return found[0]
+            fitted = _fit_from(problem, law, np.asarray(start), rows.resolution, first, given is not None)
+        except AccuracyError as refusal:
+            refusals.append(refusal)
+            continue
+        if fitted.converged:
+            return fitted
+        failed.append(fitted)
+    if not failed:
+        raise refusals[0]
+    return failed[0]
 
 
-def _fit_known(
-    problem: Problem, law: Dual, vector: Any, resolution: Any, first: Any, given: bool
-) -> tuple[Outcome, Plan | Patches]:
+def _fit_from(
+    problem: FitProblem, law: Dual, vector: Free, resolution: Scalar, first: Plan | Patches | None, given: bool
+) -> Fitted:
     """Fit, and while the moments are too rough at the result, plan again there and go on. A `given` plan stays."""
-    fallback = None  # a good fit that left out too much
+    count = problem.data.count
+    fallback: Fitted | None = None  # a good fit that left out too much
     for attempt in range(_ROUNDS):
-        known = first and (given or not attempt)
-        plan, promised = Trial(first, 1.0) if known else search(problem, law, vector, closes(first))
-        if fallback and promised * problem.data.count <= fallback[0].used.sum():
+        is_first = attempt == 0
+        plan, promised = (
+            (first, 1.0) if first and (given or is_first) else best_plan(problem, law, vector, closes(first))
+        )
+        if fallback and promised * count <= fallback.used:
             return fallback
-        if promised <= (1 - MOST_OMITTED if attempt else 0):  # At the first, a fit to a few may lead somewhere better.
+        if promised <= (0 if is_first else 1 - MOST_OMITTED):  # At first, a fit to a few may lead somewhere better.
             _refuse(plan, None, given)
-        outcome = jax.device_get(fit_where_accurate(problem, _following(problem, law, plan), vector))
-        rough = outcome.status in (Status.INACCURATE, Status.DEGENERATE)
+
+        outcome = fit_in_rounds(problem, _following(problem, law, plan), vector)
+        fitted = Fitted(outcome, plan)
+        if fallback and not (fitted.converged and fitted.used >= fallback.used):
+            return fallback
+        fallback = fitted if fitted.converged else None
+
+        is_rough = outcome.status in (Status.INACCURATE, Status.DEGENERATE)
         # The first plan was made for the start, so one made for the result may serve more of the data.
         wanted = min(enough(problem), promised - TOLERATED) if isinstance(plan, Patches) else enough(problem)
-        wasteful = not (given or attempt) and outcome.used.sum() < wanted * problem.data.count
-        if fallback and (outcome.status != Status.CONVERGED or outcome.used.sum() < fallback[0].used.sum()):
-            return fallback
-        fallback = (outcome, plan) if outcome.status == Status.CONVERGED else None
-        interpolated = law.gaps is not None and not law.gaps.distinct
-        if not (rough or wasteful) or (not interpolated and (given or (attempt and not np.isfinite(outcome.cost)))):
+        is_wasteful = is_first and not given and fitted.used < wanted * count
+        if not (is_rough or is_wasteful):
             break
-        vector = outcome.vector if np.isfinite(outcome.cost) else vector
-        if law.gaps is not None and interpolated and rough:
-            size = 2 * len(law.gaps.nodes)
+        has_result = np.isfinite(outcome.cost)
+        can_plan_again = not given and (is_first or has_result)
+        interpolated = law.gaps if law.gaps is not None and not law.gaps.distinct else None
+        if not can_plan_again and interpolated is None:
+            break
+
+        vector = outcome.vector if has_result else vector
+        if is_rough and interpolated is not None:
+            size = 2 * len(interpolated.nodes)
             gaps = choose_gaps(problem.data, resolution, size) if size <= _MOST_NODES else None
             law = dataclasses.replace(law, gaps=gaps)
-    if outcome.status == Status.INACCURATE or (rough and not closes(plan)):
+    if outcome.status == Status.INACCURATE or (is_rough and not closes(plan)):
         _refuse(plan, outcome, given)
-    return outcome, plan
+    return fitted
 
 
 def _refuse(plan: Plan | Patches, outcome: Outcome | None, given: bool) -> NoReturn:
@@ -97,30 +134,40 @@ def _refuse(plan: Plan | Patches, outcome: Outcome | None, given: bool) -> NoRet
     )
 
 
-def _start(problem: Problem, euler: Any, plan: Any) -> Any:
+def _start(problem: FitProblem, euler: Free, plan: Plan | Patches | None) -> Free:
     """In 2 and 3 dimensions a plan is costly, and serves only near the parameters that it was made for."""
     return closer(problem, euler) if 1 < problem.sde.dim <= 3 and not closes(plan) else euler
 
 
 @eqx.filter_jit
-def _closed_plan(problem: Problem, law: Dual, vector: Any) -> Plan | None:
+def _closed_plan(problem: FitProblem, law: Dual, vector: Free) -> Plan | None:
     """The plan of a lattice that closes. It follows from the model's structure, so tracing finds it once for all."""
-    plan = law.moments(problem.model(vector), *law.times(problem.data)).plan
-    return plan if closes(plan) else None
+    plan = untried_plan(law.problem(problem.model(vector), *law.times(problem.data)), Wishes())
+    return plan if plan.closes else None
+
+
+def fit_with_plan(problem: FitProblem, guess: Free, rows: Rows, plan: Plan | Patches | None) -> Outcome:
+    """The fit where values are traced. Without a `plan` it takes the one that needs no trial."""
+    regular = either(_count_gaps, lambda *_: 1)(rows.ts, rows.resolution, rows.lengths)  # Traced times count as even.
+    return _fit_traced(problem, approach(problem, guess), rows.resolution, pin(problem.sde), plan, regular)
 
 
 @eqx.filter_jit
-def _fit_traced(problem: Problem, start: Any, resolution: Any, pins: Any, plan: Any, regular: int) -> Outcome:
+def _fit_traced(
+    problem: FitProblem, start: Free, resolution: Scalar, pins: Pins, plan: Plan | Patches | None, regular: int
+) -> Outcome:
     data = problem.data
 
     def fit_with(gaps: Gaps | None) -> Outcome:
         law = Dual(gaps, *_region(data), pins)
         if plan is None:
-            found = law.moments(problem.model(start), *law.times(data))
-            law = _following(problem, law, found.plan, None if found.plan.basis == "monomial" else found.placement)
+            moments = law.problem(problem.model(start), *law.times(data))
+            untried = untried_plan(moments, Wishes())
+            basis = basis_of(untried)
+            law = _following(problem, law, untried, basis.reusable(basis.place(moments.facts, untried)))
         else:
             law = _following(problem, law, plan)
-        return fit_where_accurate(problem, law, _start(problem, start, law.plan))
+        return fit_in_loop(problem, law, _start(problem, start, law.plan))
 
     if problem.varies:
         return fit_with(None)
@@ -129,24 +176,21 @@ def _fit_traced(problem: Problem, start: Any, resolution: Any, pins: Any, plan: 
         return general()
     # NaN rows make new gaps. A batch takes the general path only if one of its members needs it.
     nodes, complete = distinct_gaps(data.gap, data.valid, resolution, regular)
-    return jax.lax.cond(unvmap_any(~complete), general, lambda: fit_with(Gaps(nodes, nodes[0], complete)))
+    return jax.lax.cond(in_any_member(~complete), general, lambda: fit_with(Gaps(nodes, nodes[0], complete)))
 
 
-def _regular_gaps(rows: Rows) -> int:
-    """How many distinct gaps the times have if no row is missing. Traced times are expected to be even."""
-    if is_traced(rows.ts):
-        return 1
-    gaps = np.delete(np.diff(rows.ts), np.cumsum(rows.lengths)[:-1] - 1)
-    return len(distinct_gaps(gaps, gaps > 0, rows.resolution, NODES)[0]) if np.any(gaps > 0) else 1
+def _count_gaps(ts: Float[np.ndarray, " rows"], resolution: Scalar, lengths: tuple[int, ...]) -> int:
+    """How many distinct gaps the times have if no row is missing."""
+    gaps = np.delete(np.diff(ts), np.cumsum(lengths)[:-1] - 1)
+    return len(distinct_gaps(gaps, gaps > 0, resolution, NODES)[0]) if np.any(gaps > 0) else 1
 
 
-def _region(data: Transitions) -> tuple[Any, Any]:
+def _region(data: Transitions) -> tuple[Vector, Vector]:
     """The centre and half-axes of an ellipsoid that holds the start of every transition."""
-    xp = jnp if is_traced(data) else np
-    return ellipsoid(data.start, xp.sqrt(data.squared_move) / 10)
+    return ellipsoid(data.start, data.squared_move**0.5 / 10)
 
 
-def _following(problem: Problem, law: Dual, plan: Plan | Patches, placement: Any = None) -> Dual:
+def _following(problem: FitProblem, law: Dual, plan: Plan | Patches, placement: Placement | None = None) -> Dual:
     """The law with this plan, unless that would be too slow."""
     law = patchwork(law, plan, problem.data) if isinstance(plan, Patches) else law.following(plan, placement)
     if law.gaps is None and law.plan and problem.data.valid.size * law.plan.lattice.size > _MOST_SEPARATE:

@@ -1,5 +1,6 @@
 """Times and observations as people have them, read into one flat list of rows."""
 
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -7,8 +8,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Real
 
-from ..arguments import as_real, real_dtype
-from ..errors import is_traced
+from ..arguments import as_real
+from ..arrays import AnyArray, namespace, real_dtype
+from ..tracing.tracers import either
 from .dates import TimeUnit, as_numbers, as_times
 
 _MOST_LISTED = 8  # rows in a message
@@ -17,10 +19,10 @@ _MOST_LISTED = 8  # rows in a message
 class Rows(NamedTuple):
     """All series end to end. Times are not rounded to the working precision: their differences are taken first."""
 
-    ts: Real[Any, " rows"]
-    xs: Float[Any, "rows dim"]
+    ts: Real[AnyArray, " rows"]
+    xs: Float[AnyArray, "rows dim"]
     lengths: tuple[int, ...]
-    resolution: Float[Any, ""]  # how far rounding of the times can move a gap
+    resolution: Float[AnyArray, ""]  # how far rounding of the times can move a gap
     time_eps: float  # the relative spacing of the floats in which the times were given
     state_eps: float  # that of the observations
 
@@ -30,7 +32,7 @@ def read(ts: Any, xs: Any, dim: int, time_unit: TimeUnit | None) -> Rows:
     groups = _series(xs, dim)
     lengths = tuple(n for group in groups for n in [group.shape[1]] * group.shape[0])
     times = as_numbers([as_times(part) for part in (ts if _is_nested(ts) else [ts])], time_unit)
-    xp = jnp if is_traced(times) else np
+    xp = namespace(times)
     time_eps = _eps(times)
     if len(times) == 1 and times[0].ndim == 0:
         flat = times[0] * np.concatenate([np.arange(n, dtype=float) for n in lengths])
@@ -44,12 +46,12 @@ def read(ts: Any, xs: Any, dim: int, time_unit: TimeUnit | None) -> Rows:
                 f"{_describe(lengths)}. Observations are (n, {dim}), (series, n, {dim}) or a list of series."
             )
         flat = xp.tile(times[0], len(lengths)) if shared else xp.concatenate([part.ravel() for part in times])
-    if xp is np or jnp.issubdtype(flat.dtype, jnp.floating):  # Traced whole numbers may not fit in a float32.
-        flat = flat.astype(float)
-    rows = (jnp if is_traced(groups) else np).concatenate([group.reshape(-1, dim) for group in groups])
+    if isinstance(flat, np.ndarray) or jnp.issubdtype(flat.dtype, jnp.floating):
+        flat = flat.astype(float)  # Traced whole numbers stay as they are, since they may not fit in a float32.
+    rows = namespace(groups).concatenate([group.reshape(-1, dim) for group in groups])
     rows = as_real(rows, "xs", finite=False)
     latest = xp.max(xp.where(xp.isfinite(flat), xp.abs(flat), 0), initial=0)
-    resolution = xp.asarray(2 * time_eps * latest, real_dtype())
+    resolution = xp.asarray(2 * time_eps * latest.astype(float), real_dtype())
     return Rows(flat, rows, lengths, resolution, time_eps, _eps([*groups, rows]))
 
 
@@ -68,18 +70,18 @@ def list_rows(marks: Bool[np.ndarray, " rows"], lengths: tuple[int, ...]) -> str
     return " and ".join(filter(None, [", ".join(places[:-1]), places[-1]]))
 
 
-def _eps(arrays: list[Any]) -> float:
+def _eps(arrays: list[AnyArray]) -> float:
     """The relative spacing of the coarsest floats among these arrays, and at least that of float64."""
     dtypes = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
     return max(float(jnp.finfo(dtype).eps) for dtype in [np.float64, *dtypes])
 
 
-def _describe(lengths: Any) -> str:
+def _describe(lengths: Sequence[int]) -> str:
     span = f"{min(lengths)}" if min(lengths) == max(lengths) else f"{min(lengths)} to {max(lengths)}"
     return f"length {span}" if len(lengths) == 1 else f"{len(lengths)} series of length {span}"
 
 
-def _is_nested(value: Any) -> bool:
+def _is_nested(value: object) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and np.ndim(value[0]) > 0
 
 
@@ -88,7 +90,7 @@ def _series(xs: Any, dim: int) -> list[Float[np.ndarray | Array, "series n dim"]
     apart = _is_nested(xs) and (_is_ragged(xs) or any(map(_is_labelled, _one_of_each_type(xs))))
     groups = []
     for part in _matched_by_name(xs if apart else [xs], dim):
-        array = _with_nan_for_missing(part)
+        array = either(_with_nan_for_missing, _as_floats)(part)
         shape = array.shape
         if dim == 1 and (array.ndim == 1 or shape[-1:] != (1,)):
             array = array[..., None]
@@ -103,22 +105,22 @@ def _series(xs: Any, dim: int) -> list[Float[np.ndarray | Array, "series n dim"]
     return groups
 
 
-def _is_ragged(parts: Any) -> bool:
+def _is_ragged(parts: Sequence[Any]) -> bool:
     return all(hasattr(part, "__len__") for part in parts) and len(set(map(len, parts))) > 1
 
 
-def _one_of_each_type(parts: Any) -> Any:
+def _one_of_each_type(parts: Sequence[Any]) -> Iterable[Any]:
     return {type(part): part for part in parts}.values()
 
 
-def _is_labelled(part: Any) -> bool:
+def _is_labelled(part: object) -> bool:
     """Whether stacking this series with others would lose its names or its mask."""
     return hasattr(part, "to_numpy") or np.ma.isMaskedArray(part)
 
 
-def _matched_by_name(parts: Any, dim: int) -> list[Any]:
+def _matched_by_name(parts: Sequence[Any], dim: int) -> list[Any]:
     """The series, with each frame's columns in the order of the first frame that has the same names."""
-    orders: list[list[Any]] = []
+    orders: list[list[Hashable]] = []
     matched = []
     for part in parts:
         if not hasattr(part, "columns"):
@@ -142,11 +144,13 @@ def _matched_by_name(parts: Any, dim: int) -> list[Any]:
     return matched
 
 
+def _as_floats(traced: Any) -> Float[Array, "..."]:
+    array = jnp.asarray(traced)
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
 def _with_nan_for_missing(part: Any) -> Float[np.ndarray | Array, "..."]:
     """An array of floats, with NaN for `None`, `pd.NA` and masked entries."""
-    if is_traced(part):
-        array = jnp.asarray(part)
-        return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
     try:
         values = np.asarray(part)
         if part is None or values.dtype.kind in "cmM":

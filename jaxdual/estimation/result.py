@@ -2,22 +2,22 @@
 
 import dataclasses
 import textwrap
-from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-import jax.scipy.special
 import numpy as np
 import scipy.special
-from jaxtyping import Bool, PyTree
+from jaxtyping import Bool, Float, Int, PyTree
 
-from ..errors import is_traced
-from ..sde import SDE
+from ..arrays import AnyArray, namespace
+from ..bases.plan import Plan
+from ..model.sde import SDE
+from ..tracing import tracers
 from . import diagnostics
 from .parameters import covers, is_real, name_of
+from .patches import Patches
 from .reading import list_rows
-from .status import CAUSES, Status
+from .status import CAUSES, Code, Status
 
 _TITLES = {
     "dual": "quasi-likelihood on exact moments",
@@ -25,7 +25,8 @@ _TITLES = {
     "exact": "exact maximum likelihood",
     "gmm": "generalised method of moments",
 }
-_WIDTH = 78
+_WIDTH = 78  # characters of the table
+_FEW_PER_PARAMETER = 20  # transitions, below which the normal approximation is rough
 
 
 class StoredModel(eqx.Module):
@@ -60,24 +61,24 @@ class Estimate(eqx.Module):
     """
 
     model: SDE | StoredModel
-    stderr: Any
-    covariance: Any
-    log_likelihood: Any
-    transitions: Any
-    omitted: Any
-    residuals: Any
-    times: Any
-    starts: Any
-    unexplained: Bool[Any, "*batch rows"]
-    j_statistic: Any
-    j_dof: Any
-    moment_error: Any
-    steps: Any
-    last: Any
-    status: Any
-    entangled: Any
+    stderr: PyTree
+    covariance: Float[AnyArray, "*batch free free"]
+    log_likelihood: Float[AnyArray, " *batch"]
+    transitions: Int[AnyArray, " *batch"]
+    omitted: Int[AnyArray, " *batch"]
+    residuals: Float[AnyArray, "*batch rows dim"]
+    times: Float[AnyArray, "*batch rows"]
+    starts: Float[AnyArray, "*batch rows dim"]
+    unexplained: Bool[AnyArray, "*batch rows"]
+    j_statistic: Float[AnyArray, " *batch"] | None
+    j_dof: Int[AnyArray, " *batch"] | None
+    moment_error: Float[AnyArray, " *batch"]
+    steps: Int[AnyArray, " *batch"]
+    last: Float[AnyArray, "*batch free"]
+    status: Code
+    entangled: Bool[AnyArray, "*batch free"]
     method: str = eqx.field(static=True)
-    plan: Any = eqx.field(static=True)
+    plan: Plan | Patches | None = eqx.field(static=True)
     names: tuple[str, ...] = eqx.field(static=True)
     lengths: tuple[int, ...] = eqx.field(static=True)
 
@@ -92,33 +93,33 @@ class Estimate(eqx.Module):
         return self.model
 
     @property
-    def params(self) -> Any:
+    def params(self) -> PyTree:
         """The estimates, with the fixed parameters, as a pytree like the model's `params`."""
         return self.model.params
 
     @property
-    def ok(self) -> Any:
+    def ok(self) -> Bool[AnyArray, " *batch"]:
         """Whether the fit converged to identifiable parameters, with accurate moments."""
         return self.status == int(Status.CONVERGED)
 
     @property
-    def aic(self) -> Any:
+    def aic(self) -> Float[AnyArray, " *batch"]:
         """Akaike's criterion: 2 × free parameters − 2 × log-likelihood."""
         return 2 * len(self.names) - 2 * self.log_likelihood
 
     @property
-    def bic(self) -> Any:
+    def bic(self) -> Float[AnyArray, " *batch"]:
         """Schwarz's criterion: log(transitions) × free parameters − 2 × log-likelihood."""
-        xp = jnp if is_traced(self.transitions) else np
-        return xp.log(self.transitions) * len(self.names) - 2 * self.log_likelihood
+        xp = namespace(self.transitions)
+        return xp.log(self.transitions.astype(self.log_likelihood.dtype)) * len(self.names) - 2 * self.log_likelihood
 
     @property
-    def j_p_value(self) -> Any:
+    def j_p_value(self) -> Float[AnyArray, " *batch"] | None:
         """The p-value of Hansen's test for "gmm". It is NaN with as many parameters as conditions."""
-        if self.j_statistic is None:
+        if self.j_statistic is None or self.j_dof is None:
             return None
-        xp, special = (jnp, jax.scipy.special) if is_traced(self.j_statistic) else (np, scipy.special)
-        return xp.where(self.j_dof > 0, special.gammaincc(self.j_dof / 2, self.j_statistic / 2), np.nan)[()]
+        tail = diagnostics.chi_squared_tail(self.j_statistic, self.j_dof)
+        return namespace(tail).where(self.j_dof > 0, tail, np.nan)[()]
 
     @property
     def message(self) -> str:
@@ -172,19 +173,19 @@ class Estimate(eqx.Module):
             params, stderr = by_name(params), by_name(stderr)
         return dataclasses.replace(self, model=StoredModel(params, self.model.name), stderr=stderr)
 
-    def confidence_interval(self, level: float = 0.95) -> Any:
+    def confidence_interval(self, level: float = 0.95) -> PyTree:
         """A pytree like `params` whose leaves are `(lower, upper)`, from the normal approximation."""
         z = _quantile(level)
         return jax.tree.map(lambda p, s: p if s is None else (p - z * s, p + z * s), self.params, self.stderr)
 
-    def residual_tests(self) -> dict[str, Any]:
+    def residual_tests(self) -> dict[str, diagnostics.PValue]:
         """P-values of the tests for "autocorrelation", "clustering", a wrong "drift" and a wrong "diffusion"."""
         return diagnostics.p_values(self.residuals, self.starts)
 
     def summary(self, level: float = 0.95) -> str:
         """A table of the estimates with their errors and intervals, and the tests of fit with their verdict."""
         title = f"{self.model.name or 'SDE'} by {_TITLES[self.method]}"
-        if is_traced(self):
+        if tracers.is_traced(self):
             return f"Estimate({title}, traced)"
         if np.ndim(self.status):
             return f"Estimates of {title}, batch shape {np.shape(self.status)}\n{self.message}"
@@ -216,11 +217,10 @@ class Estimate(eqx.Module):
         tests = self.residual_tests()
         lines = ["Residual tests (p): " + ", ".join(f"{name} {p:.2g}" for name, p in tests.items())]
         found = [diagnostics.MEANINGS[name] for name, p in tests.items() if p < diagnostics.LEVEL / len(tests)]
-        if self.j_statistic is not None and self.j_dof > 0:
-            lines.append(
-                f"Hansen's J = {self.j_statistic:.4g}, {self.j_dof} degrees of freedom, p {self.j_p_value:.2g}"
-            )
-            found += ["Hansen's test rejects the moment conditions"] * bool(self.j_p_value < diagnostics.LEVEL)
+        if (j_p_value := self.j_p_value) is not None and self.j_dof:
+            lines.append(f"Hansen's J = {self.j_statistic:.4g}, {self.j_dof} degrees of freedom, p {j_p_value:.2g}")
+            if j_p_value < diagnostics.LEVEL:
+                found.append("Hansen's test rejects the moment conditions")
         if found:
             lines.append(f"The model does not fit the data: {'; '.join(found)}. The estimates may be biased.")
         if self.objection:
@@ -229,7 +229,7 @@ class Estimate(eqx.Module):
             lines.append(f"No test rejects the model, at a level of {diagnostics.LEVEL:.0%} for all together.")
         if self.omitted:
             lines.append(self.omission)
-        if self.transitions < 20 * len(self.names):
+        if self.transitions < _FEW_PER_PARAMETER * len(self.names):
             lines.append("With so few transitions, the intervals and tests are only rough.")
         return lines
 

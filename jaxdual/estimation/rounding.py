@@ -4,46 +4,42 @@ Rounding to a grid of spacing u adds noise of variance u²/6 to a difference. If
 own square, it moves an estimate from n transitions by about √r standard errors at random, and by r√n as a bias.
 """
 
-from typing import Any
-
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Int
 
-from ..arguments import real_dtype
-from ..errors import is_traced
-from .fitting import MOST_SHIFT, Problem
+from ..arrays import AnyArray, Flag, namespace, real_dtype
+from .fitting import MOST_SHIFT, FitProblem
 from .reading import Rows
 
 _FLOAT64_EPS = float(np.finfo(np.float64).eps)  # There is no finer precision to ask for.
 
 
-def times_are_coarse(rows: Rows, problem: Problem) -> Bool[Any, ""]:
+def times_are_coarse(rows: Rows, problem: FitProblem) -> Flag:
     """Whether the times were rounded too coarsely for their gaps, or would be where the model reads them."""
     eps = max(rows.time_eps, float(np.finfo(real_dtype()).eps) if problem.varies else 0)
     if eps <= _FLOAT64_EPS:
         return np.False_
-    data, xp = problem.data, jnp if is_traced(problem.data) else np
+    data, xp = problem.data, namespace(problem.data)
     spacing = _spacing(xp.max(xp.abs(data.time)), eps)
     # Times that never use their last binary digit, such as whole numbers, were not rounded.
     is_exact = xp.all((data.time % (2 * spacing) == 0) & (data.gap % (2 * spacing) == 0))
     return ~is_exact & _matters(spacing**2 / 6 / data.mean(data.gap) ** 2, data.count)
 
 
-def states_are_coarse(rows: Rows, problem: Problem) -> Bool[Any, ""]:
+def states_are_coarse(rows: Rows, problem: FitProblem) -> Flag:
     """Whether the observations were rounded too coarsely for their moves."""
     if rows.state_eps <= _FLOAT64_EPS:
         return np.False_
-    data, xp = problem.data, jnp if is_traced(problem.data) else np
+    data, xp = problem.data, namespace(problem.data)
     rounding = data.mean(_spacing(xp.abs(data.end), rows.state_eps) ** 2) / 6
     return _matters(xp.max(rounding / data.squared_move), data.count)
 
 
-def _spacing(size: Float[Any, "*shape"], eps: float) -> Float[Any, "*shape"]:
+def _spacing(size: Float[AnyArray, "*shape"], eps: float) -> Float[AnyArray, "*shape"]:
     """The distance between neighbouring floats of this size."""
-    xp = jnp if is_traced(size) else np
+    xp = namespace(size)
     return xp.where(size > 0, xp.ldexp(xp.asarray(eps / 2, size.dtype), xp.frexp(size)[1]), 0)
 
 
-def _matters(share: Float[Any, ""], count: Any) -> Bool[Any, ""]:
-    return (share > MOST_SHIFT**2) | (share * count**0.5 > MOST_SHIFT)
+def _matters(share: Float[AnyArray, ""], count: Int[AnyArray, ""]) -> Flag:
+    return (share > MOST_SHIFT**2) | (share * count.astype(float) ** 0.5 > MOST_SHIFT)

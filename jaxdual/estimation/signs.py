@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from .fitting import Outcome, Problem
-from .laws import Euler
+from .fitting import FitProblem, Outcome
+from .laws import Euler, Shared
 from .transitions import Transitions, stream
 
 _ROUNDING = 4  # units in the last place by which two evaluations of one model may differ
 
 
 @eqx.filter_jit
-def with_signs_of(guess: Float[Array, " free"], problem: Problem, outcome: Outcome) -> Outcome:
+def with_signs_of(guess: Float[Array, " free"], problem: FitProblem, outcome: Outcome) -> Outcome:
     """The outcome with each sign that has changed put back, if the model is then the same at every observation.
 
     Signs are tried one at a time and then together, since a column of a noise matrix can only change sign as a whole.
@@ -32,7 +32,11 @@ def with_signs_of(guess: Float[Array, " free"], problem: Problem, outcome: Outco
     def try_next(state: tuple[Array, Array]) -> tuple[Array, Array]:
         trial, signs = state
         wrong = crossed(signs)
-        chosen = jnp.where(trial < size, wrong & (jnp.arange(size) == trial), wrong | ((trial > size) & (guess == 0)))
+        chosen = jnp.where(
+            trial < size,
+            wrong & (jnp.arange(size, dtype=trial.dtype) == trial),
+            wrong | ((trial > size) & (guess == 0)),
+        )
         flipped = jnp.where(chosen, -signs, signs)
         vector = flipped * outcome.vector
         is_allowed = chosen.any() & jnp.all((problem.box[0] <= vector) & (vector <= problem.box[1]))
@@ -44,13 +48,13 @@ def with_signs_of(guess: Float[Array, " free"], problem: Problem, outcome: Outco
     return dataclasses.replace(outcome, vector=signs * outcome.vector, covariance=covariance)
 
 
-def _same_model(problem: Problem, one: Float[Array, " free"], other: Float[Array, " free"]) -> Bool[Array, ""]:
+def _same_model(problem: FitProblem, one: Float[Array, " free"], other: Float[Array, " free"]) -> Bool[Array, ""]:
     """Whether two parameter vectors give the same drift and covariance at the start of every transition."""
     law, pair = Euler(), jnp.stack([one, other])
     tolerance = _ROUNDING * jnp.finfo(one.dtype).eps
 
     def count_differences(block: Transitions) -> tuple[Array, None]:
-        moments = jax.vmap(lambda vector: law.innovation(problem.model(vector), None, block))(pair)
+        moments = jax.vmap(lambda vector: law.innovation(problem.model(vector), Shared(), block))(pair)
         differences = [jnp.sum(~jnp.isclose(both[0], both[1], rtol=tolerance, atol=0)) for both in moments]
         return jnp.stack(differences).sum(), None
 

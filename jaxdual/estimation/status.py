@@ -2,6 +2,13 @@
 
 import enum
 
+import numpy as np
+from jaxtyping import Int
+
+from ..arrays import AnyArray
+
+Code = Int[AnyArray, "*batch"] | np.int32  # a `Status` as an array
+
 
 class Status(enum.IntEnum):
     """The values of `Estimate.status`. A fault of the data is reported before any that it may have caused."""

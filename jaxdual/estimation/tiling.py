@@ -2,21 +2,29 @@
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import NamedTuple, cast
 
 import equinox as eqx
+import jax
 import numpy as np
-from jax import Array
+from jaxtyping import Float, Int
 
-from ..dual import Moments, SteppedPlan
-from .conditional import Dual, ellipsoid
-from .fitting import Problem
+from ..bases import basis_of
+from ..bases.patch import SteppedPlan
+from ..bases.plan import frozen
+from ..bases.series import Frame
+from ..search import Position, best_of, compass, search
+from .conditional import Dual, Times, ellipsoid
+from .fitting import FitProblem
 from .judge import Judge
+from .laws import Shared
+from .parameters import Free
 from .patches import Patches, coordinates
 
-_MOST_CELLS, _MOST_COEFFICIENTS = 250, 10**7
-_PROBES = 6
-_WIDTH_FACTOR, _WIDTH_TRIALS = 1.25, 10
+_MOST_CELLS, _MOST_COEFFICIENTS = 250, 10**7  # of a plan, so that a step of the fit stays under a second
+_PROBES = 6  # transitions that are given a patch each, to see whether cutting a cell could help
+_WIDTH_FACTOR, _WIDTH_TRIES, _WIDTH_GAIN = 1.25, 10, 0.95  # of the search over a cell's widths
+_HOPELESS = 30  # times the allowance. If a tuned cell's best transition is worse, cutting won't save it.
 _TUNED_BELOW = 3  # moves of a path: a cell wider than this is halved before its widths are tuned
 _BAND = 0.6  # A cell whose shortest gap is less than this share of its longest is cut there first.
 _OVERFLOW = 1.5  # gaps longer than a cell's own by this factor are solved apart, so that they can't spoil its patch
@@ -24,14 +32,22 @@ _OVERFLOW = 1.5  # gaps longer than a cell's own by this factor are solved apart
 
 @dataclasses.dataclass(frozen=True)
 class _Cell:
-    corners: np.ndarray  # (2, dim + 1)
-    members: np.ndarray  # the transitions of the sample that lie in it
-    stretch: Any  # of the widths that the library would choose
-    placement: Any = None
-    errors: Any = None  # squared, one for each member
+    corners: Float[np.ndarray, "2 dim+1"]
+    members: Int[np.ndarray, " members"]  # the transitions of the sample that lie in it
+    stretch: Float[np.ndarray, " dim"]  # of the widths that the library would choose
+    placement: Frame | None = None
+    errors: Float[np.ndarray, " members"] = dataclasses.field(default_factory=lambda: np.zeros(0))  # squared
     probed: bool = False  # whether a small enough cell is known to serve at these gaps
     tuned: bool = False
     final: bool = False
+
+
+class _Widths(NamedTuple):
+    """A cell at one choice of widths."""
+
+    cell: _Cell
+    miss: float
+    passes: bool
 
 
 def tile(judge: Judge, layout: SteppedPlan, enough: float) -> tuple[Patches | None, float]:
@@ -48,17 +64,19 @@ def tile(judge: Judge, layout: SteppedPlan, enough: float) -> tuple[Patches | No
             break
         cells += tiler.improved(cells.pop(np.argmax(lost)))
     useful = [box for cell, part in zip(cells, parts, strict=True) if part.any() for box in tiler.boxes(cell)]
-    frozen = lambda arrays: tuple(tuple(map(tuple, array.tolist())) for array in arrays)
-    return Patches(layout, *map(frozen, zip(*useful, strict=True))) if useful else None, served.mean()
+    corners = tuple(tuple(map(tuple, corners.tolist())) for corners, _ in useful)
+    plan = Patches(layout, corners, tuple(frozen(placement) for _, placement in useful))
+    return plan if useful else None, served.mean()
 
 
 @eqx.filter_jit
-def _placement(problem: Problem, law: Dual, vector: Array, times: Any) -> Array:
-    return law.moments(problem.model(vector), *times).placement
+def _placement(problem: FitProblem, law: Dual, vector: Free, times: Times) -> Frame:
+    assert law.plan is not None
+    return basis_of(law.plan).default_placement(law.problem(problem.model(vector), *times).facts)
 
 
 @eqx.filter_jit
-def _solution(problem: Problem, law: Dual, vector: Array) -> tuple[Any, Moments | None]:
+def _solution(problem: FitProblem, law: Dual, vector: Free) -> Shared:
     return law.solve(problem.model(vector))
 
 
@@ -80,12 +98,12 @@ class _Tiler:
             return [dataclasses.replace(cell, final=True)]
         if extents.max() < _TUNED_BELOW and not cell.tuned:
             return [self.tuned(dataclasses.replace(cell, probed=True))]
-        if extents.max() < 1 or (cell.tuned and cell.errors.min() > 30 * self.judge.allowance):
+        if extents.max() < 1 or (cell.tuned and cell.errors.min() > _HOPELESS * self.judge.allowance):
             return [dataclasses.replace(cell, final=True)]
-        axis = np.argmax(extents)
+        axis = int(np.argmax(extents))
         return self.cut(dataclasses.replace(cell, probed=True), axis, (low[axis] + high[axis]) / 2)
 
-    def cut(self, cell: _Cell, axis: Any, position: Any) -> list[_Cell]:
+    def cut(self, cell: _Cell, axis: int, position: float) -> list[_Cell]:
         low, high, below = cell.corners.copy(), cell.corners.copy(), self.points[axis, cell.members] < position
         low[1, axis] = high[0, axis] = position
         halves = (low, cell.members[below]), (high, cell.members[~below])
@@ -99,37 +117,34 @@ class _Tiler:
         return len(list(itertools.islice(passed, 2))) >= min(2, len(probes) // 2 + 1)
 
     def tuned(self, cell: _Cell) -> _Cell:
-        """A compass search over the widths."""
-        axes, allowance = np.eye(len(cell.stretch)), self.judge.allowance
-        loss = lambda cell: np.mean(np.log(np.minimum(1 + cell.errors / allowance, 1e30)))
-        moves = [_WIDTH_FACTOR ** (sign * axis) for axis in axes for sign in (1, -1)]
-        turns, failures = itertools.cycle(moves), 0
-        move = next(turns)
-        for _ in range(_WIDTH_TRIALS):
-            if cell.errors.mean() <= allowance or failures == len(moves):
-                break
-            placement = (cell.placement * [move**0, move]).astype(cell.placement.dtype)
-            trial = self.solved(dataclasses.replace(cell, stretch=cell.stretch * move), placement)
-            if loss(trial) < 0.95 * loss(cell):
-                cell, failures = trial, 0
-            else:
-                move, failures = next(turns), failures + 1
-        return dataclasses.replace(cell, tuned=True)
+        """The cell with the best widths that a search finds."""
+        allowance, frame = self.judge.allowance, cast(Frame, cell.placement)
 
-    def solved(self, cell: _Cell, placement: Any = None) -> _Cell:
+        def score(position: Position) -> _Widths:
+            factors, trial = _WIDTH_FACTOR ** np.array(position), cell
+            if any(position):
+                placement = frame._replace(scale=(frame.scale * factors).astype(frame.scale.dtype))
+                trial = self.solved(dataclasses.replace(cell, stretch=cell.stretch * factors), placement)
+            loss = np.mean(np.log(np.minimum(1 + trial.errors / allowance, 1e30)))
+            return _Widths(trial, loss, trial.errors.mean() <= allowance)
+
+        positions = compass(lambda position: position, (0,) * len(cell.stretch), _WIDTH_TRIES, _WIDTH_GAIN)
+        return dataclasses.replace(best_of(search(positions, score)).cell, tuned=True)
+
+    def solved(self, cell: _Cell, placement: Frame | None = None) -> _Cell:
         """The cell with its errors, and with its own placement unless one is given."""
         judge, data = self.judge, self.judge.problem.data.at(cell.members)
         center, radius = ellipsoid(data.start, self.move / 10)
         gaps = judge.law.gaps and judge.law.gaps.between(data.gap.min(), data.gap.max())
         law = Dual(gaps, center, radius, judge.law.pins, self.layout)
         if placement is None:
-            placement = np.array(_placement(self.bare, law, judge.vector, tuple(map(np.asarray, law.times(data)))))
-            placement[1] *= cell.stretch
+            usual = jax.device_get(_placement(self.bare, law, judge.vector, tuple(map(np.asarray, law.times(data)))))
+            placement = Frame(usual.origin, (usual.scale * cell.stretch).astype(usual.scale.dtype))
         law = law.following(self.layout, placement)
         errors = judge.errors(law, _solution(self.bare, law, judge.vector), cell.members, np.False_)
         return dataclasses.replace(cell, placement=placement, errors=errors)
 
-    def boxes(self, cell: _Cell) -> list[tuple[np.ndarray, np.ndarray]]:
+    def boxes(self, cell: _Cell) -> list[tuple[np.ndarray, Frame | None]]:
         """The cell's corners and placement, in two parts if other data could bring it far longer gaps."""
         edge, short, long = _OVERFLOW * self.points[-1, cell.members].max(), cell.corners.copy(), cell.corners.copy()
         short[1, -1] = long[0, -1] = edge

@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float, Int, PyTree
 
-from ..arguments import real_dtype
-from ..errors import is_traced
-from ..sde import SDE
+from ..arrays import AnyArray, beside, namespace, real_dtype
+from ..model.sde import SDE
+from ..tracing.tracers import either
 from .reading import Rows, place
-from .status import Status
+from .status import Code, Status
 
 BLOCK = 1024  # transitions in one step of a pass: its intermediates stay in cache
 _LEAST_CONSTANT = 8  # so many transitions without a move are no accident of rounding
@@ -27,18 +29,18 @@ class Transitions(eqx.Module):
     compute on.
     """
 
-    time: Any  # (size,), when the step starts
-    gap: Any  # (size,)
-    start: Any  # (dim, size)
-    end: Any  # (dim, size)
-    valid: Any  # (size,)
+    time: Float[AnyArray, " size"]  # when the step starts
+    gap: Float[AnyArray, " size"]
+    start: Float[AnyArray, "dim size"]
+    end: Float[AnyArray, "dim size"]
+    valid: Bool[AnyArray, " size"]
 
     @property
-    def count(self) -> Any:
+    def count(self) -> Int[AnyArray, ""]:
         return self.valid.sum()
 
     @property
-    def squared_move(self) -> Any:
+    def squared_move(self) -> Float[AnyArray, " dim"]:
         """The mean square of a transition's increment, for each axis."""
         return self.mean((self.end - self.start) ** 2)
 
@@ -47,25 +49,27 @@ class Transitions(eqx.Module):
         source = jax.lax.cummax(jnp.where(self.valid, jnp.arange(self.valid.size), jnp.argmax(self.valid)))
         return dataclasses.replace(self.at(source), valid=self.valid)
 
-    def at(self, rows: Any) -> "Transitions":
+    def at(self, rows: Int[AnyArray, " n"]) -> "Transitions":
         """These entries, in this order."""
         return jax.tree.map(lambda a: a[..., rows], self)
 
-    def mean(self, values: Any) -> Any:
+    def mean(self, values: Float[AnyArray, "... size"]) -> Float[Array, "..."]:
         """The average over the valid entries of the last axis."""
         return self.total(values) / self.count.astype(values.dtype)
 
-    def total(self, values: Any) -> Any:
+    def total(self, values: Float[AnyArray, "... size"]) -> Float[Array, "..."]:
         """The sum over the valid entries of the last axis."""
         return self.masked(values).sum(-1)
 
-    def masked(self, values: Any) -> Any:
+    def masked(self, values: Float[AnyArray, "... size"]) -> Float[Array, "... size"]:
         """`values` with zeros at the entries that are not valid."""
-        xp = jnp if is_traced(values, self.valid) else np
-        return xp.where(self.valid.reshape((1,) * (values.ndim - 1) + (-1,)), values, 0)
+        xp = namespace(values, self.valid)
+        return xp.where(beside(values, self.valid), values, 0)
 
 
-def stream(step: Callable[[Transitions], tuple[Any, Any]], data: Transitions, block: int) -> tuple[Any, Any]:
+def stream(
+    step: Callable[[Transitions], tuple[PyTree, PyTree]], data: Transitions, block: int
+) -> tuple[PyTree, PyTree]:
     """Apply `step` to blocks of the data. It returns sums, which are added, and entries, which are joined."""
     if data.valid.size <= block:
         return step(data)
@@ -75,45 +79,59 @@ def stream(step: Callable[[Transitions], tuple[Any, Any]], data: Transitions, bl
     return jax.tree.map(lambda a: a.sum(0), sums), jax.tree.map(join, entries)
 
 
-def transitions(rows: Rows, sde: SDE, least: int, interior: bool) -> tuple[Transitions, Any]:
+def transitions(rows: Rows, sde: SDE, least: int, interior: bool) -> tuple[Transitions, Code]:
     """The transitions and their `Status`. Known data raise a `ValueError` where traced data set the status.
 
     Args:
         least: the fewest transitions that will do.
         interior: whether an observation on a face of the domain counts as outside it.
     """
-    if not is_traced(rows.ts):
-        _check_order(rows)
+    either(lambda _: _check_order(rows), lambda _: None)(rows.ts)
     coarse = rows.ts.astype(real_dtype())
     remainder = rows.ts - coarse.astype(rows.ts.dtype)  # It keeps the gaps exact in float32.
-    times = coarse, remainder.astype(real_dtype())
-    settings = rows.lengths, sde.domain, least, interior
-    if is_traced(rows.ts, rows.xs):
-        return _traced(times, rows.xs, *settings)
-    with np.errstate(invalid="ignore"):
-        data, faults = _pair(np, times, rows.xs, *settings)
-    _refuse(rows, sde, data, faults, least)
-    return data, np.int32(Status.CONVERGED)
+    rules = _Rules(rows.lengths, sde.domain, least, interior)
+
+    def raising(times: _Times, xs: AnyArray) -> tuple[Transitions, Code]:
+        with np.errstate(invalid="ignore"):
+            data, faults = _pair(times, xs, rules)
+        _refuse(rows, sde, data, faults, least)
+        return data, np.int32(Status.CONVERGED)
+
+    return either(raising, functools.partial(_with_status, rules=rules))(
+        (coarse, remainder.astype(real_dtype())), rows.xs
+    )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _traced(*arguments: Any) -> tuple[Transitions, Any]:
-    data, faults = _pair(jnp, *arguments)
+_Times = tuple[Float[AnyArray, " rows"], Float[AnyArray, " rows"]]  # in the working precision, and what that leaves
+_Faults = dict[Status, Bool[AnyArray, "..."]]  # where each occurs
+_running_max = either(np.maximum.accumulate, jax.lax.cummax)
+
+
+class _Rules(NamedTuple):
+    lengths: tuple[int, ...]
+    domain: tuple[tuple[float, ...], tuple[float, ...]]
+    least: int
+    interior: bool
+
+
+@functools.partial(jax.jit, static_argnames="rules")
+def _with_status(times: _Times, xs: Array, rules: _Rules) -> tuple[Transitions, Code]:
+    data, faults = _pair(times, xs, rules)
     return data, jnp.select([fault.any() for fault in faults.values()], list(map(jnp.int32, faults)), 0)
 
 
-def _pair(
-    xp: Any, times: Any, xs: Any, lengths: tuple[int, ...], domain: Any, least: int, interior: bool
-) -> tuple[Transitions, dict[Status, Any]]:
+def _pair(times: _Times, xs: Float[AnyArray, "rows dim"], rules: _Rules) -> tuple[Transitions, _Faults]:
+    """Each complete row with the last complete one before it in its series."""
+    xp, (lengths, domain, least, interior) = namespace(times, xs), rules
     rows, edges = len(xs), np.cumsum([0, *lengths])
     seen = ~xp.isnan(xs).any(1)
-    running_max = jax.lax.cummax if xp is jnp else np.maximum.accumulate
-    previous = xp.concatenate([xp.array([-1]), running_max(xp.where(seen, xp.arange(rows), -1))[:-1]])
+    previous = xp.concatenate([xp.array([-1]), _running_max(xp.where(seen, xp.arange(rows), -1))[:-1]])
     valid = seen & (previous >= np.repeat(edges[:-1], lengths))
     gap = (times[0] - times[0][previous]) + (times[1] - times[1][previous])
 
     lower, upper = (np.array([side], xs.dtype) for side in domain)
     outside = (xs <= lower) | (xs >= upper) if interior else (xs < lower) | (xs > upper) | xp.isinf(xs)
+    # For each series, count its transitions and the moves of each component.
     marks = xp.concatenate([valid[:, None], valid[:, None] & (xs != xs[previous])], 1)
     tally = xp.concatenate([xp.zeros((1, marks.shape[1]), int), xp.cumsum(marks, 0)])
     steps, moves = xp.split(tally[edges[1:]] - tally[edges[:-1]], [1], 1)
@@ -151,7 +169,7 @@ def _coarse_hint(rows: Rows) -> str:
     )
 
 
-def _refuse(rows: Rows, sde: SDE, data: Transitions, faults: dict[Status, Any], least: int) -> None:
+def _refuse(rows: Rows, sde: SDE, data: Transitions, faults: _Faults, least: int) -> None:
     if faults[Status.TIMES].any():
         where = place(int(np.argmax(faults[Status.TIMES])), rows.lengths)
         raise ValueError(f"`ts` is missing or not finite at {where}, which has an observation.")

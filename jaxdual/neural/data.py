@@ -1,23 +1,32 @@
 """Training data: paths that each have their own parameters."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
 from ..arguments import as_real
+from ..arrays import AnyArray, Scalar
 from ..errors import AccuracyError
+from ..model.region import Points
+from ..model.sde import SDE
 from ..sampling.grid import Grid, make_grid
 from ..sampling.paths import blow_up_message
 from ..sampling.stepper import EULER, integrate
-from ..sde import SDE
+from ..tracing.program import Program
+
+Prior = dict[str, tuple[AnyArray, AnyArray]]  # the ends of each parameter's range
+Draws = dict[str, Float[AnyArray, "paths ..."]]  # each path's parameters
+
+_MOST_PARTS = 256  # steps in one gap between observations
 
 
-def as_prior(sde: SDE, prior: Any) -> dict[str, Any]:
+def as_prior(sde: SDE, prior: Mapping[str, Sequence[ArrayLike]]) -> Prior:
     """`{name: (low, high)}` with ends shaped like the parameter, checked against the model."""
     if not isinstance(prior, Mapping) or not prior:
         raise ValueError(f'`prior` must name at least one parameter, as in {{"rate": (0.5, 2.0)}}; got {prior!r:.80}.')
@@ -37,7 +46,7 @@ def as_prior(sde: SDE, prior: Any) -> dict[str, Any]:
 
 
 class _Setting(eqx.Module):
-    values: dict[str, Array]
+    values: Draws
 
     def __call__(self, sde: SDE) -> SDE:
         return sde.replace(**self.values)
@@ -47,24 +56,24 @@ class Source(eqx.Module):
     """Draws paths at `times` by Euler–Maruyama, or from an exact `solution(t, w, x0, params)`."""
 
     sde: SDE
-    times: Array
+    times: Float[AnyArray, " times"]
     seed: Array
-    solution: Any
+    solution: Program | None
     wiener: SDE | None
 
-    def draw(self, params: dict[str, Any], starts: Any, streams: Any, dt: Any) -> np.ndarray:
+    def draw(self, params: Draws, starts: Points, streams: Int[AnyArray, " paths"], dt: Scalar) -> np.ndarray:
         """Paths `(count, len(times), dim)`, which may hold NaN."""
         return np.asarray(_draw(self, make_grid(self.times, dt, fixed=False), _Setting(params), starts, streams))
 
-    def choose_step(self, params: dict[str, Any], starts: Any, streams: Any) -> float:
+    def choose_step(self, params: Draws, starts: Points, streams: Int[AnyArray, " paths"]) -> float:
         """A step over which a trial path moves by at most a tenth of its own spread, in the root mean square."""
         gap = float(np.diff(self.times).mean())
-        for parts in (4, 32, 256):
+        for parts in (4, 32, _MOST_PARTS):
             paths = self.draw(params, starts, streams, gap / parts)
             if np.isfinite(paths).all():
                 pace = np.mean(np.diff(paths, axis=1) ** 2, (0, 1)) / np.maximum(paths.var((0, 1)), 1e-30)
-                return gap / np.clip(np.ceil(100 * pace.max()), parts, 256)
-        return gap / 256
+                return gap / np.clip(np.ceil(100 * pace.max()), parts, _MOST_PARTS)
+        return gap / _MOST_PARTS
 
 
 def check_finite(paths: np.ndarray) -> np.ndarray:
@@ -76,14 +85,13 @@ def check_finite(paths: np.ndarray) -> np.ndarray:
 
 @eqx.filter_jit
 def _draw(source: Source, grid: Grid, setting: _Setting, starts: Array, streams: Array) -> Array:
-    if source.wiener is None:
+    if source.wiener is None or source.solution is None:
         later, _ = integrate(source.sde, EULER, grid, source.seed, starts, streams, vary=setting)
     else:
+        solution = source.solution
         noise, _ = integrate(
             source.wiener, EULER, grid, source.seed, jnp.zeros((len(starts), source.wiener.dim)), streams
         )
-        path = lambda w, x0, one: jax.vmap(source.solution, (0, 0, None, None))(
-            grid.times[1:], w, x0, one(source.sde).params
-        )
+        path = lambda w, x0, one: jax.vmap(solution, (0, 0, None, None))(grid.times[1:], w, x0, one(source.sde).params)
         later = jax.vmap(path)(noise, starts, setting).reshape(len(starts), -1, source.sde.dim)
     return jnp.concatenate([starts[:, None], later], 1)

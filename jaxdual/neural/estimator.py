@@ -3,7 +3,6 @@
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
 
-from ..arguments import AnyArray, as_points, real_dtype
-from ..errors import is_traced, nan_unless
+from ..arguments import as_points, as_real
+from ..arrays import AnyArray, Scalar, beside, fetched, is_single, real_dtype, surely
+from ..errors import nan_unless
 from ..precision import for_caller, in_float64
+from ..tracing.tracers import is_eager
 from ..training import History
+from .data import Prior
 from .familiarity import Familiar, statistics
 from .features import Scaling, Summary, Values
-from .network import CutNormal, Perceptron, logistic_output
+from .network import CutNormal, ShortcutNetwork, logistic_output
 
 _PIECE = 2**19  # numbers
 
@@ -36,7 +39,7 @@ class Posterior(eqx.Module):
     ok: Array
 
     def __repr__(self) -> str:
-        if is_traced(self) or np.ndim(self.ok):
+        if not is_single(self.ok):
             return f"Posterior({', '.join(self.params)}; series of shape {np.shape(self.ok)})"
         show = lambda value: np.array2string(np.asarray(value), precision=4)
         lines = [f"{k} = {show(v)} in [{show(self.lower[k])}, {show(self.upper[k])}]" for k, v in self.params.items()]
@@ -46,20 +49,22 @@ class Posterior(eqx.Module):
 class Estimator(eqx.Module):
     """A map from paths to parameters, made by `train_estimator`. `history` holds the losses by epoch."""
 
-    prior: dict[str, tuple[Array, Array]]
-    ts: Array
+    prior: Prior
+    ts: Float[AnyArray, " times"]
     summary: Summary | Values
     scaling: Scaling
-    network: Perceptron
+    network: ShortcutNetwork
     unit: AnyArray  # The error of a linear fit, or for the paper's network its own.
-    ranks: Any  # Quantiles of the predicted cdf at the true parameters, on held-out paths: the calibration.
+    ranks: Float[
+        AnyArray, "levels parameters"
+    ]  # Quantiles of the predicted cdf at the true parameters, on held-out paths: the calibration.
     reach: AnyArray  # The longest scaled feature vector that counts as familiar.
     box: AnyArray  # The lowest and highest states that count as familiar.
     history: History
-    familiar: Familiar | None  # None if the estimator comes from a file of version 0.1.0.
+    familiar: Familiar | None  # None if the estimator comes from a file that has no such ranges.
 
     @in_float64
-    def __call__(self, xs: Any, level: float = 0.9) -> Posterior:
+    def __call__(self, xs: ArrayLike, level: float = 0.9) -> Posterior:
         """Estimates and central intervals of probability `level` for paths `(..., len(ts), dim)` observed at `ts`.
 
         Raises:
@@ -73,14 +78,14 @@ class Estimator(eqx.Module):
             raise ValueError(
                 f"`xs` must have shape (..., {shape[0]}, {shape[1]}), the length trained on; got {paths.shape}."
             )
-        if not is_traced(level) and not 0 < level < 1:
+        share = as_real(level, "level").astype(np.float32)
+        if share.ndim or surely((share <= 0) | (share >= 1)):
             raise ValueError(f"`level` must lie between 0 and 1, got {level}.")
-        share = level if is_traced(level) else np.asarray(level, np.float32)
-        if paths.ndim == 3 and paths.size > _PIECE and not is_traced(self, paths, share):
+        if paths.ndim == 3 and paths.size > _PIECE and is_eager():
             answer = _in_pieces(self, paths, share)
         else:
             answer = _answer(self, paths, share)
-        if not is_traced(answer) and (odd := np.sum(~np.asarray(answer.ok))):
+        if odd := surely(~fetched(answer.ok)).sum():
             message = f"{odd} of {answer.ok.size} series are unlike the training paths, and have `ok` false."
             warnings.warn(f"{message} Check the units, the start and the prior.", RuntimeWarning, stacklevel=3)
         return for_caller(answer)
@@ -89,14 +94,15 @@ class Estimator(eqx.Module):
         """From scaled features, the estimate and the uncalibrated distribution, with the prior range as [−1, 1]."""
         if isinstance(self.summary, Values):
             value = jnp.clip(logistic_output(self.network(inputs)), -1, 1)
-            return value, CutNormal(value, 0 * value + self.unit)
+            return value, CutNormal(value, 0 * value + self.unit[None])
         law = CutNormal.from_outputs(self.network(inputs), self.unit)
         return law.mean(), law
 
     def recognises(self, paths: Float[Array, "series n dim"], inputs: Array) -> Bool[Array, " series"]:
         """Whether each path, with its scaled features, is like those of training."""
-        ok = jnp.linalg.norm(inputs, axis=-1) <= self.reach
-        ok &= ((paths >= self.box[0]) & (paths <= self.box[1])).all((1, 2))
+        lowest, highest = self.box.astype(paths.dtype)[:, None, None]
+        ok = jnp.linalg.norm(inputs, axis=-1) <= self.reach.astype(inputs.dtype)
+        ok &= ((paths >= lowest) & (paths <= highest)).all((1, 2))
         if self.familiar is None:
             return ok
         summary = self.summary if isinstance(self.summary, Summary) else self.familiar.summary
@@ -108,16 +114,17 @@ class Estimator(eqx.Module):
         return f"Estimator({ranges}; paths of {len(self.ts)} times; kept epoch {self.history.best_epoch})"
 
 
-def from_unit(prior: dict[str, Any], values: Any) -> dict[str, Any]:
+def from_unit(prior: Prior, values: Float[AnyArray, "... count"]) -> dict[str, Array]:
     """Named parameters from `(..., count)` values in [−1, 1]."""
     named, first = {}, 0
     for name, (low, high) in sorted(prior.items()):
         part = values[..., first : first + low.size].reshape((*values.shape[:-1], *low.shape)).astype(low.dtype)
-        named[name], first = (low + (high - low) * (part + 1) / 2).clip(low, high), first + low.size
+        first, low, high = first + low.size, beside(part, low), beside(part, high)
+        named[name] = (low + (high - low) * (part + 1) / 2).clip(low, high)
     return named
 
 
-def _in_pieces(estimator: Estimator, paths: Any, level: Any) -> Posterior:
+def _in_pieces(estimator: Estimator, paths: Float[AnyArray, "series n dim"], level: Scalar) -> Posterior:
     """The kernels are too small for XLA to share among cores, so pieces of a large input go to threads."""
     size, double = max(1, _PIECE // paths[0].size), real_dtype() == np.float64
 
@@ -131,7 +138,7 @@ def _in_pieces(estimator: Estimator, paths: Any, level: Any) -> Posterior:
 
 
 @eqx.filter_jit
-def _answer(estimator: Estimator, paths: Array, level: Any) -> Posterior:
+def _answer(estimator: Estimator, paths: Float[Array, "... n dim"], level: Float[Array, ""]) -> Posterior:
     batch, paths = paths.shape[:-2], paths.reshape(-1, *paths.shape[-2:])
     knots = jnp.linspace(0, 1, len(estimator.ranks), dtype=jnp.float32)
     shares = jax.vmap(jnp.interp, (None, None, 1), 1)(jnp.stack([1 - level, 1 + level]) / 2, knots, estimator.ranks)
@@ -143,7 +150,8 @@ def _answer(estimator: Estimator, paths: Array, level: Any) -> Posterior:
         inputs = estimator.scaling(estimator.summary(rows))
         value, law = estimator.predict(inputs)
         ok = estimator.recognises(rows, inputs)
-        parts = jnp.stack([value, *law.quantile(shares[:, None]), jnp.broadcast_to(ok[:, None], value.shape)], 1)
+        flags = jnp.broadcast_to(ok[:, None], value.shape).astype(value.dtype)
+        parts = jnp.stack([value, *jax.vmap(law.quantile)(shares[:, None]), flags], 1)
         parts = nan_unless(jnp.isfinite(inputs).all(-1)[:, None, None], parts).astype(jnp.float32)
         return jax.lax.dynamic_update_slice_in_dim(answers, parts, first, 0)
 

@@ -13,8 +13,8 @@ import scipy.special
 from jax import Array
 from jaxtyping import Bool, Float
 
+from ..arrays import matmul
 from .features import Scaling, Summary
-from .network import product
 
 # The shares of series that are turned away for an estimate beyond its range, where a parameter outside the prior shows
 # first, and again for any other statistic. The first is among the prior's series, the second among its corners'.
@@ -91,7 +91,7 @@ def _judged(
 ) -> tuple[Float[Array, "series parameters"], Float[Array, "series others"]]:
     white = whitening(values)
     distance = jnp.linalg.norm(white, axis=-1, keepdims=True)
-    return product(white, slope), jnp.concatenate([values, outputs, distance], -1)
+    return matmul(white, slope), jnp.concatenate([values, outputs, distance], -1)
 
 
 def _range(columns: Float[np.ndarray, "series columns"], refused: float) -> Float[np.ndarray, "2 columns"]:

@@ -4,29 +4,26 @@ The Euler log-likelihood is a sum over time of g(t, X) ΔX, h(t, X) ΔX ΔXᵀ a
 basis functions gives averages that are nearly sufficient for any model, and whose number does not grow with the path.
 """
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from ..errors import is_traced
-from .network import product
+from ..arrays import AnyArray, matmul
 
 
 class Summary(eqx.Module):
     """Time averages of basis functions times powers of the scaled increments. Positive axes are read as logarithms."""
 
-    times: Array
-    logged: Array
-    center: Array
-    spread: Any
-    pace: Any
+    times: Float[AnyArray, " n"]
+    logged: Bool[AnyArray, " dim"]
+    center: Float[AnyArray, " dim"]
+    spread: Float[AnyArray, " dim"]
+    pace: Float[AnyArray, " dim"]  # the size of an increment over a unit of time
 
     @classmethod
-    def fit(cls, times: Any, paths: Any) -> "Summary":
+    def fit(cls, times: Float[AnyArray, " n"], paths: Float[np.ndarray, "series n dim"]) -> "Summary":
         """The scales of some training paths."""
         logged = paths.min((0, 1)) > 1e-4 * np.median(np.abs(paths), (0, 1))
         values = np.where(logged, np.log(np.where(logged, paths, 1)), paths)
@@ -38,33 +35,33 @@ class Summary(eqx.Module):
         self, paths: Float[Array, "series n dim"]
     ) -> tuple[Float[Array, "series n dim"], Float[Array, "series n-1 dim"]]:
         """The states and their increments in float32, each of size about 1 over all the training paths."""
-        gaps = jnp.diff(self.times)
+        gaps, logged = jnp.diff(self.times).astype(paths.dtype)[None, :, None], self.logged[None, None]
+        center, spread, pace = (
+            scale.astype(paths.dtype)[None, None] for scale in (self.center, self.spread, self.pace)
+        )
+        middle, unit = jnp.where(logged, jnp.exp(jnp.where(logged, center, 0)), center), jnp.where(logged, 1, spread)
 
         def change(start: Array, end: Array) -> Array:
             """Taken at full precision, so that the logarithm can be in float32, where it vectorises."""
-            plain = ((end - start) / jnp.where(self.logged, jnp.abs(start) + 1e-30 * middle, self.spread)).astype(
-                jnp.float32
-            )
-            return jnp.where(self.logged, jnp.log1p(jnp.clip(plain, 1e-7 - 1, 1e30)), plain)
+            plain = ((end - start) / jnp.where(logged, jnp.abs(start) + 1e-30 * middle, spread)).astype(jnp.float32)
+            return jnp.where(logged, jnp.log1p(jnp.clip(plain, 1e-7 - 1, 1e30)), plain)
 
-        unit = jnp.where(self.logged, 1, self.spread)
-        middle = jnp.where(self.logged, jnp.exp(jnp.where(self.logged, self.center, 0)), self.center)
-        states = change(middle, paths) * (unit / self.spread).astype(jnp.float32)
-        steps = change(paths[:, :-1], paths[:, 1:]) * (unit / (self.pace * jnp.sqrt(gaps)[:, None])).astype(jnp.float32)
+        states = change(middle, paths) * (unit / spread).astype(jnp.float32)
+        steps = change(paths[:, :-1], paths[:, 1:]) * (unit / (pace * jnp.sqrt(gaps))).astype(jnp.float32)
         return states, steps
 
     def __call__(self, paths: Array) -> Array:
         """Float32 features `(series, features)` of paths `(series, n, dim)`."""
         gaps, dim = jnp.diff(self.times), paths.shape[-1]
         states, steps = self.scaled(paths)
-        weights = jnp.sqrt(gaps / gaps.mean()).astype(jnp.float32)
-        clock = (2 * (self.times[:-1] - self.times[0]) / gaps.sum() - 1).astype(jnp.float32)
+        weights = jnp.sqrt(gaps / gaps.mean()).astype(jnp.float32)[None]
+        clock = (2 * (self.times[:-1] - self.times[0]) / gaps.sum() - 1).astype(jnp.float32)[None]
         z = [4 * (s := states[:, :-1, i] / 4) * (1 + s * s) ** -0.5 for i in range(dim)]  # Bounded, so powers are tame.
         u, columns = [steps[..., i] for i in range(dim)], []
-        mean = lambda values: product(values, np.full(len(gaps), 1 / len(gaps), np.float32))
+        mean = lambda values: matmul(values, np.full(len(gaps), 1 / len(gaps), np.float32))
         for i in range(dim):
             others = [j for j in range(dim) if j != i and (dim <= 4 or (j - i) % dim in (1, dim - 1))]
-            basis: list[Any] = [1.0, z[i], z[i] ** 2, z[i] ** 3, clock]
+            basis: list[Array | float] = [1.0, z[i], z[i] ** 2, z[i] ** 3, clock]
             basis += [term for j in others for term in (z[j], z[j] ** 2, z[i] * z[j], z[i] * z[j] ** 2)]
             power = mean(u[i] ** 2) + 1e-12
             columns += [jnp.log(power), states[:, 0, i], states[:, -1, i]]
@@ -85,11 +82,11 @@ class Values(eqx.Module):
 class Scaling(eqx.Module):
     """An affine map of the features."""
 
-    center: Array
-    matrix: Any
+    center: Float[AnyArray, " features"]
+    matrix: Float[AnyArray, "features features"]
 
     @classmethod
-    def whiten(cls, features: Any) -> "Scaling":
+    def whiten(cls, features: Float[np.ndarray, "series features"]) -> "Scaling":
         """To uncorrelated features of variance 1. Directions that hardly vary are damped, not blown up."""
         center, spread = features.mean(0, np.float64), features.std(0, np.float64)
         spread = np.where(spread > 1e-6 * (1 + np.abs(center)), spread, 1)
@@ -98,11 +95,10 @@ class Scaling(eqx.Module):
         return cls(center.astype(np.float32), (axes / np.sqrt(variances + 1e-5) / spread[:, None]).astype(np.float32))
 
     @classmethod
-    def to_unit_range(cls, features: Any) -> "Scaling":
+    def to_unit_range(cls, features: Float[np.ndarray, "series features"]) -> "Scaling":
         """Each feature to [−1, 1]."""
         low, high = features.min(0), features.max(0)
         return cls((low + high) / 2, np.diag(2 / np.where(high > low, high - low, 2)))
 
-    def __call__(self, features: Any) -> Any:
-        multiply = product if is_traced(self, features) else np.matmul
-        return multiply(features - self.center, self.matrix)
+    def __call__(self, features: Float[AnyArray, "series features"]) -> Float[Array, "series features"]:
+        return matmul(features - self.center[None], self.matrix)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,29 +11,42 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, UInt32
+from numpy.typing import ArrayLike
 
-from ..arguments import as_count
-from ..errors import AccuracyError, is_traced
+from ..arguments import as_count, check_choice, require_known
+from ..arrays import AnyArray
+from ..errors import AccuracyError
+from ..model.region import Points, Vector
+from ..model.sde import SDE, as_model
+from ..perceptron import Activation, as_activation
 from ..precision import in_float64, kept_exact
-from ..program import trace
 from ..sampling.grid import as_times
 from ..sampling.layout import chunk_size
 from ..sampling.noise import seed_of
-from ..sampling.paths import staged
 from ..sampling.stepper import as_starts, noise_width
-from ..sde import SDE
+from ..tracing.program import trace
 from ..training import train
-from .data import Source, as_prior, check_finite
+from .data import Draws, Prior, Source, as_prior, check_finite
 from .estimator import Estimator, from_unit
 from .familiarity import Familiar, statistics
 from .features import Scaling, Summary, Values
-from .network import TRANSFERS, CutNormal, Perceptron, logistic_output
+from .network import LOGISTIC_HALF_RANGE, CutNormal, ShortcutNetwork, logistic_output
 
-_DEFAULTS: dict[str, tuple[Any, ...]] = {  # hidden, transfer, learning_rate, batch_size, epochs
-    "posterior": ((48, 48), "silu", 4e-3, 256, 16),
-    "paper": ((68,), "logistic", 0.1, 1, 50),
-}
+
+class _Recipe(NamedTuple):
+    """The options of training whose defaults depend on the method."""
+
+    hidden: int | Sequence[int]
+    transfer: Activation
+    learning_rate: float
+    batch_size: int
+    epochs: int
+
+
+_DEFAULTS = {"posterior": _Recipe((48, 48), "silu", 4e-3, 256, 16), "paper": _Recipe(68, "logistic", 0.1, 1, 50)}
+_LEVELS = np.linspace(0, 1, 201)  # at which the calibration is tabulated
+_FAMILIAR_REACH = 1.5  # times the longest feature vector of training
 _MOST_PATHS = 10**7
 _FRESH_PATHS = 4000  # Coverage is then calibrated to about half a percent.
 _CORNER_PATHS = 600  # enough to show the quantiles that `Familiar` starts from
@@ -45,7 +59,9 @@ class _Design(NamedTuple):
     starts: Float[np.ndarray, "paths dim"]
     streams: Int[np.ndarray, " paths"]  # the number of each one's Wiener path
 
-    def arguments(self, prior: dict[str, Any], rows: Int[np.ndarray, " chunk"]) -> tuple[dict[str, Any], Any, Any]:
+    def arguments(
+        self, prior: Prior, rows: Int[np.ndarray, " chunk"]
+    ) -> tuple[Draws, Points, Int[np.ndarray, " chunk"]]:
         """These paths' parameters, starts and streams, as a `Source` takes them."""
         return from_unit(prior, self.targets[rows]), self.starts[rows], self.streams[rows]
 
@@ -62,9 +78,9 @@ class _Sample(NamedTuple):
 @in_float64
 def train_estimator(
     sde: SDE,
-    prior: dict[str, Any],
-    x0: Any,
-    ts: Any,
+    prior: Mapping[str, Sequence[ArrayLike]],
+    x0: ArrayLike,
+    ts: ArrayLike,
     *,
     key: Array,
     method: str = "posterior",
@@ -72,8 +88,8 @@ def train_estimator(
     grid: int | None = None,
     wiener_paths: int = 100,
     dt: float | None = None,
-    solution: Any = None,
-    hidden: Any = None,
+    solution: Callable[..., ArrayLike] | None = None,
+    hidden: int | Sequence[int] | None = None,
     transfer: str | None = None,
     learning_rate: float | None = None,
     momentum: float = 0.1,
@@ -112,21 +128,19 @@ def train_estimator(
         >>> estimator(jd.simulate(sde, 0.0, ts, key=key, paths=5, dt=0.01)).params["sigma"].shape
         (5,)
     """
-    if method not in _DEFAULTS:
-        raise ValueError(f'`method` must be "posterior" or "paper", got {method!r}.')
-    sde, seed, times = staged(sde), seed_of(key), as_times(ts, 2)
-    if is_traced(sde, seed, times, prior, x0):
-        raise TypeError("`train_estimator` can't run under jit or vmap; the estimator that it returns can.")
-    given: tuple[Any, ...] = hidden, transfer, learning_rate, batch_size, epochs
-    hidden, unit_name, rate, batch, rounds = (
-        d if v is None else v for v, d in zip(given, _DEFAULTS[method], strict=True)
-    )
-    widths = [as_count(width, "hidden") for width in np.atleast_1d(hidden).tolist()]
-    batch, rounds, patience = as_count(batch, "batch_size"), as_count(rounds, "epochs"), as_count(patience, "patience")
-    if unit_name not in TRANSFERS:
-        raise ValueError(f"`transfer` must be one of {list(TRANSFERS)}, got {unit_name!r}.")
+    check_choice(method, "method", _DEFAULTS)
+    sde, seed, times = as_model(sde).staged(), seed_of(key), as_times(ts, 2)
+    untraceable = TypeError("`train_estimator` can't run under jit or vmap; the estimator that it returns can.")
+    require_known((sde, seed, times, prior, x0), untraceable)
+    given = zip(_Recipe._fields, (hidden, transfer, learning_rate, batch_size, epochs), strict=True)
+    recipe = _DEFAULTS[method]._replace(**{name: value for name, value in given if value is not None})  # type: ignore[arg-type]
+    widths = [as_count(width, "hidden") for width in np.atleast_1d(recipe.hidden).tolist()]
+    activation, rate = as_activation(recipe.transfer, "transfer"), recipe.learning_rate
+    batch, rounds = as_count(recipe.batch_size, "batch_size"), as_count(recipe.epochs, "epochs")
+    patience = as_count(patience, "patience")
     if not (0 < validation < 1 and rate > 0):
         raise ValueError(f"`validation` must be in (0, 1) and `learning_rate` above 0, got {validation} and {rate}.")
+
     ranges, points, rng = as_prior(sde, prior), as_starts(sde, x0).reshape(-1, sde.dim), np.random.default_rng(seed)
     design = _design(rng, points, sum(low.size for low, _ in ranges.values()), paths, grid, wiener_paths)
     total, design = len(design.streams), _extended(design, rng.spawn(1)[0], points, _FRESH_PATHS if grid else 0)
@@ -141,18 +155,26 @@ def train_estimator(
     inputs, targets = scaling(sample.features), design.targets.astype(np.float32)
     data, check = (inputs[held:total], targets[held:total]), (inputs[:held], targets[:held])
     if method == "paper":
-        network = Perceptron.random(rng, [inputs.shape[1], *widths, targets.shape[1]], unit_name)
+        network = ShortcutNetwork.random(rng, [inputs.shape[1], *widths, targets.shape[1]], activation)
         loss, optimiser, unit = _squared_error, _sgd(rate, momentum), np.ones(targets.shape[1], np.float32)
     else:
         slope = (data[0].T @ data[1] / len(data[0])).astype(np.float32)  # Least squares, as the inputs are white.
         unit = np.maximum((data[1] - data[0] @ slope).std(0), np.float32(1e-4))
         sizes = [inputs.shape[1], *widths, 2 * len(unit)]
-        network = Perceptron.random(rng, sizes, unit_name, np.hstack([slope / unit, 0 * slope]))
+        network = ShortcutNetwork.random(rng, sizes, activation, np.hstack([slope / unit, 0 * slope]))
         loss, optimiser = _Surprise(unit), _adam(rate, rounds * max(len(data[0]) // batch, 1))  # type: ignore[assignment]
-    options: Any = dict(
-        epochs=rounds, batch_size=batch, key=key, validation=check, patience=patience, progress=progress
+    result = train(
+        network,
+        loss,
+        optimiser,
+        data,
+        epochs=rounds,
+        batch_size=batch,
+        key=key,
+        validation=check,
+        patience=patience,
+        progress=progress,
     )
-    result = train(network, loss, optimiser, data, **options)
     if not result.ok:
         raise AccuracyError("Training diverged: lower `learning_rate`.")
     values = sample.statistics
@@ -162,7 +184,7 @@ def train_estimator(
     at_corner = np.arange(len(targets)) >= len(targets) - _CORNER_PATHS
     if method == "paper":
         error = eqx.filter_jit(_squared_error)(result.model, check)
-        unit = unit * np.float32(np.sqrt(2 * float(error) / len(unit)) / 0.4)
+        unit = unit * np.float32(np.sqrt(2 * float(error) / len(unit)) / LOGISTIC_HALF_RANGE)
     outputs = np.asarray(_outputs(result.model, inputs))
     estimator = Estimator(
         prior=ranges,
@@ -171,23 +193,25 @@ def train_estimator(
         scaling=scaling,
         network=result.model,
         unit=unit,
-        ranks=None,
-        reach=np.asarray(1.5 * np.linalg.norm(inputs, axis=1).max()),
+        ranks=np.zeros((0, len(unit)), np.float32),
+        reach=np.asarray(_FAMILIAR_REACH * np.linalg.norm(inputs, axis=1).max()),
         box=sample.box,
         history=result.history,
         familiar=Familiar.fit(sample.summary if method == "paper" else None, values, outputs, targets, at_corner),
     )
-    ranks = np.quantile(_ranks(estimator, *jax.device_put(check)), np.linspace(0, 1, 201), axis=0).astype(np.float32)
+    ranks = np.quantile(_ranks(estimator, *jax.device_put(check)), _LEVELS, axis=0).astype(np.float32)
     return kept_exact(dataclasses.replace(estimator, ranks=ranks))
 
 
-def _design(rng: np.random.Generator, points: Any, count: int, paths: Any, grid: Any, wiener_paths: Any) -> _Design:
+def _design(
+    rng: np.random.Generator, points: Points, count: int, paths: int, grid: int | None, wiener_paths: int = 1
+) -> _Design:
     """Paths for `count` parameters, in random order, each from one of the `points`."""
     cells = None if grid is None else as_count(grid, "grid", 2) ** count
     total = as_count(paths, "paths", 10) if cells is None else cells * as_count(wiener_paths, "wiener_paths")
     if total > _MOST_PATHS:
         raise ValueError(f"Training would take {total:.3g} paths, and the limit is {_MOST_PATHS:.0e}.")
-    if cells is None:
+    if cells is None or grid is None:
         targets, streams = rng.uniform(-1, 1, (total, count)), np.arange(total)
     else:
         streams, cell = np.divmod(rng.permutation(total), cells)
@@ -195,15 +219,21 @@ def _design(rng: np.random.Generator, points: Any, count: int, paths: Any, grid:
     return _Design(targets, points[rng.integers(len(points), size=total)], streams.astype(np.int32))
 
 
-def _extended(design: _Design, rng: np.random.Generator, points: Any, fresh: int) -> _Design:
+def _extended(design: _Design, rng: np.random.Generator, points: Points, fresh: int) -> _Design:
     """The design, then `fresh` paths from the prior and some from its corners, each with noise of its own."""
-    more = _design(rng, points, design.targets.shape[1], fresh + _CORNER_PATHS, None, None)
+    more = _design(rng, points, design.targets.shape[1], fresh + _CORNER_PATHS, None)
     targets = np.concatenate([more.targets[:fresh], np.sign(more.targets[fresh:])])
     more = _Design(targets, more.starts, more.streams + design.streams.max() + 1)
     return _Design(*map(np.concatenate, zip(design, more, strict=True)))
 
 
-def _source(sde: SDE, times: Any, seed: Any, solution: Any, point: Any) -> Source:
+def _source(
+    sde: SDE,
+    times: Float[AnyArray, " times"],
+    seed: UInt32[Array, "2"],
+    solution: Callable[..., ArrayLike] | None,
+    point: Vector,
+) -> Source:
     if solution is None:
         return Source(sde, times, seed, None, None)
     wiener = SDE(lambda t, x, p: 0 * x, lambda t, x, p: 1.0, noise_width(sde)).staged()
@@ -218,7 +248,7 @@ def _chunks(source: Source, design: _Design) -> Int[np.ndarray, "chunks size"]:
     return np.resize(np.arange(total), (-(-total // size), size))
 
 
-def _simulate(source: Source, prior: dict[str, Any], design: _Design, dt: Any, method: str) -> _Sample:
+def _simulate(source: Source, prior: Prior, design: _Design, dt: float, method: str) -> _Sample:
     """Only one chunk of paths is held at a time, and the first sets the scales."""
     summary, described, ends = None, [], []
     for rows in _chunks(source, design):
@@ -239,7 +269,7 @@ def _describe(summary: Summary, paths: Float[Array, "series n dim"], method: str
 
 
 @eqx.filter_jit
-def _outputs(network: Perceptron, inputs: Array) -> Array:
+def _outputs(network: ShortcutNetwork, inputs: Array) -> Array:
     return network(inputs)
 
 
@@ -249,15 +279,17 @@ def _ranks(estimator: Estimator, inputs: Array, targets: Array) -> Array:
 
 
 class _Surprise(eqx.Module):
-    unit: Any
+    """The mean negative log density of the true parameters."""
 
-    def __call__(self, network: Perceptron, batch: Any) -> Array:
+    unit: Float[AnyArray, " parameters"]
+
+    def __call__(self, network: ShortcutNetwork, batch: tuple[Array, Array]) -> Array:
         return CutNormal.from_outputs(network(batch[0]), self.unit).surprise(batch[1]).mean()
 
 
-def _squared_error(network: Perceptron, batch: Any) -> Array:
+def _squared_error(network: ShortcutNetwork, batch: tuple[Array, Array]) -> Array:
     """Half the squared error of the logistic outputs themselves, as in classical backpropagation."""
-    return 0.5 * jnp.sum((0.4 * (logistic_output(network(batch[0])) - batch[1])) ** 2, -1).mean()
+    return 0.5 * jnp.sum((LOGISTIC_HALF_RANGE * (logistic_output(network(batch[0])) - batch[1])) ** 2, -1).mean()
 
 
 @functools.cache

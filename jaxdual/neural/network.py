@@ -1,8 +1,6 @@
 """The network, and the distribution that it predicts for each parameter: a normal cut to the prior range [−1, 1]."""
 
-from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,60 +8,54 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr, ndtri
+from jaxtyping import Float
 
-TRANSFERS: dict[str, Callable[[Array], Array]] = {
-    "logistic": jax.nn.sigmoid,
-    "linear": lambda x: x,
-    "tanh": jnp.tanh,
-    "sine": jnp.sin,
-    "gaussian": lambda x: jnp.exp(-x * x),
-    "silu": jax.nn.silu,
-}
+from ..arrays import AnyArray, matmul
+from ..perceptron import Activation, Perceptron
 
-
-def product(left: Any, right: Any) -> Array:
-    """A matrix product at full precision. Whitened features cancel, and an NVIDIA card would round them to 10 bits."""
-    return jnp.matmul(left, right, precision="highest")
+# A logistic unit can't reach 0 or 1, so the prior range maps to this far on either side of its middle.
+LOGISTIC_HALF_RANGE = 0.4
+_LOG_SCALES = (-12, 3)  # A posterior narrower than the first is lost to float32, and one wider than the second is flat.
+_FARTHEST = 5  # scales beyond the prior range. Further out, the mass within it would underflow.
 
 
-class Perceptron(eqx.Module):
-    """A multilayer perceptron with a linear output, plus an optional linear `shortcut` from input to output."""
+class ShortcutNetwork(Perceptron):
+    """A perceptron, plus an optional linear `shortcut` from its input to its output."""
 
-    layers: tuple[tuple[Array, Array], ...]
-    shortcut: Array | None
-    transfer: str = eqx.field(static=True)
+    shortcut: Float[AnyArray, "inputs outputs"] | None
 
     @classmethod
-    def random(cls, rng: Any, sizes: list[int], transfer: str, shortcut: Any = None) -> "Perceptron":
+    def random(
+        cls, rng: np.random.Generator, sizes: list[int], activation: Activation, shortcut: np.ndarray | None = None
+    ) -> "ShortcutNetwork":
         """Uniform weights of variance 1/inputs. With a shortcut, the network starts as that alone."""
         draw = lambda inputs, *shape: (rng.uniform(-1, 1, shape) * np.sqrt(3 / inputs)).astype(np.float32)
-        layers = [(draw(m, m, n), draw(m, n)) for m, n in pairwise(sizes)]
+        layers = [(draw(m, m, n).T, draw(m, n)) for m, n in pairwise(sizes)]
         if shortcut is not None:
             layers[-1] = 0 * layers[-1][0], 0 * layers[-1][1]
-        return cls(tuple(layers), shortcut, transfer)
+        weights, biases = zip(*layers, strict=True)
+        return cls(weights, biases, activation, shortcut)
 
-    def __call__(self, inputs: Array) -> Array:
-        x = inputs
-        for weight, bias in self.layers[:-1]:
-            x = TRANSFERS[self.transfer](product(x, weight) + bias)
-        x = product(x, self.layers[-1][0]) + self.layers[-1][1]
-        return x if self.shortcut is None else x + product(inputs, self.shortcut)
+    def __call__(self, inputs: Float[Array, "series inputs"]) -> Float[Array, "series outputs"]:
+        outputs = self.apply(inputs)
+        return outputs if self.shortcut is None else outputs + matmul(inputs, self.shortcut)
 
 
 class CutNormal(eqx.Module):
     """N(location, scale²) conditioned on [−1, 1]. Formulas mirror it to location ≥ 0, where no tail cancels."""
 
-    location: Array
-    scale: Array
+    location: Float[Array, "series parameters"]
+    scale: Float[Array, "series parameters"]
 
     @classmethod
-    def from_outputs(cls, outputs: Array, unit: Any) -> "CutNormal":
+    def from_outputs(cls, outputs: Array, unit: Float[AnyArray, " parameters"]) -> "CutNormal":
         """From the network's outputs, which are in units of the error of a linear fit."""
         location, log_scale = jnp.split(outputs, 2, -1)
-        scale = jnp.exp(jnp.clip(log_scale + jnp.log(unit), -12, 3))
-        return cls(jnp.clip(location * unit, -1 - 5 * scale, 1 + 5 * scale), scale)
+        scale = jnp.exp(jnp.clip(log_scale + jnp.log(unit)[None], *_LOG_SCALES))
+        return cls(jnp.clip(location * unit[None], -1 - _FARTHEST * scale, 1 + _FARTHEST * scale), scale)
 
     def _ends(self) -> tuple[Array, Array, Array, Array]:
+        """The mirror's sign, the range's ends as standard scores, and the mass between them."""
         sign = jnp.where(self.location < 0, -1, 1).astype(self.scale.dtype)
         low, high = ((end - sign * self.location) / self.scale for end in (-1, 1))
         return sign, low, high, ndtr(high) - ndtr(low)
@@ -89,5 +81,5 @@ class CutNormal(eqx.Module):
 
 
 def logistic_output(outputs: Array) -> Array:
-    """The output layer of Xie et al. The prior range maps to [0.1, 0.9], which a logistic unit can reach."""
-    return (jax.nn.sigmoid(outputs) - 0.5) / 0.4
+    """The output layer of Xie et al., with the prior range as [−1, 1]."""
+    return (jax.nn.sigmoid(outputs) - 0.5) / LOGISTIC_HALF_RANGE

@@ -5,14 +5,28 @@ from typing import Any
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from ..arguments import as_count, per_axis
-from ..dual import Expectation
 from ..embedding.network import Fit, Network
 from ..embedding.quadrature import ball_rule
+from ..quantities.expectation import Expectation
+
+Function = Expectation | Network
+Plottable = Function | Fit
+Output = int | slice | tuple[int | slice, ...] | None  # an index into the shape of the values at one point
 
 
-def curve(function: Any, ax: Any = None, *, axis: int = 0, at: Any = None, output: Any = None, **style: Any) -> Any:
+def curve(
+    function: Plottable,
+    ax: Axes | None = None,
+    *,
+    axis: int = 0,
+    at: ArrayLike | None = None,
+    output: Output = None,
+    **style: Any,
+) -> Axes:
     """Draw an expectation or a network along one axis of its region, with a line for each time and output.
 
     Args:
@@ -37,17 +51,17 @@ def curve(function: Any, ax: Any = None, *, axis: int = 0, at: Any = None, outpu
 
 
 def heatmap(
-    function: Any,
-    ax: Any = None,
+    function: Plottable,
+    ax: Axes | None = None,
     *,
-    minus: Any = None,
-    over: Any = None,
+    minus: Plottable | None = None,
+    over: Plottable | None = None,
     axes: tuple[int, int] = (0, 1),
-    at: Any = None,
-    output: Any = None,
+    at: ArrayLike | None = None,
+    output: Output = None,
     colorbar: bool = True,
     **style: Any,
-) -> Any:
+) -> Axes:
     """Draw one output of an expectation or a network over a plane through its region.
 
     Args:
@@ -80,7 +94,9 @@ def heatmap(
     return ax
 
 
-def radial_error(network: Any, u: Any, ax: Any = None, *, output: Any = None, **style: Any) -> Any:
+def radial_error(
+    network: Plottable, u: Plottable, ax: Axes | None = None, *, output: Output = None, **style: Any
+) -> Axes:
     """Draw the mean square error of a network against the distance from the centre of `u`'s region.
 
     This is Figure 4 of Sugishita and Ohkubo. The mean is over directions and over the chosen outputs. With a radius
@@ -104,19 +120,19 @@ def radial_error(network: Any, u: Any, ax: Any = None, *, output: Any = None, **
     return ax
 
 
-def _as_function(function: Any) -> Any:
+def _as_function(function: object) -> Function:
     function = function.network if isinstance(function, Fit) else function
     if not isinstance(function, Network | Expectation):
         raise TypeError(f"Expected a result of `expectation`, a `Network` or a `Fit`, got {type(function).__name__}.")
     return function
 
 
-def _extent(function: Any) -> tuple[np.ndarray, np.ndarray]:
+def _extent(function: Function) -> tuple[np.ndarray, np.ndarray]:
     region = function if isinstance(function, Network) else function.region
     return np.asarray(region.center)[: function.dim], np.asarray(region.radius)[: function.dim]
 
 
-def _grid(function: Any, axes: tuple[int, ...], at: Any, count: int) -> np.ndarray:
+def _grid(function: Function, axes: tuple[int, ...], at: ArrayLike | None, count: int) -> np.ndarray:
     if len({as_count(axis, "axis", 0) for axis in axes} & set(range(function.dim))) != len(axes):
         raise ValueError(f"Axes {axes} must be different, and below the dimension, which is {function.dim}.")
     center, radius = _extent(function)
@@ -126,7 +142,7 @@ def _grid(function: Any, axes: tuple[int, ...], at: Any, count: int) -> np.ndarr
     return points
 
 
-def _values(function: Any, points: np.ndarray, output: Any) -> np.ndarray:
+def _values(function: Function, points: np.ndarray, output: Output) -> np.ndarray:
     """Shape `(..., outputs)`. An expectation is NaN outside its region, where nothing vouches for it."""
     if points.shape[-1] != function.dim:
         raise ValueError(f"The two functions differ in dimension: {points.shape[-1]} and {function.dim}.")
@@ -136,7 +152,7 @@ def _values(function: Any, points: np.ndarray, output: Any) -> np.ndarray:
     return _within(function, points, values.reshape(*points.shape[:-1], -1))
 
 
-def _within(function: Any, points: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _within(function: Function, points: np.ndarray, values: np.ndarray) -> np.ndarray:
     if isinstance(function, Network):
         return values
     return np.where(jax.device_get(function.region).contains(points)[..., None], values, np.nan)

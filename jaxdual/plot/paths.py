@@ -1,12 +1,14 @@
 """Pictures of sample paths, of training, and of estimates against the truth."""
 
-from typing import Any
-
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+from ..training import History
 
 
-def paths(ts: Any, xs: Any, *, axis: int = 0, show: int = 20, ax: Any = None) -> Any:
+def paths(ts: ArrayLike, xs: ArrayLike, *, axis: int = 0, show: int = 20, ax: Axes | None = None) -> Axes:
     """One state variable of the first `show` paths of `xs`, `(..., n, dim)`, over the mean and 90% band of all."""
     ax, xs = ax or plt.gca(), np.asarray(xs)
     values = (xs if xs.ndim == 1 else xs[..., axis]).reshape(-1, len(ts))
@@ -19,7 +21,7 @@ def paths(ts: Any, xs: Any, *, axis: int = 0, show: int = 20, ax: Any = None) ->
     return ax
 
 
-def history(history: Any, *, ax: Any = None) -> Any:
+def history(history: History, *, ax: Axes | None = None) -> Axes:
     """Training and validation loss by epoch, with the epoch that was kept."""
     ax, epochs = ax or plt.gca(), np.arange(1, len(history.training) + 1)
     ax.plot(epochs, history.training, label="training")
@@ -30,7 +32,7 @@ def history(history: Any, *, ax: Any = None) -> Any:
     return ax
 
 
-def estimates(true: Any, estimate: Any, *, ax: Any = None) -> Any:
+def estimates(true: ArrayLike, estimate: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """Estimates of one parameter against its true values."""
     ax, ends = ax or plt.gca(), [np.min(true), np.max(true)]
     ax.scatter(true, estimate, s=4, alpha=0.5)

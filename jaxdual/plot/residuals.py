@@ -1,9 +1,11 @@
 """The standardised residuals of a parameter estimate."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
 
 if TYPE_CHECKING:
     from ..estimation import Estimate
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
 _MOST_POINTS = 20_000
 
 
-def residuals(est: "Estimate", ax: Any = None, *, lags: int = 20) -> Any:
+def residuals(est: "Estimate", ax: Sequence[Axes] | None = None, *, lags: int = 20) -> Sequence[Axes]:
     """Draw the residuals against time, against the state, and their autocorrelation. Returns the three axes.
 
     If the model fits, they form an even band of unit spread in the first two, and the autocorrelations stay within

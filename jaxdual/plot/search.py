@@ -1,14 +1,13 @@
 """How the estimated error fell, or didn't, during a search that ended in a refusal."""
 
-from typing import Any
-
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
 
 from ..errors import AccuracyError
 
 
-def convergence(error: AccuracyError, ax: Any = None) -> Any:
+def convergence(error: AccuracyError, ax: Axes | None = None) -> Axes:
     """The estimated error against order for each basis that was tried, beside the tolerance.
 
     A line that falls says what a higher `order` or a looser tolerance would give. One that is flat or rises says that

@@ -1,26 +1,30 @@
 """Monte Carlo expectations, streamed: paths are reduced to a running mean and spread, one chunk at a time."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 
-from ..arguments import as_count, as_real, real_dtype
-from ..errors import AccuracyError, is_traced, nan_unless
-from ..program import Program, trace
-from ..sde import SDE
+from ..arguments import as_count
+from ..arrays import AnyArray, fetched, namespace, real_dtype, surely
+from ..errors import AccuracyError, nan_unless
+from ..model.question import Discount, Observable, discount_rate, start_and_ends, trace_observable
+from ..model.sde import SDE, as_model
+from ..tracing import tracers
+from ..tracing.program import trace
 from .derivatives import guard_derivatives
-from .grid import make_grid, unrounded
+from .grid import make_grid
 from .job import Job, with_fine_clock
 from .layout import chunk_size
 from .noise import seed_of
-from .paths import as_scheme, blow_up_message, staged
+from .paths import as_scheme, blow_up_message
 from .result import MonteCarlo
 from .stepper import as_starts, check_streams, integrate
 from .tally import DEVIATIONS, FEWEST_PATHS, ROUNDINGS, UNSEEN, Mean, Tail
@@ -32,17 +36,17 @@ _FAR_BEYOND = 7  # times the largest value seen, which the unseen ones reach if 
 @with_fine_clock
 def monte_carlo(
     sde: SDE,
-    f: Callable[[Array], Any],
-    t: Any,
-    x0: Any,
+    f: Observable,
+    t: ArrayLike,
+    x0: ArrayLike,
     *,
     key: Array,
-    dt: Any,
+    dt: ArrayLike,
     paths: int = 100_000,
-    t0: Any = 0.0,
-    discount: Any = None,
+    t0: ArrayLike = 0.0,
+    discount: Discount = None,
     shared: bool = False,
-    solver: Any = None,
+    solver: diffrax.AbstractSolver | None = None,
 ) -> MonteCarlo:
     """E[exp(−∫ discount ds) f(X_t) | X_t0 = x0] as a mean over the paths of `simulate`, with a bound on its error.
 
@@ -69,52 +73,29 @@ def monte_carlo(
         >>> bool(abs(mc.value - 2 / np.e) < mc.error)
         True
     """
-    sde, scheme, seed = staged(sde), as_scheme(solver), seed_of(key)
-    starts, count, ends, t0 = as_starts(sde, x0), as_count(paths, "paths", 2), unrounded(t, "t"), unrounded(t0, "t0")
+    sde, scheme, seed = as_model(sde).staged(), as_scheme(solver), seed_of(key)
+    starts, count = as_starts(sde, x0), as_count(paths, "paths", 2)
     batch, points = starts.shape[:-1], starts.reshape(-1, sde.dim)
     check_streams(len(points) * count)
-    if ends.ndim > 1 or ends.size == 0 or t0.ndim:
-        raise ValueError(f"`t` must be a number or a 1-D array, and `t0` a number; got {ends.shape} and {t0.shape}.")
-    xp: Any = jnp if is_traced(ends, t0) else np
-    if xp is np:
-        t0 = t0.astype(ends.dtype) if np.any(ends == t0.astype(ends.dtype)) else t0  # A float32 `t` may repeat `t0`.
-        if np.any(ends < t0):
-            raise ValueError(f"`t` must not be before `t0` = {t0}, got {ends.min()}.")
-    observable, rate = _programs(sde, f, discount)
-    fixed = is_traced(sde, starts, seed, observable, rate, ends, t0)
+    (start, ends), (observable, shape) = start_and_ends(t0, t, finite=True), trace_observable(f, sde.dim)
+    rate = discount_rate(discount)
+    rate = rate and trace(rate, np.zeros((), real_dtype()), np.zeros(sde.dim, real_dtype()), sde.params)
+    traced = tracers.is_traced(sde, starts, seed, observable, rate, start, ends, dt)
+
+    xp = namespace(start, ends)
     order = xp.argsort(ends.reshape(-1))
-    times = xp.concatenate([t0[None], ends.reshape(-1)[order]])
-    grid = make_grid(times, dt, fixed=fixed)
+    grid = make_grid(xp.concatenate([start[None], ends.reshape(-1)[order]]), dt, fixed=traced)
     job = Job(sde, scheme, grid, seed, points, np.asarray(bool(shared)), observable, rate)  # type: ignore[arg-type]
     job.check_clock()
 
     slots = xp.argsort(order).reshape(ends.shape)
-    found, verdict = _average(job, _share_out(job, count, fixed), slots, batch)
-    if not is_traced(verdict) and not np.all(verdict.ok):
+    found, verdict = _average(job, _share_out(job, count, math.prod(shape), traced), slots, batch, shape)
+    if surely(~fetched(verdict.ok)).any():
         raise AccuracyError(_explain(verdict, max(count, FEWEST_PATHS)))
-    value, stderr = guard_derivatives(job, count, (found.value, found.stderr))
+    value, stderr = (
+        guard_derivatives(job, count, (found.value, found.stderr)) if traced else (found.value, found.stderr)
+    )
     return MonteCarlo(value, found.error, stderr, found.bias, verdict.failed, verdict.ok, count)
-
-
-def _programs(sde: SDE, f: Any, discount: Any) -> tuple[Program, Program | None]:
-    dtype = real_dtype()
-    t, x = jax.ShapeDtypeStruct((), dtype), jax.ShapeDtypeStruct((sde.dim,), dtype)
-    if not callable(f):
-        raise TypeError(f"`f` must be a function of the state, got {f!r:.80}.")
-
-    def rate(t: Array, x: Array, params: Any) -> Array:
-        value = jnp.asarray(as_real(discount(t, x, params) if callable(discount) else discount, "discount"))
-        if value.size != 1:
-            raise ValueError(f"`discount` must give one number, got shape {value.shape}.")
-        return value.reshape(())
-
-    def observable(x: Array) -> Array:
-        value = f(x)
-        if isinstance(value, dict) or jnp.iscomplexobj(value := jnp.asarray(value)):
-            raise TypeError("`f` must return one real array: stack its parts.")
-        return value.astype(dtype)
-
-    return trace(observable, x), None if discount is None else trace(rate, t, x, sde.params)
 
 
 class _Work(NamedTuple):
@@ -127,8 +108,8 @@ class _Work(NamedTuple):
         size, trial_size: the paths, and the pairs, from each point in one chunk.
     """
 
-    count: Any
-    trial_chunks: Any
+    count: int | Int[AnyArray, ""]
+    trial_chunks: int | Int[AnyArray, ""]
     padded: bool
     group: int
     size: int
@@ -149,9 +130,9 @@ class _Verdict(NamedTuple):
     carried: Bool[Array, " points"]  # by a few paths
 
 
-def _share_out(job: Job, count: int, fixed: bool) -> _Work:
+def _share_out(job: Job, count: int, outputs: int, fixed: bool) -> _Work:
     dim, run = job.sde.dim, max(count, FEWEST_PATHS)
-    saves = len(job.grid.gaps) * max(1, math.prod(_shape_of_values(job)) // dim)
+    saves = len(job.grid.gaps) * max(1, outputs // dim)
     size = chunk_size(run, dim, saves)
     group = max(1, chunk_size(len(job.starts) * size, dim, saves) // size)
     pairs = max(run // PATHS_PER_PAIR, FEWEST_PAIRS)
@@ -160,20 +141,18 @@ def _share_out(job: Job, count: int, fixed: bool) -> _Work:
     return _Work(number(count), number(-(-pairs // trial_size)), run > count, group, size, trial_size)
 
 
-def _shape_of_values(job: Job) -> tuple[int, ...]:
-    return job.observable.code.jaxpr.outvars[0].aval.shape  # type: ignore[union-attr]
-
-
 @eqx.filter_jit
-def _average(job: Job, work: _Work, slots: Int[Array, "..."], batch: tuple[int, ...]) -> tuple[_Numbers, _Verdict]:
-    """The numbers and the verdict for every point, with the axes of `batch` and the times in the order of `slots`."""
+def _average(
+    job: Job, work: _Work, slots: Int[Array, "..."], batch: tuple[int, ...], shape: tuple[int, ...]
+) -> tuple[_Numbers, _Verdict]:
+    """The numbers and the verdict, with the axes of `batch`, of the times in `slots`, and of `shape`."""
     count = len(job.starts)
     rows = np.minimum(np.arange(-(-count // work.group) * work.group, dtype=np.int32), count - 1)
     groups = jax.lax.map(lambda rows: _run_group(job, work, rows), rows.reshape(-1, work.group))
     found, verdict = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], groups)
 
     def arrange(array: Array) -> Array:
-        array = nan_unless(verdict.ok[:, None], array).reshape(count, slots.size, *_shape_of_values(job))[:, slots]
+        array = nan_unless(verdict.ok[:, None], array).reshape(count, slots.size, *shape)[:, slots]
         return array.reshape((*batch, *array.shape[1:]))
 
     return jax.tree.map(arrange, found), jax.tree.map(lambda flags: flags.reshape(batch), verdict)
@@ -233,7 +212,7 @@ def _tally(job: Job, work: _Work, points: Array, firsts: Array, center: Array, u
         asked = Mean.of(values, numbers < work.count) if work.padded else run
         sizes = jnp.abs(jax.lax.stop_gradient(values))
         tail = Tail.of(jnp.where(sizes > rounding[:, None], sizes, 0), live, numbers[0])
-        return _Tally(asked, run, tail, (live & ~sound).sum(1, jnp.int32))
+        return _Tally(asked, run, tail, (live[None] & ~sound).sum(1, jnp.int32))
 
     def add_chunk(chunk: Array, old: _Tally) -> _Tally:
         numbers = jnp.asarray(chunk, jnp.int32) * work.size + jnp.arange(work.size, dtype=jnp.int32)

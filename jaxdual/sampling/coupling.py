@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from ..arguments import AnyArray
-from .faces import State, ends, has_faces, inside, ito_drift, without_artefacts
+from ..arrays import AnyArray
+from ..model.dynamics import State
+from .faces import ends, has_faces, inside, ito_drift, without_artefacts
 from .job import Job
 from .layout import Parts, join, split
 from .noise import other_seed

@@ -9,7 +9,7 @@ which of those are jumps, and which of them move with the variables being differ
 """
 
 import functools
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -17,11 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, PyTree
 
-from ..errors import AccuracyError, is_traced
-from ..program import Program
-from ..switches import crossings, has_switches, switches
+from ..arrays import surely
+from ..errors import AccuracyError
+from ..tracing.program import Program
+from ..tracing.switches import crossings, has_switches, switches
 from .faces import ends, has_faces, just_inside, noise_sizes
 from .job import Job
 from .stepper import EULER, integrate
@@ -55,8 +56,8 @@ class _Findings(NamedTuple):
 
 
 def guard_derivatives(job: Job, paths: int, results: Tree) -> Tree:
-    """`results`, whose derivatives raise if they would miss a term, or are NaN if they are traced."""
-    if not is_traced(job) or not (has_faces(job.sde) or _can_jump(job)):
+    """The `results` of a traced job, whose derivatives raise if they would miss a term, or are NaN under `jit`."""
+    if not (has_faces(job.sde) or _can_jump(job)):
         return results
     count = int(np.clip(paths * len(job.starts), _FEWEST_PATHS, _MOST_PATHS))
     zero = _zero(job, count, ())
@@ -75,14 +76,13 @@ def _zero(job: Job, count: int, earlier: tuple[Variables, ...]) -> Float[Array, 
         return jnp.zeros((), dtype)
 
     @functools.partial(zero.defjvp, symbolic_zeros=True)
-    def differentiate(leaves: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    def differentiate(leaves: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
         variables = tuple(not isinstance(dot, SymbolicZero) and eqx.is_inexact_array(dot) for dot in tangents)
         taken = (*earlier, variables)
         slope = _zero(job_of(leaves), count, taken)
         if len(taken) > 1 or _can_jump(job):
             findings = _survey(job_of(jax.lax.stop_gradient(leaves)), count, taken)
-            if not is_traced(findings):
-                _refuse(findings)
+            _refuse(jax.tree.map(surely, findings))
             slope += jnp.where(jnp.stack(jax.tree.leaves(findings)).any(), jnp.nan, 0).astype(dtype)
         moves = [dot.sum().astype(dtype) for dot, varied in zip(tangents, variables, strict=True) if varied]
         return zero(*leaves), slope * sum(moves)
@@ -111,7 +111,7 @@ def _can_jump(job: Job) -> bool:
     return any(map(has_switches, _programs(job).values()))
 
 
-def _arguments(job: Job, program: Program, place: Place) -> tuple[Any, ...]:
+def _arguments(job: Job, program: Program, place: Place) -> tuple[PyTree, ...]:
     return (place[1:],) if program is job.observable else (place[0], place[1:], job.sde.params)
 
 
@@ -148,7 +148,7 @@ def _survey(job: Job, count: int, taken: tuple[Variables, ...]) -> _Findings:
     ranks = (1 + (np.arange(1, _CROSSINGS + 1)[:, None] * np.arange(len(places)) * _GOLDEN) % 1).astype(np.float32)
 
     def examine(switch: Array) -> dict[str, Array]:
-        ends_of_paths = places[jnp.argmax(ranks[:, None] * sides[:, :, switch], -1)]
+        ends_of_paths = places[jnp.argmax(jnp.where(sides[None, :, :, switch], ranks[:, None], 0), -1)]
         jumps = jax.vmap(lambda path: _jumps_on(job, switch, path, sizes))(ends_of_paths)
         return jax.tree.map(jnp.any, jumps)
 

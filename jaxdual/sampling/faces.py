@@ -10,20 +10,17 @@ overshoot depends on the model at the face.
   truncation of Lord, Koekkoek and van Dijk. If the drift vanishes too, the debt is never paid and the path is held.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from equinox.internal import unvmap_any
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..arguments import AnyArray, real_dtype
-from ..sde import SDE
+from ..arrays import AnyArray, beside, real_dtype
+from ..model.dynamics import State
+from ..model.sde import SDE
+from ..tracing.tracers import in_any_member
 from .layout import Parts, join, split
-
-State = Float[Array, " dim"]
 
 # A step moves a path by under 7 standard deviations, since no normal is larger than 6.76.
 _REACH = 7
@@ -43,16 +40,17 @@ def ends(sde: SDE) -> Float[np.ndarray, "2 dim"]:
     return np.asarray(sde.domain, real_dtype())
 
 
-def in_domain(sde: SDE, points: Any) -> Any:
+def in_domain(sde: SDE, points: Float[AnyArray, "... dim"]) -> Bool[Array, "..."]:
     """Whether each point lies in the model's domain."""
     lower, upper = ends(sde)
-    return ((points >= lower) & (points <= upper)).all(-1)
+    return ((points >= beside(points, lower)) & (points <= beside(points, upper))).all(-1)
 
 
 def inside(sde: SDE, free: Parts) -> Float[Array, "... dim"]:
     """The state: the free variable cut to the domain."""
 
     def cut(y: Array, low: np.ndarray, high: np.ndarray) -> Array:
+        low, high = beside(y, low), beside(y, high)
         y = jnp.where(y < low, low, y) if np.isfinite(low).any() else y
         return jnp.where(y > high, high, y) if np.isfinite(high).any() else y
 
@@ -62,7 +60,7 @@ def inside(sde: SDE, free: Parts) -> Float[Array, "... dim"]:
 def clearance(sde: SDE, x: Float[Array, "... dim"]) -> Float[Array, "... dim"]:
     """The distance along each axis to the nearer face."""
     lower, upper = ends(sde)
-    return jnp.minimum(x - lower, upper - x)
+    return jnp.minimum(x - beside(x, lower), beside(x, upper) - x)
 
 
 def noise_sizes(sde: SDE, t: Array, x: State) -> State:
@@ -84,7 +82,7 @@ def meet_faces(sde: SDE, t: Array, free: Parts) -> Parts:
         return free
     # Most steps take no path of a chunk across a face, and then the model need not be read there.
     beyond = jax.tree.map(lambda y, low, high: jnp.any((y < low) | (y > high)), free, *map(split, ends(sde)))
-    crossed = unvmap_any(jax.tree.reduce(jnp.logical_or, beyond))
+    crossed = in_any_member(jax.tree.reduce(jnp.logical_or, beyond))
     return jax.lax.cond(crossed, lambda free: _settle(sde, t, free), lambda free: free, free)
 
 

@@ -1,16 +1,16 @@
 """The time grid: each interval between save times is cut into equal steps of at most `dt`."""
 
-from typing import Any
-
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 
-from ..arguments import as_real, real_dtype
-from ..errors import is_traced
+from ..arguments import as_real
+from ..arrays import AnyArray, namespace, real_dtype, surely
+from ..model.question import unrounded
+from ..tracing.tracers import either
 
 MAX_STEPS = 10**9
 # Traced times were rounded before they could be subtracted. They are refused if that blurs more than this share of the
@@ -57,55 +57,46 @@ class Grid(eqx.Module):
         return Grid(times, jnp.full(intervals, gap), taken, taken[-1], self.blur, self.ticks, self.ok)
 
 
-def make_grid(times: Any, dt: Any, *, fixed: bool) -> Grid:
+def make_grid(times: Float[AnyArray, " intervals+1"], longest: ArrayLike, *, fixed: bool) -> Grid:
     """The grid through `times`, which do not decrease. Equal times are joined by one step of length 0."""
-    dt, dtype = unrounded(dt, "dt"), real_dtype()
-    if dt.shape != () or (not is_traced(dt) and dt <= 0):
+    dt, dtype = unrounded(longest, "dt"), real_dtype()
+    if dt.shape != () or surely(dt <= 0):
         raise ValueError(f"`dt` must be one positive number, got {dt}.")
     gaps = times[1:] - times[:-1]
-    slack = 4 * np.finfo(times.dtype).eps * abs(times[1:]) + 1e-6 * gaps  # Rounding must not add a step.
-    xp: Any = jnp if is_traced(times, dt) else np
+    slack = 4 * float(np.finfo(times.dtype).eps) * abs(times[1:]) + 1e-6 * gaps  # Rounding must not add a step.
+    xp = namespace(times, dt)
     counts = xp.maximum(xp.ceil((gaps - xp.minimum(slack, dt / 2)) / dt), 1)
     ok = xp.all(gaps >= 0) & (dt > 0) & (counts.sum() <= MAX_STEPS)
-    if xp is np and not ok:
+    if surely(~ok):
         raise ValueError(f"`dt` = {dt} needs {counts.sum():.3g} steps, and the limit is {MAX_STEPS:.0e}: raise `dt`.")
     taken = xp.cumsum(xp.pad(xp.where(ok, counts, 1), (1, 0)).astype(np.int32), dtype=np.int32)
 
-    tick, span = np.finfo(dtype).eps * abs(times).max(), gaps.sum()
-    blur = tick / xp.maximum(span, dt) if is_traced(times) else 0
+    tick, span = float(np.finfo(dtype).eps) * abs(times).max(), gaps.sum()
+    blur = either(lambda _: 0, lambda _: tick / xp.maximum(span, dt))(times)
     ticks = (TICKS_PER_STEP * tick <= xp.minimum(dt, span)) | (span == 0)
     return Grid(
         times=times.astype(dtype),
         gaps=gaps.astype(dtype),
         taken=taken,
-        total=int(taken[-1]) if fixed and xp is np else xp.asarray(taken[-1]),
+        total=either(int, jnp.asarray)(taken[-1]) if fixed else xp.asarray(taken[-1]),
         blur=xp.asarray(blur, dtype),
         ticks=xp.asarray(ticks),
         ok=xp.asarray(ok & (blur <= MAX_BLUR)),
     )
 
 
-def unrounded(value: Any, name: str) -> Any:
-    """Times as an array that keeps every digit given, whatever the working precision."""
-    if is_traced(value):
-        return as_real(value, name)
-    with jax.enable_x64(True):
-        times = as_real(value, name)
-    return times.astype(np.float32) if getattr(value, "dtype", None) == np.float32 else times
-
-
-def as_times(ts: Any, least: int = 1) -> Any:
+def as_times(ts: ArrayLike, least: int = 1) -> Float[AnyArray, " times"]:
     """Save times in the working precision, checked to increase."""
     return check_times(as_real(ts, "ts"), least)
 
 
-def check_times(times: Any, least: int = 1) -> Any:
+def check_times(times: Float[AnyArray, "..."], least: int = 1) -> Float[AnyArray, " times"]:
     """`times`, if they are a row of at least `least` that increase."""
     if times.ndim != 1 or len(times) < least:
         raise ValueError(
             f"`ts` must be a 1-D array of {least} or more times, the start first; got shape {times.shape}."
         )
-    if not is_traced(times) and np.any(stuck := np.diff(times) <= 0):
+    if (stuck := surely(times[1:] <= times[:-1])).any():
         i = int(np.argmax(stuck))
         raise ValueError(
             f"`ts` must increase in {times.dtype}, but ts[{i}] = {times[i]} and ts[{i + 1}] = {times[i + 1]}."

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int, UInt32
 
-from ..errors import AccuracyError, is_traced
-from ..precision import for_caller, in_float64, is_eager
-from ..program import Program
-from ..sde import SDE
+from ..errors import AccuracyError
+from ..model.sde import SDE
+from ..precision import for_caller, in_float64
+from ..tracing.program import Program
+from ..tracing.tracers import is_eager
 from .faces import in_domain
 from .grid import Grid
 from .stepper import Scheme
@@ -36,8 +37,8 @@ class Job(eqx.Module):
 
     @property
     def reads_time(self) -> bool:
-        programs: list[Any] = [self.sde.drift, self.sde.diffusion, self.rate]
-        return any(program is not None and program.reads_first for program in programs)
+        programs = self.sde.drift, self.sde.diffusion, self.rate
+        return any(isinstance(program, Program) and program.reads_first for program in programs)
 
     def valid(self, points: Float[Array, "points dim"]) -> Bool[Array, " points"]:
         """Whether paths from each point can be trusted, as far as the arguments tell."""
@@ -46,18 +47,18 @@ class Job(eqx.Module):
 
     def streams(self, firsts: Int[Array, " points"], numbers: Int[Array, " paths"]) -> Int[Array, " points*paths"]:
         """The Wiener path of each numbered path from each point, whose own streams begin at `firsts`."""
-        return (jnp.where(self.shared, 0, firsts)[:, None] + numbers).reshape(-1)
+        return (jnp.where(self.shared, 0, firsts)[:, None] + numbers[None]).reshape(-1)
 
     def observe(self, states: Float[Array, "... dim"]) -> Float[Array, "... outputs"]:
         """The observable at each state, flattened."""
         observable = self.observable
         assert observable is not None
-        values = jax.vmap(lambda x: observable(x).reshape(-1))(states.reshape(-1, self.sde.dim))
+        values = jax.vmap(observable)(states.reshape(-1, self.sde.dim))
         return values.reshape(*states.shape[:-1], -1)
 
     def check_clock(self) -> None:
         """Raise if the model reads a time that is too coarsely rounded, unless the call is traced."""
-        if self.reads_time and is_eager() and not is_traced(self) and not self.grid.ticks:
+        if self.reads_time and is_eager() and not self.grid.ticks:
             raise CoarseClock(
                 f"The model depends on the time, and {self.grid.times.dtype} can't resolve a step near t = "
                 f"{abs(self.grid.times).max():.6g}. Measure time from the start, or use a longer `dt`."

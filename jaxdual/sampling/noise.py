@@ -6,7 +6,6 @@ which cannot be fused. The Box–Muller transform turns each 64 bits into two fl
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,10 @@ from jax import Array
 from jaxtyping import Complex64, Int, UInt32
 
 from ..arguments import as_key
-from ..errors import is_traced
+from ..arrays import AnyArray, fetched
 from .grid import MAX_STEPS
+
+Seed = UInt32[Array, "2"] | tuple[Array, Array]  # two words, which may differ from counter to counter
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
@@ -25,10 +26,9 @@ _OTHER = np.array([0x13198A2E, 0x03707344], np.uint32)  # The next digits of π.
 _NEXT_SEED = np.uint32(0x9E3779B9)  # It is odd, so 2³² of its multiples all differ.
 
 
-def seed_of(key: Any) -> Any:
+def seed_of(key: object) -> UInt32[Array, "2"]:
     """The two words that key the generator, from one JAX key."""
-    words = jax.random.key_data(as_key(key))
-    return (words if is_traced(words) else np.asarray(words))[-2:] ^ _OFFSET
+    return fetched(jax.random.key_data(as_key(key)))[-2:] ^ _OFFSET
 
 
 def other_seed(seed: UInt32[Array, "2"]) -> UInt32[Array, "2"]:
@@ -36,7 +36,7 @@ def other_seed(seed: UInt32[Array, "2"]) -> UInt32[Array, "2"]:
     return seed ^ _OTHER
 
 
-def threefry(seed: Any, left: Any, right: Any) -> tuple[Array, Array]:
+def threefry(seed: Seed, left: AnyArray, right: AnyArray) -> tuple[Array, Array]:
     """Two random words for each counter `(left, right)`; all are uint32."""
     keys = seed[0], seed[1], seed[0] ^ seed[1] ^ _PARITY
     left, right = jnp.broadcast_arrays(left + keys[0], right + keys[1])
@@ -70,7 +70,7 @@ def box_muller(first: Array, second: Array) -> Array:
 
 
 @jax.jit
-def normal_pairs(seed: Any, path: Any, position: Any) -> Array:
+def normal_pairs(seed: Seed, path: Int[AnyArray, "..."], position: Int[AnyArray, "..."]) -> Array:
     """The pair of normals at each `position` of each `path`. The two integer arrays broadcast."""
     return box_muller(*threefry(seed, jnp.asarray(path, jnp.uint32), jnp.asarray(position, jnp.uint32)))
 
@@ -83,8 +83,9 @@ def normals_of_steps(
     Positions have 32 bits. Each time that a path uses them up, it goes on with a new seed.
     """
     pairs, per_seed = numbers.astype(jnp.uint32)[:, None, None], 2**32 // width
-    words: Any = seed
+    words: Seed = seed
     if 2 * per_seed < MAX_STEPS:
         seeds, pairs = jnp.divmod(pairs, np.uint32(per_seed))
         words = seed[0] + seeds * _NEXT_SEED, seed[1]
-    return normal_pairs(words, paths, pairs * np.uint32(width) + np.arange(width, dtype=np.uint32)[:, None])
+    positions = pairs * np.uint32(width) + np.arange(width, dtype=np.uint32)[None, :, None]
+    return normal_pairs(words, paths[None, None], positions)

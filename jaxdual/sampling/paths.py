@@ -2,38 +2,43 @@
 
 import math
 import warnings
-from typing import Any
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from ..arguments import as_count
-from ..errors import is_traced, nan_unless
-from ..sde import SDE
+from ..arrays import fetched, surely
+from ..errors import nan_unless
+from ..model.question import unrounded
+from ..model.sde import SDE, as_model
+from ..tracing import tracers
 from .derivatives import guard_derivatives
-from .grid import check_times, make_grid, unrounded
+from .grid import check_times, make_grid
 from .job import Job, with_fine_clock
 from .layout import chunk_size
 from .noise import seed_of
+from .solvers import diffrax_scheme
 from .stepper import EULER, Scheme, as_starts, check_streams, integrate
 
-MAX_VALUES = 2 * 10**9
+MAX_VALUES = 2 * 10**9  # in all paths, which is 16 GB
 
 
 @with_fine_clock
 def simulate(
     sde: SDE,
-    x0: Any,
-    ts: Any,
+    x0: ArrayLike,
+    ts: ArrayLike,
     *,
     key: Array,
-    dt: Any,
+    dt: ArrayLike,
     paths: int | None = None,
     shared: bool = False,
-    solver: Any = None,
+    solver: diffrax.AbstractSolver | None = None,
 ) -> Array:
     """Paths of the model from `x0` at time `ts[0]`, saved at the times `ts`.
 
@@ -64,7 +69,7 @@ def simulate(
         >>> jd.simulate(sde, 1.0, [0.0, 0.5, 2.0], key=jax.random.key(0), paths=100, dt=0.01).shape
         (100, 3, 1)
     """
-    sde, scheme, seed = staged(sde), as_scheme(solver), seed_of(key)
+    sde, scheme, seed = as_model(sde).staged(), as_scheme(solver), seed_of(key)
     starts, times = as_starts(sde, x0), check_times(unrounded(ts, "ts"))
     count = 1 if paths is None else as_count(paths, "paths")
     if (values := starts.size * count * len(times)) > MAX_VALUES:
@@ -72,30 +77,20 @@ def simulate(
             f"The paths would hold {values:.3g} numbers, and the limit is 2e9: jd.monte_carlo stores none."
         )
     check_streams(starts.size // sde.dim * count)
-    grid = make_grid(times, dt, fixed=is_traced(sde, starts, seed))
+    traced = tracers.is_traced(sde, starts, seed, times, dt)
+    grid = make_grid(times, dt, fixed=traced)
     job = Job(sde, scheme, grid, seed, starts.reshape(-1, sde.dim), np.asarray(bool(shared)))  # type: ignore[arg-type]
     job.check_clock()
     shape = (*starts.shape[:-1], *([] if paths is None else [count]))
     states, failed = _simulate(job, shape)
-    if not is_traced(failed) and failed:
+    if surely(fetched(failed) > 0):
         warnings.warn(blow_up_message(int(failed), math.prod(shape)) + " They hold NaN.", RuntimeWarning, stacklevel=3)
-    return guard_derivatives(job, count, states)
+    return guard_derivatives(job, count, states) if traced else states
 
 
-def staged(sde: Any) -> SDE:
-    """The model in the form that `jit` is keyed on."""
-    if not isinstance(sde, SDE):
-        raise TypeError(f"`sde` must be a jd.SDE, got {sde!r:.80}.")
-    return sde.staged()
-
-
-def as_scheme(solver: Any) -> Scheme:
+def as_scheme(solver: diffrax.AbstractSolver | None) -> Scheme:
     """Euler–Maruyama, or a diffrax solver."""
-    if solver is None:
-        return EULER
-    from .solvers import diffrax_scheme  # Importing diffrax takes longer than most simulations.
-
-    return diffrax_scheme(solver)
+    return EULER if solver is None else diffrax_scheme(solver)
 
 
 def blow_up_message(failed: int, count: int) -> str:

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..errors import is_traced
+from ..tracing import tracers
 
 
 class MonteCarlo(eqx.Module):
@@ -30,7 +30,7 @@ class MonteCarlo(eqx.Module):
     paths: int = eqx.field(static=True)
 
     def __repr__(self) -> str:
-        if is_traced(self) or not eqx.is_array(self.value):
+        if tracers.is_traced(self) or not eqx.is_array(self.value):
             return f"MonteCarlo({self.paths} paths)"
         value, error, stderr = (
             np.array2string(np.asarray(a), threshold=6, edgeitems=2, formatter={"float_kind": form.format})

@@ -1,6 +1,7 @@
 """Any diffrax solver as the stepper's scheme, so that it gets the same noise, faces and streaming."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import diffrax
@@ -10,9 +11,12 @@ import jax.numpy as jnp
 import lineax
 import numpy as np
 from jax import Array
+from jaxtyping import PyTree
 
-from ..sde import SDE
-from .faces import State, has_faces, ito_drift, near_root
+from ..arrays import Scalar
+from ..model.dynamics import State
+from ..model.sde import SDE
+from .faces import has_faces, ito_drift, near_root
 from .layout import Parts, join, split
 from .stepper import EULER, Scheme
 
@@ -24,7 +28,7 @@ _INCREMENTS = diffrax.BrownianIncrement, diffrax.SpaceTimeLevyArea, diffrax.Spac
 _EXPLICIT_STABILITY = 6.0
 
 
-def diffrax_scheme(solver: Any) -> Scheme:
+def diffrax_scheme(solver: object) -> Scheme:
     """The scheme that takes fixed steps with `solver`."""
     if not isinstance(solver, diffrax.AbstractSolver):
         raise TypeError(f"`solver` must be a diffrax solver, such as diffrax.Heun(), got {solver!r:.80}.")
@@ -47,17 +51,17 @@ def diffrax_scheme(solver: Any) -> Scheme:
 class _Drawn(diffrax.AbstractBrownianPath):
     """The Wiener path over one step, already drawn."""
 
-    increment: Any
+    increment: diffrax.AbstractBrownianIncrement
     levy_area: type = eqx.field(static=True)  # type: ignore[assignment, misc]
     t0: float = eqx.field(static=True, default=-jnp.inf)  # type: ignore[assignment, misc]
     t1: float = eqx.field(static=True, default=jnp.inf)  # type: ignore[assignment, misc]
 
-    def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
+    def evaluate(self, t0: Scalar, t1: Scalar | None = None, left: bool = True, use_levy: bool = False) -> PyTree:
         return self.increment if use_levy else self.increment.W
 
 
 class _Step(eqx.Module):
-    solver: Any
+    solver: diffrax.AbstractSolver
     draws: int
 
     def __call__(self, sde: SDE, t: Array, h: Array, x: State, normals: Array) -> Parts:
@@ -83,9 +87,9 @@ class _Step(eqx.Module):
         def drift(s: Array, y: State, _: None) -> State:
             time, state = t + s, origin + y
             correction = ito_drift(as_stratonovich, time, state) - sde.drift_at(time, state)  # ½ B ∂B
-            return sde.drift_at(time, state) + ((sde.calculus == "stratonovich") - 2 * weight) * correction
+            return sde.drift_at(time, state) + (float(sde.calculus == "stratonovich") - 2 * weight) * correction
 
-        def noise(s: Array, y: State, _: None) -> Any:
+        def noise(s: Array, y: State, _: None) -> Array | lineax.DiagonalLinearOperator:
             value = sde.noise_at(t + s, origin + y)
             return lineax.DiagonalLinearOperator(value) if value.ndim == 1 else value
 
@@ -93,7 +97,9 @@ class _Step(eqx.Module):
         moved = self._advance(drift, noise, length, x - origin, normals)
         return jnp.where(h > 0, moved - (x - origin), 0)
 
-    def _advance(self, drift: Any, noise: Any, h: Array, x: State, normals: Array) -> State:
+    def _advance(
+        self, drift: Callable[..., PyTree], noise: Callable[..., PyTree], h: Array, x: State, normals: Array
+    ) -> State:
         kind: Any = _INCREMENTS[self.draws - 1]
         names = [field.name for field in dataclasses.fields(kind) if field.name != "dt"]
         parts = {name: jnp.sqrt(h * _VARIANCES[name]) * row for name, row in zip(names, normals, strict=True)}
@@ -103,7 +109,7 @@ class _Step(eqx.Module):
         moved, *_, result = self.solver.step(terms, 0 * h, h, x, None, memory, False)
         return jnp.where(result == diffrax.RESULTS.successful, moved, jnp.nan)
 
-    def _evaluation_point(self, dtype: Any) -> Any:
+    def _evaluation_point(self, dtype: np.dtype) -> Scalar:
         """Where in a step the solver takes the noise: 0 is Itô's calculus, ½ Stratonovich's and 1 the backward one.
 
         A solver that does not say is tried on dY = Y dW, where a step multiplies by 1 + W + (that point) W² + ….

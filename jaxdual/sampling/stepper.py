@@ -5,18 +5,20 @@ over the cores.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int, UInt32
+from jaxtyping import Float, Int, PyTree, UInt32
+from numpy.typing import ArrayLike
 
-from ..arguments import as_points, real_dtype
-from ..errors import is_traced
-from ..sde import SDE
-from .faces import State, in_domain, inside, ito_drift, meet_faces
+from ..arguments import as_points
+from ..arrays import AnyArray, matmul, real_dtype, surely
+from ..model.dynamics import State
+from ..model.sde import SDE
+from .faces import in_domain, inside, ito_drift, meet_faces
 from .grid import Grid
 from .layout import FEW_AXES, Parts, budget, join, split
 from .noise import normals_of_steps
@@ -77,7 +79,7 @@ class Walker(NamedTuple):
         trapezoid = h / 2 * (rate(t, x, sde.params) + rate(t + h, inside(sde, free.total), sde.params))
         return Walker(free, self.integral.plus(trapezoid))
 
-    def record(self) -> tuple[Parts, Any]:
+    def record(self) -> tuple[Parts, Parts | None]:
         """What is saved at the end of an interval."""
         return self.free.total, None if self.integral is None else self.integral.total
 
@@ -117,8 +119,8 @@ def march(
     width: int,
     step: Callable[[Array, Array, Carry, Float[Array, "width paths"]], Carry],
     first: Carry,
-    record: Callable[[Carry], Any],
-) -> tuple[Carry, Any]:
+    record: Callable[[Carry], PyTree],
+) -> tuple[Carry, PyTree]:
     """Apply `step(t, h, carry, normals)` across the grid, with `width` fresh normals for each path and step.
 
     Returns the last carry, and its `record` at the end of each interval, stacked along a new first axis.
@@ -129,12 +131,12 @@ def march(
     intervals = len(grid.gaps)
     at = lambda array, i: jax.lax.dynamic_index_in_dim(array, i, 0, False, allow_negative_indices=False)
 
-    def run_block(number: Array, carried: tuple[Carry, Any]) -> tuple[Carry, Any]:
+    def run_block(number: Array, carried: tuple[Carry, PyTree]) -> tuple[Carry, PyTree]:
         done = jnp.asarray(number, jnp.int32) * block
         slots, times, lengths = grid.steps(done + jnp.arange(block, dtype=jnp.int32))
         pairs = normals_of_steps(seed, streams, done // 2 + jnp.arange(block // 2, dtype=jnp.int32), width)
 
-        def run_step(i: Array, carried: tuple[Carry, Any]) -> tuple[Carry, Any]:
+        def run_step(i: Array, carried: tuple[Carry, PyTree]) -> tuple[Carry, PyTree]:
             (carry, saved), pair = carried, at(pairs, i >> 1)
             normals = jnp.where(i & 1 == 0, pair.real, pair.imag).astype(real_dtype())
             carry = step(at(times, i), at(lengths, i), carry, normals)
@@ -164,7 +166,7 @@ def _euler(sde: SDE, t: Array, h: Array, x: State, normals: Array) -> Parts:
         columns = [jax.tree.map(lambda b, j=j: b * kicks[j], split(noise[:, j])) for j in range(len(kicks))]
         shocks = jax.tree.map(lambda *terms: sum(terms), *columns)
     else:
-        shocks = split(jnp.matmul(noise, kicks, precision="highest"))
+        shocks = split(matmul(noise, kicks))
     return jax.tree.map(lambda a, shock: a * h + shock, split(ito_drift(sde, t, x)), shocks)
 
 
@@ -176,12 +178,12 @@ def noise_width(sde: SDE) -> int:
     return jax.eval_shape(sde.noise_at, *(jax.ShapeDtypeStruct(s, real_dtype()) for s in ((), (sde.dim,)))).shape[-1]
 
 
-def as_starts(sde: SDE, x0: Any) -> Any:
+def as_starts(sde: SDE, x0: ArrayLike) -> Float[AnyArray, "... dim"]:
     """Starting points `(..., dim)`, checked to lie in the domain."""
     points = as_points(x0, sde.dim, "x0")
     if points.size == 0:
         raise ValueError(f"`x0` holds no point: its shape is {points.shape}.")
-    if not is_traced(points) and not in_domain(sde, points).all():
+    if surely(~in_domain(sde, points)).any():
         raise ValueError(f"`x0` must lie in the model's domain, between {sde.domain[0]} and {sde.domain[1]}.")
     return points
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
@@ -78,7 +79,10 @@ class Tail(NamedTuple):
         count = jnp.clip(self.deviating // _TAIL_SHARE, 1, _MOST_EXTREMES)
         excess = logs - jnp.take_along_axis(logs, count[..., None], -1)
         extremes = count.astype(logs.dtype)
-        index = jnp.where(jnp.arange(_MOST_EXTREMES + 1) < count[..., None], excess, 0).sum(-1) / extremes
+        index = (
+            jnp.where(np.arange(_MOST_EXTREMES + 1, dtype=np.int32)[None, None] < count[..., None], excess, 0).sum(-1)
+            / extremes
+        )
         index = jnp.where(count >= _FEWEST_EXTREMES, jnp.nan_to_num(index, nan=jnp.inf), 0)
         seen = self.maxima.max(1)
         expected = seen * jnp.exp(2.5 * index**2).astype(seen.dtype)

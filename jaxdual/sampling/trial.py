@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..switches import has_switches
+from ..tracing.switches import has_switches
 from .coupling import REFINEMENT, Pairs, delays, run_pairs
 from .faces import clearance, ends
 from .job import Job
@@ -80,7 +80,10 @@ class Trial(NamedTuple):
         """
         grown = ~(self.coarse_excursion <= _GROWTH * self.fine_excursion)
         stiff = self.bending > (job.scheme.stability / REFINEMENT) ** 2 * self.motion
-        relevant = self.bending > job.grid.total * (_RELEVANT_BENDING * self.fine_excursion) ** 2
+        relevant = (
+            self.bending
+            > jnp.asarray(job.grid.total, self.bending.dtype) * (_RELEVANT_BENDING * self.fine_excursion) ** 2
+        )
         return (grown | (stiff & relevant)).any(-1) | ~jnp.isfinite(self.change).all((1, 2))
 
 
@@ -110,7 +113,7 @@ def _summarise(job: Job, points: Float[Array, "points dim"], pairs: Pairs) -> Tr
     observed = job.observe(coarse.states)
     values = observed * coarse.weights
     change = job.observe(fine.states) * fine.weights - values
-    delayed = np.where(delays(count) > 0, 1, -1).astype(dtype)[:, None, None]
+    delayed = np.where(delays(count) > 0, 1, -1).astype(dtype)[None, :, None, None]
     center = _median(values)
     deviation = jnp.abs(values - center[:, None]).max(1)
 
@@ -172,7 +175,9 @@ def _probe(job: Job, points: Array, pairs: Pairs, observed: Array) -> tuple[Valu
     directions = _signs(excursions) * excursions
 
     def extremes_at(stretch: Array) -> tuple[Array, Array]:
-        probes = job.observe(jnp.clip(points[:, None, None] + stretch * directions, *ends(job.sde)))
+        probes = job.observe(
+            jnp.clip(points[:, None, None] + stretch * directions, *ends(job.sde)[:, None, None, None])
+        )
         return jnp.nanmin(probes, 1), jnp.nanmax(probes, 1)
 
     stretches = _STRETCHES.astype(points.dtype)
@@ -183,7 +188,7 @@ def _probe(job: Job, points: Array, pairs: Pairs, observed: Array) -> tuple[Valu
 
     # The first probes to deviate may barely do so, so the next ones give the size. Chebyshev's inequality makes a place
     # rarer by the square of its distance. If none deviates, the observable is taken for the indicator of a small set.
-    deviations = jnp.nan_to_num(jnp.fmax(highest - usual, usual - lowest), posinf=0)
+    deviations = jnp.nan_to_num(jnp.fmax(highest - usual[None], usual[None] - lowest), posinf=0)
     first = jnp.argmax(deviations > 0, 0)[None]
     size_at = lambda rung: jnp.take_along_axis(deviations, jnp.minimum(rung, len(stretches) - 1), 0)[0]
     size = jnp.maximum(size_at(first), size_at(first + 1)) / jnp.asarray(stretches)[first[0]] ** 2
@@ -196,10 +201,10 @@ def _probe(job: Job, points: Array, pairs: Pairs, observed: Array) -> tuple[Valu
     return size * weights.max(1), jnp.where(bounded, 1.01 * nearer, jnp.inf)
 
 
-def _signs(states: Float[Array, "points paths times dim"]) -> Float[np.ndarray, "paths 1 dim"]:
+def _signs(states: Float[Array, "points paths times dim"]) -> Float[np.ndarray, "1 paths 1 dim"]:
     """Walsh functions: signs for each path that are balanced along each axis and uncorrelated between axes."""
     _, count, _, dim = states.shape
-    odd = np.bitwise_count(np.arange(count)[:, None, None] & np.arange(1, dim + 1)) % 2
+    odd = np.bitwise_count(np.arange(count)[None, :, None, None] & np.arange(1, dim + 1)) % 2
     return np.where(odd, -1, 1).astype(states.dtype)
 
 

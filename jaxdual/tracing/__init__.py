@@ -1,1 +1,1 @@
-"""What `jaxdual.program` does to a traced function: it is rewritten to a plain form, checked, and given a key."""
+"""All that touches the internals of JAX: tracers, traced programs, the polynomial reader, and derivative rules."""

@@ -7,6 +7,9 @@ from typing import Any
 import jax
 import jax.extend.core as core
 import jax.numpy as jnp
+from jax import Array
+
+from ..arrays import AnyArray
 
 # The methods of these classes differ between releases of JAX, which has also merged its open and closed jaxprs.
 Jaxpr = Any
@@ -27,12 +30,12 @@ def is_real(atom: Atom) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.floating)
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     """Whether an array, or the description of one, holds random keys. Those have no NumPy form."""
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, list[AnyArray]]:
     """The equations and the constants of an open or a closed jaxpr."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
@@ -57,25 +60,25 @@ def alone(jaxpr: Jaxpr, eqn: Equation) -> Jaxpr:
     return jaxpr.replace(constvars=[], invars=inputs, outvars=outputs, eqns=equations)
 
 
-def run(jaxpr: Jaxpr, *values: Any) -> list[Any]:
+def run(jaxpr: Jaxpr, *values: AnyArray) -> list[Array]:
     """The outputs of a jaxpr without constants."""
     pairs = zip(values, jaxpr.invars, strict=True)
     return jax.core.eval_jaxpr(jaxpr, [], *(a if is_key(a) else jnp.asarray(a, v.aval.dtype) for a, v in pairs))
 
 
-def differentiable_part(jaxpr: Jaxpr, values: list[Any]) -> tuple[list[int], Callable[..., list[Any]]]:
+def differentiable_part(jaxpr: Jaxpr, values: list[AnyArray]) -> tuple[list[int], Callable[..., list[Array]]]:
     """For a lone equation with a custom rule: the operands that the rule covers, and its real outputs given those."""
     (eqn,) = jaxpr.eqns
     places = [i for i, atom in enumerate(eqn.invars) if i >= eqn.params["num_consts"] and is_real(atom)]
 
-    def real_outputs(*operands: Any) -> list[Any]:
+    def real_outputs(*operands: Array) -> list[Array]:
         outputs = run(jaxpr, *(dict(enumerate(values)) | dict(zip(places, operands, strict=True))).values())
         return [output for output, variable in zip(outputs, eqn.outvars, strict=True) if is_real(variable)]
 
     return places, real_outputs
 
 
-def source(item: Any) -> str:
+def source(item: object) -> str:
     """The name and the place in the source code of a jaxpr or a derivative rule, as far as JAX has kept them."""
     return getattr(getattr(opened(item)[0], "debug_info", None), "func_src_info", None) or ""
 

@@ -3,12 +3,13 @@
 import functools
 import weakref
 from collections.abc import Hashable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.extend.core as core
 import numpy as np
+from jax import Array
+from jaxtyping import PyTree
 
 from .equations import (
     CUSTOM_RULES,
@@ -41,7 +42,7 @@ class _Key(tuple):
 _KEYS: weakref.WeakKeyDictionary[Jaxpr, dict[int, _Key]] = weakref.WeakKeyDictionary()
 
 
-def key_of(item: Any, order: int = 0) -> Hashable:
+def key_of(item: object, order: int = 0) -> Hashable:
     """A hashable description of a jaxpr and its derivatives up to `order`, or of a parameter of an equation."""
     if item is None or isinstance(item, str | int):
         return item
@@ -62,7 +63,7 @@ def key_of(item: Any, order: int = 0) -> Hashable:
 class _Same:
     """Stands for an object that has no hash, and keeps it alive so that no other takes its `id`."""
 
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: object) -> None:
         self.item = item
 
     def __hash__(self) -> int:
@@ -98,7 +99,7 @@ def _settings_key(jaxpr: Jaxpr, eqn: Equation, order: int) -> Hashable:
 def _derivative(jaxpr: Jaxpr) -> Jaxpr | None:
     """What the custom rule of a lone equation computes, or None if JAX can't apply it."""
 
-    def apply_rule(*values: Any) -> Any:
+    def apply_rule(*values: Array) -> PyTree:
         places, function = differentiable_part(jaxpr, list(values))
         point = [values[place] for place in places]
         if jaxpr.eqns[0].primitive.name == "custom_jvp_call":

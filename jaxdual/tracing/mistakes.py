@@ -4,12 +4,12 @@ import contextlib
 import os
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.extend.core as core
 import numpy as np
 
+from ..arrays import AnyArray
 from .equations import CALLS, Atom, Equation, Jaxpr, callee, is_library_code, nested, source
 
 # The first that fits is used, and a failed conversion to `bool` is a kind of `ConcretizationTypeError`.
@@ -42,7 +42,7 @@ def explained(role: str) -> Iterator[None]:
         raise TypeError(f"{role} must be written in JAX, but {place} {mend}.") from error
 
 
-def check_indices(jaxpr: Jaxpr, constants: list[Any]) -> None:
+def check_indices(jaxpr: Jaxpr, constants: list[AnyArray]) -> None:
     """Refuse a constant index past the end of an array, which JAX would clamp in silence."""
     known = dict(zip(map(id, jaxpr.invars), constants, strict=False))
     for part in _users_parts(jaxpr):

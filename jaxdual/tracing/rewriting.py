@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.extend.core as core
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.custom_derivatives import zero_from_primal
+from jaxtyping import PyTree
 
+from ..arrays import AnyArray
 from .equations import (
     CALLS,
     Atom,
@@ -28,13 +30,13 @@ from .equations import (
 )
 
 
-def lifted(closed: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+def lifted(closed: Jaxpr) -> tuple[Jaxpr, list[AnyArray]]:
     """A jaxpr without dead equations whose first inputs are its constants and float literals, and their values."""
     jaxpr, constants = opened(closed)
     return _assembled(jaxpr, dict(zip(jaxpr.constvars, constants, strict=True)), jaxpr.eqns, jaxpr.outvars)
 
 
-def plain(closed: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+def plain(closed: Jaxpr) -> tuple[Jaxpr, list[AnyArray]]:
     """As `lifted`, with these changes to the function.
 
     - What the user put under `jit` or `checkpoint` is written out, so that its constants are lifted too.
@@ -68,7 +70,7 @@ class _Writer:
     """Collects the equations of a function and of those that it calls."""
 
     equations: list[Equation] = dataclasses.field(default_factory=list)
-    constants: dict[Atom, Any] = dataclasses.field(default_factory=dict)
+    constants: dict[Atom, AnyArray] = dataclasses.field(default_factory=dict)
 
     def write(self, closed: Jaxpr, operands: Sequence[Atom]) -> list[Atom]:
         """Add a copy of `closed` that acts on `operands`, and return its outputs."""
@@ -88,7 +90,7 @@ class _Writer:
             names.update(zip(eqn.outvars, outputs, strict=True))
         return rename(jaxpr.outvars)
 
-    def _constant(self, original: Atom, value: Any) -> Atom:
+    def _constant(self, original: Atom, value: AnyArray) -> Atom:
         if not is_key(value) or isinstance(value, jax.core.Tracer):
             variable = core.Var(original.aval)
             self.constants[variable] = value
@@ -105,13 +107,13 @@ def _is_users_call(eqn: Equation) -> bool:
     return eqn.primitive.name not in ("jit", "pjit") or not is_library_code(source(callee(eqn)))
 
 
-def _traced(function: Callable[..., Any], operands: Sequence[Atom]) -> Jaxpr:
+def _traced(function: Callable[..., PyTree], operands: Sequence[Atom]) -> Jaxpr:
     return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in operands))
 
 
 def _assembled(
-    jaxpr: Jaxpr, constants: dict[Atom, Any], equations: Sequence[Equation], outputs: Sequence[Atom]
-) -> tuple[Jaxpr, list[Any]]:
+    jaxpr: Jaxpr, constants: dict[Atom, AnyArray], equations: Sequence[Equation], outputs: Sequence[Atom]
+) -> tuple[Jaxpr, list[AnyArray]]:
     def lift(atom: Atom) -> Atom:
         if not (isinstance(atom, core.Literal) and is_real(atom)):
             return atom
@@ -139,7 +141,7 @@ def _live(equations: Sequence[Equation], outputs: Sequence[Atom]) -> list[Equati
     return kept[::-1]
 
 
-def _silent(item: Any) -> Any:
+def _silent(item: Jaxpr | object) -> Jaxpr | object:
     """A jaxpr, or a parameter of an equation, without debug prints and callbacks at any depth."""
     if type(item) is tuple:
         return tuple(map(_silent, item))
@@ -155,17 +157,17 @@ def _silent(item: Any) -> Any:
     return jaxpr if isinstance(item, core.Jaxpr) else item.replace(jaxpr=jaxpr)
 
 
-def _with_forward_mode(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
+def _with_forward_mode(jaxpr: Jaxpr) -> Callable[..., list[Array]]:
     """A lone `custom_vjp` equation as a `custom_jvp` function. Its rule is the transpose of the user's."""
     function = jax.custom_jvp(lambda *values: run(jaxpr, *values))
 
-    def push_forward(values: list[Any], tangents: dict[int, Any]) -> list[Any]:
+    def push_forward(values: list[Array], tangents: dict[int, Array]) -> list[Array]:
         places, real_outputs = differentiable_part(jaxpr, values)
         outputs, pull_back = jax.vjp(real_outputs, *(values[place] for place in places))
         _, transposed = jax.vjp(pull_back, list(map(jnp.zeros_like, outputs)))
         return transposed(tuple(tangents[place] for place in places))[0]
 
-    def rule(values: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    def rule(values: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[list[Array], list[Array]]:
         is_zero = lambda tangent: isinstance(tangent, jax.custom_derivatives.SymbolicZero)
         if not all(map(is_zero, tangents[: jaxpr.eqns[0].params["num_consts"]])):
             raise TypeError(

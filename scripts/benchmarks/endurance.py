@@ -11,7 +11,7 @@ import timing
 from tqdm import tqdm
 
 import jaxdual as jd
-from jaxdual import memory
+from jaxdual.tracing import memory
 
 TIMES = 0.25 * np.arange(400)
 TERMS = (jnp.sin, jnp.cos, jnp.tanh, jnp.arctan, jnp.arcsinh, jax.nn.sigmoid)

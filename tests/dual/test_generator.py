@@ -6,9 +6,9 @@ from numpy.polynomial import hermite_e
 from scipy.integrate import quad
 
 import jaxdual as jd
-from jaxdual.dual.derivatives import known_values
-from jaxdual.dual.problem import pose
-from jaxdual.dual.reading import read
+from jaxdual.analysis.reading import read
+from jaxdual.model.equation import pose
+from jaxdual.tracing.tracers import known_values
 
 
 def test_ornstein_uhlenbeck_is_equation_23():
@@ -143,7 +143,7 @@ def test_a_closed_over_coefficient_of_zero_keeps_its_term_under_grad():
 def test_a_closed_over_exponent_is_a_parameter_under_grad(exponent):
     def reason(g):
         sde = jd.SDE(lambda t, x, p: -x, lambda t, x, p: x**g, 1)
-        return read(known_values(pose(sde, lambda x: x, 1.0, 0.0, 1.0, 0.5, None)[0])).not_polynomial
+        return read(known_values(pose(sde, lambda x: x, 1.0, center=1.0, radius=0.5)[0])).not_polynomial
 
     found = []
     jax.grad(lambda g: found.append(reason(g)) or g)(exponent)

@@ -8,9 +8,9 @@ import pytest
 from scipy.linalg import expm
 
 import jaxdual as jd
-from jaxdual.dual import comparison, interpreter
-from jaxdual.dual.problem import pose
-from jaxdual.dual.reading import read
+from jaxdual.analysis.reading import read
+from jaxdual.model.equation import pose
+from jaxdual.tracing import comparison, interpreter
 
 unit = lambda t, x, p: 1.0
 X = np.array([0.6, 0.2, -0.3])
@@ -18,7 +18,7 @@ PAST_THE_END = np.array([1, 5, 0])
 
 
 def reading(drift, dim=3, f=lambda x: x, params=None, noise=unit):
-    return read(pose(jd.SDE(drift, noise, dim, params), f, 1.0, 0.0, 0.0, 1.0, None)[0])
+    return read(pose(jd.SDE(drift, noise, dim, params), f, 1.0)[0])
 
 
 AFFINE = {
@@ -38,7 +38,9 @@ AFFINE = {
 
 @pytest.mark.parametrize("name", AFFINE)
 def test_index_modes_and_fill_values_are_read(name, monkeypatch):
-    monkeypatch.setattr("jaxdual.dual.reading.is_read_rightly", lambda *_: True)  # The interpreter must do it alone.
+    monkeypatch.setattr(
+        "jaxdual.analysis.reading.is_read_rightly", lambda *_: True
+    )  # The interpreter must do it alone.
     drift = lambda t, x, p: AFFINE[name](x) - x
     offset = drift(0, jnp.zeros(3), None)
     columns = [drift(0, column, None) - offset for column in jnp.eye(3)]
@@ -72,7 +74,7 @@ def test_an_update_function_is_not_taken_for_an_assignment():
     ],
 )
 def test_what_the_interpreter_does_not_know_is_not_polynomial(drift, monkeypatch):
-    monkeypatch.setattr("jaxdual.dual.reading.is_read_rightly", lambda *_: True)
+    monkeypatch.setattr("jaxdual.analysis.reading.is_read_rightly", lambda *_: True)
     assert isinstance(reading(lambda t, x, p: drift(x)).generator, interpreter.NotPolynomial)
 
 

@@ -7,9 +7,9 @@ import van_der_pol_paths
 from scipy import linalg, stats
 
 import jaxdual as jd
-from jaxdual.dual import SteppedPlan
-from jaxdual.dual.lattice import Lattice
+from jaxdual.bases import SteppedPlan
 from jaxdual.estimation.patches import Patches
+from jaxdual.polynomials.lattice import Lattice
 
 TS = 0.5 * np.arange(1000)
 OU, CIR = jd.models.ornstein_uhlenbeck(), jd.models.cir()

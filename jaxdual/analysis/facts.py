@@ -1,0 +1,133 @@
+"""What is known of one equation. Each fact is found when it is first needed, and serves all the solves of a search."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from jaxtyping import Float
+
+from ..arrays import AnyArray, Flag, fetched, namespace, surely
+from ..model.equation import BackwardEquation
+from ..model.region import FACE_SLACK, Region
+from ..polynomials.lattice import Lattice
+from ..tracing.tracers import Mode
+from . import tails
+from .faces import Behaviour, Flags, behaviour, hidden_values
+from .reading import Reading, read
+from .sight import Sight
+from .tails import Hazards
+
+_LEAK = 1e-6  # the most noise across a face that passes for none, as a share of that in the region
+
+
+@dataclasses.dataclass
+class Facts:
+    """The facts are NumPy values, or are traced if the equation is. They carry no derivatives.
+
+    Attributes:
+        given: the equation as the caller posed it, without derivatives.
+        mode: that of the call.
+        rtol: None if the checks are lifted.
+        local: whether the model is meant only where its paths mostly go.
+    """
+
+    given: BackwardEquation
+    mode: Mode
+    rtol: Float[AnyArray, ""] | None
+    local: bool
+    _hazards: dict[bool, Hazards] = dataclasses.field(default_factory=dict, init=False)
+
+    @property
+    def dim(self) -> int:
+        return self.given.dim
+
+    @functools.cached_property
+    def reading(self) -> Reading:
+        """The polynomials about 0."""
+        return read(self.given)
+
+    @functools.cached_property
+    def centred(self) -> Reading:
+        """The polynomials about the region's centre."""
+        center = self.given.region.center
+        return self.reading if surely(center == 0).all() else read(self.given, center)
+
+    @property
+    def closure(self) -> Lattice | None:
+        """The finite lattice that holds the whole dual process, if there is one."""
+        return None if self.reading.obstacle else self.centred.closure
+
+    @property
+    def has_faces(self) -> bool:
+        """Whether the model states a domain, or its roots and clamps may imply one."""
+        return self.given.dynamics.has_domain or bool(self.reading.intervals)
+
+    @property
+    def region(self) -> Region:
+        """The region, cut to the faces that paths can't cross."""
+        return self._faces[0]
+
+    @property
+    def has_active_face(self) -> Flag:
+        """Whether some face or clamp acts on the paths, so that a basis must take it into account."""
+        return ~self._faces[1]
+
+    @functools.cached_property
+    def equation(self) -> BackwardEquation:
+        """The equation on `region`."""
+        return dataclasses.replace(self.given, region=self.region)
+
+    @functools.cached_property
+    def behaviour(self) -> Behaviour:
+        """What the faces of `region` do to the paths."""
+        return self._behaviour_at(self.region.faces)
+
+    @functools.cached_property
+    def sight(self) -> Sight:
+        return Sight(self.equation, self.local)
+
+    @property
+    def is_absorbed_in_the_end(self) -> Flag:
+        """Whether a limit at t = ∞ is asked for, although a face keeps every path that reaches it."""
+        if not self.has_faces or not self.given.stationary or self.local:
+            return np.False_
+        return (self.behaviour.holds & self.behaviour.reached).any()
+
+    @functools.cached_property
+    def hidden_mass(self) -> Flags:
+        """The faces on which paths rest, and where `f` or the discount differs from its value just inside."""
+        region = self.region
+        starts_on_face = abs(region.faces - region.center[None]) <= region.radius[None]
+        occupied = self.behaviour.rests | (self.behaviour.holds & starts_on_face)
+        return occupied if surely(~occupied).all() else occupied & fetched(hidden_values(self.equation))
+
+    @property
+    def may_explode(self) -> bool:
+        """Whether explosions must be looked for. A model whose lattice closes has none."""
+        return not self.local and self.rtol is not None and self.closure is None
+
+    def hazards(self, with_f: bool) -> Hazards:
+        """How the expectation may fail to exist. Without `f`, what is compiled for this serves every observable."""
+        if self.local or self.rtol is None:
+            return Hazards(np.False_, np.False_, np.False_)
+        if with_f not in self._hazards:
+            equation = dataclasses.replace(self.equation.bare(), observable=self.given.observable if with_f else None)
+            self._hazards[with_f] = fetched(tails.hazards(equation))
+        return self._hazards[with_f]
+
+    @functools.cached_property
+    def _faces(self) -> tuple[Region, Flag]:
+        """A root or a clamp sets a face where it leaves the paths alone and the region's centre is inside it."""
+        given = self.given.region
+        if not self.has_faces:
+            return given, np.True_
+        positions, can_idle = self.reading.faces(given)
+        inert = self._behaviour_at(positions).inert
+        xp, (lower, upper) = namespace(inert, positions, given), positions
+        center, slack = given.clipped(given.center), FACE_SLACK * given.radius
+        inert = inert & xp.stack([center >= lower - slack, center <= upper + slack]) & (lower < upper)[None]
+        return Region(given.center, given.radius, *xp.where(inert, positions, given.faces)), inert.all() & can_idle
+
+    def _behaviour_at(self, positions: Float[AnyArray, "2 dim"]) -> Behaviour:
+        leak = _LEAK if self.rtol is None else namespace(self.rtol).minimum(_LEAK, self.rtol / 100)
+        return fetched(behaviour(self.given.bare(), positions, leak))

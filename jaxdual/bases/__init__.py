@@ -1,0 +1,16 @@
+"""The families of functions that a solution is expanded in. `basis.py` says what each must provide."""
+
+from .basis import Basis
+from .hermite import Hermite
+from .legendre import Legendre
+from .monomial import Monomials
+from .patch import Patch, SteppedPlan
+from .plan import Plan
+
+# A new basis is one more entry here.
+BASES: dict[str, Basis] = {basis.name: basis for basis in (Monomials(), Hermite(), Legendre())}
+
+
+def basis_of(plan: Plan) -> Basis:
+    """The basis that carries out a plan."""
+    return Patch(plan.projected) if isinstance(plan, SteppedPlan) else BASES[plan.basis]

@@ -1,0 +1,1 @@
+"""The model, and the question that is asked of it."""

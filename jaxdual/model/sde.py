@@ -1,0 +1,268 @@
+"""The model: a stochastic differential equation written as plain JAX functions."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, PyTree
+from numpy.typing import ArrayLike
+
+from ..arguments import as_count, per_axis, require_known
+from ..arrays import Flag, Scalar, namespace, real_dtype, surely
+from ..tracing.equations import is_key
+from ..tracing.mistakes import explained
+from ..tracing.program import Program, numbers, trace
+from .dynamics import Coefficients, Dynamics, Noise, State, covariance_of
+
+Field = Callable[[Any, Any, PyTree], Any]  # of (t, x, params), typed as freely as users write it
+Side = ArrayLike | Sequence[float | None] | None  # the lower or the upper faces of a domain
+Interval = tuple[float, float]
+
+
+class SDE(eqx.Module):
+    """dX = drift(t, X, params) dt + diffusion(t, X, params) dW, equation (1) of Sugishita and Ohkubo.
+
+    Args:
+        drift: returns shape `(dim,)` from `x` of shape `(dim,)`.
+        diffusion: returns a `(dim, m)` matrix, a `(dim,)` diagonal, or a scalar that multiplies the identity.
+        dim: the number of state variables.
+        params: any pytree. Python integers in it are read as real numbers.
+        calculus: `"ito"` or `"stratonovich"`.
+        domain: `(lower, upper)`, each a number, one for each axis, or `None`. The state stays in this box: a path
+            that reaches a face is reflected.
+        bounds: closed `(lower, upper)` intervals for the parameters: a dict by name, or a pytree like `params`.
+        name: how results refer to the model.
+
+    Raises:
+        ValueError, TypeError: for a wrong shape, or a parameter that is not finite or is out of bounds.
+
+    Example:
+        >>> sde = jd.SDE(lambda t, x, p: -p["rate"] * x, lambda t, x, p: 0.5, dim=1, params={"rate": 2.0})
+        >>> sde.replace(rate=3.0).params
+        {'rate': 3.0}
+    """
+
+    drift: Field
+    diffusion: Field
+    params: PyTree
+    dim: int = eqx.field(static=True)
+    calculus: str = eqx.field(static=True)
+    domain: tuple[tuple[float, ...], tuple[float, ...]] = eqx.field(static=True)
+    limits: tuple[Interval, ...] = eqx.field(static=True)  # `bounds`, as one interval for each leaf of `params`
+    name: str | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        drift: Field,
+        diffusion: Field,
+        dim: int,
+        params: PyTree = None,
+        *,
+        calculus: str = "ito",
+        domain: tuple[Side, Side] | None = None,
+        bounds: PyTree = None,
+        name: str | None = None,
+    ) -> None:
+        if calculus not in ("ito", "stratonovich"):
+            raise ValueError(f'`calculus` must be "ito" or "stratonovich", got {calculus!r}.')
+        self.drift, self.diffusion = _as_pytree(drift, "drift"), _as_pytree(diffusion, "diffusion")
+        self.dim = as_count(dim, "dim")
+        self.params = _as_params(params)
+        self.calculus, self.name = calculus, name
+        self.domain = _as_domain(domain, self.dim)
+        self.limits = as_limits(bounds, self.params)
+        self.staged()
+
+    def replace(self, params: PyTree = None, /, **changes: PyTree) -> "SDE":
+        """The same model with the named parameters changed, or with a whole new `params` pytree."""
+        if params is None:
+            params = self.params
+            if "params" in changes and "params" not in _names(params):
+                params = changes.pop("params")
+        if unknown := sorted(set(changes) - set(_names(params))):
+            raise ValueError(f"The model has no parameter {unknown[0]!r}; its parameters are {_names(params)}.")
+        for name, value in changes.items():
+            old = _member(params, name)
+            if isinstance(value, list | tuple) and not isinstance(old, list | tuple):
+                value = jnp.asarray(value, real_dtype())
+            params = eqx.tree_at(lambda p, name=name: _member(p, name), params, value)  # type: ignore[misc]
+        if jax.tree.structure(params) != jax.tree.structure(self.params):  # type: ignore[operator]
+            raise ValueError(f"New parameters must be structured like the old: {jax.tree.structure(self.params)}.")
+        changed = self._with(params=_as_params(params))
+        changed._check_params()
+        return changed
+
+    @property
+    def bounds(self) -> PyTree:
+        """A pytree like `params` whose leaves are `(lower, upper)`."""
+        return jax.tree.unflatten(jax.tree.structure(self.params), self.limits)
+
+    def valid(self) -> Flag:
+        """Whether the parameters are finite and within bounds. Verbs use it where traced values can't raise."""
+        flags = [flag for _, flag, _ in self._param_flags()]
+        return namespace(flags).asarray(flags, bool).all()
+
+    def drift_at(self, t: Scalar, x: State) -> State:
+        """The drift as written, shape `(dim,)`."""
+        with explained("`drift`"):
+            value = jnp.asarray(self.drift(t, x, self.params), x.dtype)
+        if value.shape != (self.dim,) and (value.shape, self.dim) != ((), 1):
+            raise ValueError(f"`drift` must return shape ({self.dim},), got {value.shape}.")
+        return value.reshape(self.dim)
+
+    def noise_at(self, t: Scalar, x: State) -> Noise:
+        """The diffusion as a `(dim,)` diagonal or a `(dim, m)` matrix."""
+        with explained("`diffusion`"):
+            value = self.diffusion(t, x, self.params)
+        value = jnp.asarray(value.as_matrix() if hasattr(value, "as_matrix") else value, x.dtype)
+        if value.ndim > 2 or value.shape[:1] not in ((), (self.dim,)):
+            raise ValueError(
+                f"`diffusion` must return a scalar, shape ({self.dim},) or shape ({self.dim}, m), got {value.shape}."
+            )
+        return value if value.ndim else jnp.broadcast_to(value, (self.dim,))
+
+    def covariance_at(self, t: Scalar, x: State) -> Float[Array, "dim dim"]:
+        """B Bᵀ."""
+        return covariance_of(self.noise_at(t, x))
+
+    def ito_drift_at(self, t: Scalar, x: State) -> State:
+        """The drift of the Itô form. A Stratonovich model gains ½ Σₖⱼ Bₖⱼ ∂ₖBᵢⱼ."""
+        drift = self.drift_at(t, x)
+        if self.calculus == "ito":
+            return drift
+        noise, slope = self.noise_at(t, x), jax.jacfwd(self.noise_at, 1)(t, x)
+        return drift + 0.5 * (noise * jnp.diag(slope) if noise.ndim == 1 else jnp.sum(slope * noise.T[None], (1, 2)))
+
+    def dynamics(self, discount: Field | None = None) -> Dynamics:
+        """The checked model as a solve reads it, with a discount rate from `question.discount_rate`."""
+
+        def coefficients(t: Float[Array, ""], x: State, params: PyTree) -> Coefficients:
+            model = self._with(params=params)
+            rate = jnp.zeros((), x.dtype) if discount is None else discount(t, x, params)
+            return Coefficients(model.ito_drift_at(t, x), model.noise_at(t, x), rate)
+
+        params = self.checked_params()
+        program = trace(coefficients, np.zeros((), real_dtype()), np.zeros(self.dim, real_dtype()), params)
+        has_domain = bool(np.isfinite(self.domain).any())
+        return Dynamics(
+            program.without_assertions(on=slice(2)), tuple(numbers(params)), discount is not None, has_domain
+        )
+
+    def checked_params(self) -> PyTree:
+        """The parameters as arrays. Raises if one is known to be NaN or out of bounds."""
+        self._check_params()
+        return jax.tree.map(lambda p: np.asarray(p, real_dtype()) if isinstance(p, float) else p, self.params)
+
+    def staged(self) -> "SDE":
+        """The checked model with its functions traced to `Program`s: the form in which verbs hand it to `jit`."""
+        params = self.checked_params()
+        if isinstance(self.drift, Program):
+            return self
+        args = jax.ShapeDtypeStruct((), real_dtype()), jax.ShapeDtypeStruct((self.dim,), real_dtype()), params
+        drift = trace(lambda t, x, p: self._with(params=p).drift_at(t, x), *args)
+        diffusion = trace(lambda t, x, p: self._with(params=p).noise_at(t, x), *args)
+        return self._with(drift=drift, diffusion=diffusion, params=params)
+
+    def __repr__(self) -> str:
+        return f"SDE({self.name or 'custom'}, dim={self.dim}, params={self.params})"
+
+    def _with(self, **fields: object) -> "SDE":
+        changed = copy.copy(self)
+        for name, value in fields.items():
+            object.__setattr__(changed, name, value)
+        return changed
+
+    def _param_flags(self) -> list[tuple[jax.tree_util.KeyPath, Flag, Interval]]:
+        flags = []
+        for (path, leaf), (low, high) in zip(jax.tree.leaves_with_path(self.params), self.limits, strict=True):
+            if numbers(leaf) and not is_key(leaf):
+                xp = namespace(leaf)
+                value = xp.asarray(leaf)
+                value = value if jnp.issubdtype(value.dtype, jnp.inexact) else value.astype(float)
+                flags.append((path, xp.all(xp.isfinite(value) & (value >= low) & (value <= high)), (low, high)))
+        return flags
+
+    def _check_params(self) -> None:
+        for path, flag, (low, high) in self._param_flags():
+            if surely(~flag):
+                within = f" and within its bounds [{low}, {high}]" if math.isfinite(min(-low, high)) else ""
+                raise ValueError(f"The parameter params{jax.tree_util.keystr(path)} must be finite (not NaN){within}.")
+
+
+def as_model(sde: object) -> SDE:
+    """The first argument of a verb."""
+    if not isinstance(sde, SDE):
+        raise TypeError(f"`sde` must be a jd.SDE, got {sde!r:.80}.")
+    return sde
+
+
+def _as_pytree(function: Field, name: str) -> Field:
+    if not callable(function):
+        raise TypeError(f"`{name}` must be a function of (t, x, params), got {function!r:.80}.")
+    return function if isinstance(function, eqx.Module | jax.tree_util.Partial) else jax.tree_util.Partial(function)
+
+
+def _as_params(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda p: float(p) if type(p) is int or isinstance(p, np.integer) else p, params)
+
+
+def _names(params: PyTree) -> list[str]:
+    if dataclasses.is_dataclass(params):
+        return [field.name for field in dataclasses.fields(params)]
+    return list(params if isinstance(params, Mapping) else getattr(params, "_fields", ()))
+
+
+def _member(params: PyTree, name: str) -> PyTree:
+    return params[name] if isinstance(params, Mapping) else getattr(params, name)
+
+
+def _as_domain(domain: tuple[Side, Side] | None, dim: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    domain = (None, None) if domain is None else domain
+    if not hasattr(domain, "__len__") or len(domain) != 2:
+        raise ValueError(f"`domain` must be a pair (lower, upper) of fixed values, got {domain!r:.80}.")
+    require_known(domain, ValueError("`domain` must be a pair (lower, upper) of fixed values, but it is traced."))
+
+    def side(value: Side, default: float) -> tuple[float, ...]:
+        filled = jax.tree.map(lambda v: default if v is None else v, value, is_leaf=lambda v: v is None)
+        with jax.enable_x64(True):  # A face must not move with the precision that a verb computes in.
+            return tuple(per_axis(filled, dim, "domain", finite=False).tolist())
+
+    lower, upper = side(domain[0], -math.inf), side(domain[1], math.inf)
+    if not np.all(np.less(lower, upper)):
+        raise ValueError(f"`domain` needs lower < upper on every axis, got {lower} and {upper}.")
+    return lower, upper
+
+
+def as_limits(bounds: PyTree, params: PyTree) -> tuple[Interval, ...]:
+    """`bounds` as one interval for each leaf of `params`."""
+
+    def is_interval(item: object) -> bool:
+        is_end = lambda end: end is None or np.isscalar(end)
+        return item is None or (isinstance(item, tuple | list) and len(item) == 2 and all(map(is_end, item)))
+
+    if isinstance(bounds, Mapping) and _names(params):
+        if unknown := sorted(set(bounds) - set(_names(params))):
+            raise ValueError(f"`bounds` names {unknown[0]!r}, but the parameters are {_names(params)}.")
+        children = jax.tree.leaves_with_path(params, is_leaf=lambda node: node is not params)
+        bounds = {i: bounds.get(jax.tree_util.keystr(path, simple=True)) for i, (path, _) in enumerate(children)}
+        params = {i: child for i, (_, child) in enumerate(children)}
+    limits: list[Interval] = []
+
+    def record(interval: PyTree, subtree: PyTree) -> None:
+        if not is_interval(interval):
+            raise ValueError(f"Each entry of `bounds` must be a pair (lower, upper), got {interval!r:.80}.")
+        low, high = interval or (None, None)
+        low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
+        if not low < high:
+            raise ValueError(f"`bounds` needs lower < upper, got {interval}.")
+        limits.extend([(low, high)] * len(jax.tree.leaves(subtree)))
+
+    jax.tree.map(record, bounds, params, is_leaf=is_interval)
+    return tuple(limits)

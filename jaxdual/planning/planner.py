@@ -1,0 +1,202 @@
+"""From a problem to a result that passes, or to a refusal that says why none does."""
+
+import contextlib
+import dataclasses
+import itertools
+from typing import NoReturn, Self
+
+import jax
+import numpy as np
+
+from ..analysis.doubts import ACTIVE_FACE, Doubt, first_that_holds
+from ..bases import basis_of
+from ..bases.basis import Basis, Candidates, Score
+from ..bases.plan import Plan, Wishes
+from ..dual import slopes
+from ..dual.expansion import Expansion
+from ..dual.problem import Problem
+from ..dual.solve import check_suits, doubts, solve
+from ..dual.tolerance import DEFAULT_RTOL
+from ..errors import TURN_FLOAT64_ON, AccuracyError, Attempt, float64_advice
+from ..precision import is_promoted, kept_exact
+from ..search import search
+from ..tracing.tracers import Mode
+from .candidates import bases_for, untried_plan
+
+_MOVING_THRESHOLD = Doubt(
+    "the derivative moves a jump or a kink that does not lie across one variable, or one of too many",
+    "Make the threshold's argument a state variable, smooth the step, or take finite differences.",
+)
+_NOT_TRUSTED = Score(np.inf, np.inf)
+
+
+def answer(problem: Problem, wishes: Wishes, plan: Plan | None = None) -> Expansion:
+    """The result of a verb: with the caller's `plan` if there is one, and otherwise with the cheapest that passes."""
+    if plan is not None:
+        is_fixed_twice = any(wish is not None for wish in wishes)
+        if not isinstance(plan, Plan) or plan.lattice.dim != problem.equation.dim or is_fixed_twice:
+            raise ValueError("`plan` must be `u.plan` for a model of the same dimension, without `basis` or `order`.")
+        check_suits(problem, plan)
+        if plan.closes and problem.checked and problem.facts.closure is None:
+            plan = None  # It was made where a coefficient is 0, and says nothing of this problem.
+    if problem.mode is Mode.TRACED:
+        plan = untried_plan(problem, wishes) if plan is None else basis_of(plan).adapted(problem.facts, plan)
+        return solve(problem, plan).result
+    return _searched(problem, wishes) if plan is None else kept_exact(_followed(problem, plan))
+
+
+def _searched(problem: Problem, wishes: Wishes) -> Expansion:
+    if problem.mode is Mode.DIFFERENTIATED:
+        return _searched_with_derivatives(problem, wishes)
+    planner = Planner(problem)
+    found = kept_exact(planner.run(planner.candidates(wishes)).conclusion())
+    copy = jax.tree.map(lambda leaf: leaf, found)  # A refiner that held `found` itself would keep it alive.
+    return slopes.refinable(found, lambda: _refined(problem, wishes, copy))
+
+
+def _searched_with_derivatives(problem: Problem, wishes: Wishes) -> Expansion:
+    """The values are searched for first, which is far faster. The derivatives then start from their plan."""
+    values = problem.without_derivatives()
+    least = _searched(values, wishes)
+    # The starting point may be among the variables. Serving it costs little for a smooth model in 1 dimension.
+    if values.facts.dim == 1 and not values.facts.reading.not_smooth:
+        least = _refined(values, wishes, least)
+    planner = Planner(problem)
+
+    def candidates() -> Candidates:
+        yield least.plan
+        if problem.checked:
+            yield from planner.candidates(wishes, least.layout)
+
+    return planner.run(candidates()).conclusion()
+
+
+def _followed(problem: Problem, plan: Plan) -> Expansion:
+    """One solve. A search follows if the plan was made for another task: other paths, or the values alone."""
+    planner, basis = Planner(problem), basis_of(plan)
+    planner.check_hazards(basis)
+    missed = not planner.score(basis.adapted(problem.facts, plan)).passes and problem.checked
+    if missed and (planner.values_passed or basis.is_outgrown(problem.facts, plan)):
+        return _searched(problem, Wishes())
+    return planner.conclusion()
+
+
+def _refined(problem: Problem, wishes: Wishes, found: Expansion) -> Expansion:
+    """A solve whose derivatives in the starting point pass too, or else the one that comes nearest."""
+    if found.is_exact or not problem.checked or (miss := slopes.misses(found).max()) <= 1:
+        return found
+    planner = Planner(problem, with_slopes=True)
+    with contextlib.suppress(AccuracyError):  # The next basis may have hazards of its own.
+        planner.run(planner.candidates(wishes, found.layout))
+    return planner.best if planner.best is not None and planner.miss < miss else found
+
+
+@dataclasses.dataclass
+class Planner:
+    """Scores plans by their error on the region, and keeps the best result. Values must be known.
+
+    `with_slopes` holds the derivatives in the starting point to the tolerance too.
+    """
+
+    problem: Problem
+    with_slopes: bool = False
+    best: Expansion | None = None
+    miss: float = np.inf  # of the best
+    attempts: list[Attempt] = dataclasses.field(default_factory=list)
+    doubt: Doubt | None = None  # why a solve was not trusted, whatever its checks
+    values_passed: bool = False  # in some solve, although its derivatives may not have
+
+    def run(self, candidates: Candidates) -> Self:
+        search(candidates, self.score)
+        return self
+
+    def candidates(self, wishes: Wishes, least: Plan | None = None) -> Candidates:
+        """Those of each basis in turn. The basis of `least` starts at that plan's order."""
+        problem, facts = self.problem, self.problem.facts
+        bases = bases_for(problem, wishes)
+        if facts.has_active_face and not (bases := [basis for basis in bases if basis.reflects]):
+            self.refuse(ACTIVE_FACE)
+        for basis in bases:
+            lowest = least.order if least and basis_of(least) == basis else 0
+            ladder = (plan for plan in basis.ladder(facts, wishes) if plan.order >= lowest)
+            first = list(itertools.islice(ladder, 1))  # An `order` that is too large raises before anything compiles.
+            self.check_hazards(basis)
+            yield from basis.candidates(facts, itertools.chain(first, ladder), is_last=basis == bases[-1])
+            if not problem.checked and wishes.order is not None:  # The caller wants to see this truncation's error.
+                return
+
+    def check_hazards(self, basis: Basis) -> None:
+        """Refuse at once a problem that no plan of this basis could answer rightly."""
+        if hazard := first_that_holds(basis.hazards(self.problem.facts)):
+            self.refuse(hazard)
+
+    def score(self, plan: Plan) -> Score:
+        """Solve with the plan, unless it is in doubt beforehand."""
+        doubt = first_that_holds(doubts(self.problem, plan))
+        solution = None if doubt else solve(self.problem, plan)
+        if solution is None or (doubt := first_that_holds(solution.doubts)):
+            self.doubt = doubt
+            return _NOT_TRUSTED
+        result, derivative = solution.result, solution.derivative_misses
+        self.attempts.append(attempt := _attempt(plan, result))
+        self.values_passed |= bool(result.ok)
+        if result.ok and derivative.thresholds > 1:
+            self.refuse(_MOVING_THRESHOLD)
+
+        first_and_last = [0, -1]
+        misses = np.maximum(
+            np.asarray(solution.misses)[first_and_last], [derivative.first_check, derivative.last_check]
+        )
+        if self.with_slopes:
+            misses = np.maximum(misses, slopes.misses(result)[first_and_last])
+        if self.best is None or misses.max() < self.miss:
+            self.best, self.miss = result, misses.max()
+        return Score(*misses.tolist(), hopeless=not attempt.error < self._size(attempt) / 2)
+
+    def conclusion(self) -> Expansion:
+        """The best result if it passes. If not, the refusal names the most telling cause."""
+        if self.best is not None and self.best.ok and (self.miss <= 1 or not self.problem.checked):
+            return self.best
+        self.refuse(self.doubt or self._shortfall())
+
+    def refuse(self, doubt: Doubt) -> NoReturn:
+        error = AccuracyError(f"No answer can be vouched for: {doubt.cause}. {doubt.mend}{float64_advice()}")
+        error.attempts = tuple(self.attempts)
+        raise error
+
+    def _size(self, attempt: Attempt) -> float:
+        """About how large the output of an attempt is, as its tolerance shows."""
+        rtol = DEFAULT_RTOL if self.problem.rtol is None else max(float(self.problem.rtol), 1e-12)
+        return attempt.tolerance / rtol
+
+    def _shortfall(self) -> Doubt:
+        """Why no solve met the tolerance, when none was in doubt."""
+        rtol = self.problem.rtol
+        if not self.attempts:
+            return Doubt("every lattice for this problem is too large for memory")
+        if self.values_passed:
+            return Doubt(
+                f"the values meet the tolerance, but the derivative's estimated error is {self.miss:.2g} times its own",
+                "Try a looser `rtol`, an `atol`, or a smaller `radius`.",
+            )
+        if is_promoted() and rtol is not None and rtol < np.finfo(np.float32).eps:
+            return Doubt("float32 can't hold a value to so small an `rtol`", f"Loosen it, or {TURN_FLOAT64_ON}.")
+        best = min(self.attempts, key=lambda one: np.nan_to_num(one.error / (one.tolerance + 1e-300), nan=np.inf))
+        if not np.isfinite(best.error):
+            return Doubt(
+                "no solve gave finite values: the model or `f` may be undefined, unstable or very stiff where paths go"
+            )
+        return Doubt(
+            f"the best of {len(self.attempts)} solves ({best.basis}, order {best.order}) has an estimated error of "
+            f"{best.error:.1e} against a tolerance of {best.tolerance:.1e}",
+            "Try a smaller `radius` (it should be of the order of the paths' own spread), a shorter time, a looser "
+            "`rtol`, an `atol` if the answer is near 0, or jd.monte_carlo. "
+            "jd.plot.convergence(error) draws the search.",
+        )
+
+
+def _attempt(plan: Plan, result: Expansion) -> Attempt:
+    bound, tolerance = np.asarray(result.bound, float), np.asarray(result.tolerance, float)
+    with np.errstate(all="ignore"):
+        worst = np.argmax(np.nan_to_num(bound / tolerance))
+    return Attempt(plan.basis, plan.order, float(bound[worst]), float(tolerance[worst]))

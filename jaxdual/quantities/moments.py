@@ -1,0 +1,106 @@
+"""`jd.moments`: the expectations of y and y yᵀ for y = x − center, turned into a mean and a covariance."""
+
+from typing import cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
+
+from ..analysis import tails
+from ..analysis.facts import Facts
+from ..arguments import per_axis
+from ..arrays import AnyArray, beside, fetched, namespace
+from ..bases.plan import Plan
+from ..dual.expansion import Expansion, Outputs
+from ..dual.problem import Problem
+from ..dual.tolerance import DEFAULT_RTOL
+from ..model.dynamics import State
+from ..model.equation import BackwardEquation, pose
+from ..model.sde import SDE, as_model
+from ..planning.candidates import as_wishes
+from ..planning.planner import answer
+from ..precision import in_float64
+from ..tracing.tracers import known_values
+
+
+class Moments(Expansion):
+    """The conditional mean and covariance as functions of the starting point. See `jd.moments`.
+
+    At each time its flat outputs are the mean, and then the upper triangle of the covariance.
+    """
+
+    def outputs_of(self, raw: Outputs, sizes: bool = False) -> Outputs:
+        dim, center, (i, j) = self.dim, self.region.center, np.triu_indices(self.dim)
+        raw = raw.reshape(*raw.shape[:-1], -1, dim + len(i))
+        first, second = raw[..., :dim], raw[..., dim:]
+        square = first[..., i] * first[..., j]
+        mean = first + beside(first, abs(center) if sizes else center)
+        covariance = second + square if sizes else second - square
+        return namespace(raw, center).concatenate([mean, covariance], -1).reshape(*raw.shape[:-2], -1)
+
+    def arranged(self, flat: Outputs) -> tuple[Float[Array, "... dim"], Float[Array, "... dim dim"]]:
+        values, places = super().arranged(flat), np.zeros((self.dim, self.dim), int)
+        places[np.triu_indices(self.dim)] = np.arange(self.dim, self.shape[-1])
+        return values[..., : self.dim], values[..., np.maximum(places, places.T)]
+
+    @classmethod
+    def atol_hint(cls, facts: Facts, plan: Plan) -> Bool[AnyArray, "times dim"]:
+        """Whether each variable has any variance at each time."""
+        return fetched(tails.noisy(facts.equation.bare()))[None] & (facts.given.times > facts.given.t0)[:, None]
+
+    def default_atol(self, floor: Outputs, size: Outputs, hint: AnyArray) -> Outputs:
+        """A covariance is a difference of far larger moments, so its tolerance comes from the variances instead."""
+        xp, dim, (i, j) = namespace(floor, size, hint), self.dim, np.triu_indices(self.dim)
+        floor, size = floor.reshape(len(hint), -1), size.reshape(len(hint), -1)
+        deviations = xp.sqrt(size[:, dim:][:, i == j])
+        # A variance is held to `rtol` alone, and a covariance also to that share of its largest possible size.
+        own = xp.where((i != j)[None], self.rtol * deviations[:, i] * deviations[:, j], 0)
+        of_covariance = xp.where(hint[:, i] & hint[:, j], xp.minimum(floor[:, dim:], own), floor[:, dim:])
+        return xp.concatenate([floor[:, :dim], of_covariance], 1).ravel()
+
+
+@in_float64
+def moments(
+    sde: SDE,
+    t: ArrayLike,
+    *,
+    t0: ArrayLike = 0.0,
+    center: ArrayLike = 0.0,
+    radius: ArrayLike = 1.0,
+    rtol: ArrayLike | None = DEFAULT_RTOL,
+    atol: ArrayLike | None = None,
+    basis: str | None = None,
+    order: int | None = None,
+    truncation: str | None = None,
+    width: ArrayLike | None = None,
+    plan: Plan | None = None,
+    local: bool = False,
+) -> Moments:
+    """The mean and covariance of X_t given X_t0 = x, in one solve. The options and failures are `expectation`'s.
+
+    `m(x)` returns the mean, shape `(..., dim)`, and the covariance, `(..., dim, dim)`, with a time axis after those of
+    the points if `t` is an array. The tolerance holds for the covariance itself.
+
+    Example:
+        >>> mean, covariance = jd.moments(jd.models.ornstein_uhlenbeck(), 1.0)(0.5)
+        >>> round(float(mean[0]), 6), round(float(covariance[0, 0]), 6)
+        (0.18394, 0.432332)
+    """
+    posed = pose_moments(sde, t, t0, center, radius)
+    problem = Problem.of(Moments, sde, posed, rtol=rtol, atol=atol, local=local)
+    return cast(Moments, answer(problem, as_wishes(problem, basis, order, truncation, width), plan))
+
+
+def pose_moments(
+    sde: SDE, t: ArrayLike, t0: ArrayLike, center: ArrayLike, radius: ArrayLike
+) -> tuple[BackwardEquation, tuple[int, ...]]:
+    """`pose`, for the observable whose expectations give a `Moments`."""
+    origin = known_values(per_axis(center, as_model(sde).dim, "center"))
+
+    def powers(x: State) -> Float[Array, " outputs"]:
+        y, (i, j) = x - origin, np.triu_indices(len(x))
+        return jnp.concatenate([y, y[i] * y[j]])
+
+    return pose(sde, powers, t, t0=t0, center=origin, radius=radius)

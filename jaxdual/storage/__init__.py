@@ -1,0 +1,5 @@
+"""Results on disk."""
+
+from .archive import load, save
+
+__all__ = ["load", "save"]

@@ -1,0 +1,99 @@
+"""The kinds of object that a file can hold, with the names that the file gives to them and to their fields.
+
+These names are the format, and never change. A class may move or be renamed freely, since only this table names it. A
+change to the fields needs a new format number, and a reader for the old one.
+"""
+
+from typing import Any, NamedTuple
+
+from ..bases import BASES
+from ..bases.patch import SteppedPlan
+from ..bases.plan import Plan
+from ..bases.series import Frame, Series
+from ..bases.walls import Walls
+from ..embedding.network import Fit, Network
+from ..estimation.patches import Patches
+from ..estimation.result import Estimate, StoredModel
+from ..model.box import Box
+from ..model.region import Region
+from ..neural.estimator import Estimator, Posterior
+from ..neural.familiarity import Familiar
+from ..neural.features import Scaling, Summary, Values
+from ..neural.network import ShortcutNetwork
+from ..polynomials.lattice import Lattice
+from ..quantities.expectation import Expectation
+from ..quantities.moments import Moments
+from ..training import History
+
+Fields = dict[str, Any]
+
+
+class Kind(NamedTuple):
+    """A class, and the attributes that make up one of its objects."""
+
+    cls: type
+    fields: tuple[str, ...]
+
+    def build(self, values: Fields) -> object:
+        """An object with these fields. None of the class's code runs."""
+        if set(values) != set(self.fields):
+            raise ValueError(f"its {self.cls.__name__} has the fields {sorted(values)}")
+        if issubclass(self.cls, tuple):
+            return tuple.__new__(self.cls, [values[field] for field in self.fields])
+        result: object = object.__new__(self.cls)
+        for field in self.fields:
+            object.__setattr__(result, field, values[field])
+        return result
+
+
+def _kind(cls: type, fields: str) -> Kind:
+    return Kind(cls, tuple(fields.split()))
+
+
+_EXPANSION = "series checks region placement precision rtol tolerance bound ok layout shape"
+_PLAN = "basis lattice depth dense placement checked"
+
+RESULTS = {
+    "expectation": _kind(Expectation, _EXPANSION),
+    "moments": _kind(Moments, _EXPANSION),
+    "network": _kind(Network, "weights biases activation center radius parameters names shape"),
+    "network fit": _kind(Fit, "network error relative_error cost steps ok"),
+    "estimate": _kind(
+        Estimate,
+        "model stderr covariance log_likelihood transitions omitted residuals times starts unexplained j_statistic "
+        "j_dof moment_error steps last status entangled method plan names lengths",
+    ),
+    "estimator": _kind(Estimator, "prior ts summary scaling network unit ranks reach box history familiar"),
+    "posterior": _kind(Posterior, "params lower upper ok"),
+}
+_PARTS = {
+    "series": _kind(Series, "coefficients frame basis lattice"),
+    "lattice": _kind(Lattice, "dim order truncation support"),
+    "region": _kind(Region, "center radius lower upper"),
+    "frame": _kind(Frame, "origin scale"),
+    "box": _kind(Box, "origin scale lower upper"),
+    "walls": _kind(
+        Walls, "origin scale lower upper check_lower check_upper weight_center weight_fall stops turning_rate"
+    ),
+    "plan": _kind(Plan, _PLAN),
+    "stepped plan": _kind(SteppedPlan, f"{_PLAN} steps projected"),
+    "patches": _kind(Patches, "layout corners placements"),
+    "fitted model": _kind(StoredModel, "params name"),
+    "time averages": _kind(Summary, "times logged center spread pace"),
+    "raw values": _kind(Values, ""),
+    "scaling": _kind(Scaling, "center matrix"),
+    "network with shortcut": _kind(ShortcutNetwork, "weights biases activation shortcut"),
+    "familiar ranges": _kind(Familiar, "summary whitening slope low high"),
+    "history": _kind(History, "training validation epochs_run best_epoch"),
+}
+_BASES = {f"{name} basis": _kind(type(basis), "") for name, basis in BASES.items()}
+
+KINDS = RESULTS | _PARTS | _BASES
+NAMES = {kind.cls: name for name, kind in KINDS.items()}
+
+
+def build(name: str, fields: Fields) -> object:
+    """An object of the current format."""
+    if name not in KINDS:
+        raise ValueError(f"it holds a {name!r} that this version does not know")
+    return KINDS[name].build(fields)

@@ -1,0 +1,82 @@
+"""Writes a fixture with one result of each kind, and beside each the answers that it gave when it was written.
+
+    python tests/data/write.py <file>
+
+`format_1_full.npz` was written with the library of commit 7b97b06, and `format_1_last.npz` with that of 903b3a4, the
+last to write format 1. Fixtures are never written again: a new format gets a new one.
+"""
+
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxdual as jd
+from jaxdual import models
+
+KEY, TIMES = jax.random.key(0), np.linspace(0, 1, 11)
+SERIES = np.exp(-1.5 * TIMES)[:, None] + 0.01 * np.sin(40 * TIMES)[:, None]
+square = lambda x: x[-1] ** 2
+
+# Each is a model, `f`, `t`, and the options that a plan for it must be given again.
+QUESTIONS = {
+    "hermite": (models.double_well(), square, [0.5, 1.0], {}),
+    "hermite in 2 dimensions": (models.van_der_pol(), lambda x: x**2, 0.1, {}),
+    "box": (models.ckls(), square, 0.5, dict(center=0.5)),
+    "box in 2 dimensions": (models.pendulum(), square, 0.3, {}),
+    "stationary": (models.double_well(), square, np.inf, {}),
+    "reach": (models.lorenz96(6), square, 0.02, {}),
+    "closed": (models.heston(), lambda x: x[0] ** 2, 1.0, dict(center=[0.0, 0.2])),
+}
+
+
+def answers(result):
+    """What a user would ask of a result, as a list of arrays."""
+    if isinstance(result, jd.Estimator):
+        with warnings.catch_warnings(action="ignore"):
+            return jax.tree.leaves(result(SERIES))
+    if isinstance(result, jd.Estimate):
+        return jax.tree.leaves((result.params, result.confidence_interval(), result.aic, result.residuals))
+    function = result.network if isinstance(result, jd.Fit) else result
+    x = np.linspace(0.05, 0.35, 3 * function.dim).reshape(3, -1)
+    if isinstance(function, jd.Network):
+        return [function(x), function(x, **dict.fromkeys(function.names, 0.7))]
+    return jax.tree.leaves((function(x), function.error(x), function.ok))
+
+
+def results():
+    found = {name: jd.expectation(sde, f, t, **options) for name, (sde, f, t, options) in QUESTIONS.items()}
+    ou, well = models.ornstein_uhlenbeck(sigma=0.05), models.double_well()
+    mean = lambda kappa: jd.expectation(ou.replace(kappa=kappa), lambda x: x[0], 1.0)
+    boxed = lambda t: jd.expectation(well, square, t, basis="legendre", order=40)
+    trained = lambda **options: jd.train_estimator(ou, {"kappa": (1.0, 2.0)}, 1.0, TIMES, key=KEY, **options)
+    return found | {
+        "monomials of order 17": jd.expectation(well, square, 0.05, basis="monomial", order=17, rtol=None),
+        "moments": jd.moments(models.duffing(), [0.1, 0.2]),
+        "batch of boxes": jax.vmap(boxed)(jnp.array([0.5, 1.0])),
+        "deep network": jd.embed(found["hermite"], (3, 3), key=KEY, activation="tanh"),
+        "parametric network": jd.embed(mean, 4, key=KEY, ranges={"kappa": (0.5, 1.0)}, activation="sin").network,
+        "estimator": trained(paths=4000, hidden=(8, 8)),
+        "estimator of the paper": trained(paths=500, method="paper", hidden=5, epochs=5, transfer="sine"),
+    }
+
+
+def later_results():
+    """What commit 7b97b06 could not save."""
+    ts, ou, oscillator = 0.3 * np.arange(100), models.ornstein_uhlenbeck(sigma=0.05), models.duffing()
+    fitted = lambda sde: jd.estimate(sde, ts, jd.simulate(sde, np.ones(sde.dim), ts, key=KEY, dt=0.01))
+    return {
+        "estimate in a box": fitted(models.ckls()),
+        "estimate on patches": fitted(oscillator),
+        "estimator with ranges": jd.train_estimator(ou, {"kappa": (1.0, 2.0)}, 1.0, TIMES, key=KEY, hidden=(8, 8)),
+    }
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    path = sys.argv[1]
+    saved = {} if path.endswith("_last.npz") else results()
+    saved |= {} if path.endswith("_full.npz") else later_results()
+    jd.save(path, {name: (result, answers(result)) for name, result in saved.items()})
