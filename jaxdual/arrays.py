@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, Int, PyTree, Shaped
+from jaxtyping import Bool, Float, Int, PyTree
 
 from .tracing import tracers
 from .tracing.tracers import either
@@ -80,9 +80,9 @@ def take(tree: Tree, rows: int | slice | Int[AnyArray, "..."]) -> Tree:
     return jax.tree.map(lambda array: array[rows], tree)
 
 
-def beside(array: Shaped[AnyArray, "*rows n"], vector: Shaped[AnyArray, " n"]) -> Any:
-    """`vector` with leading axes of length 1, so that it broadcasts against `array`."""
-    return vector.reshape(*[1] * (array.ndim - vector.ndim), *vector.shape)
+def beside(array: AnyArray, smaller: AnyArray) -> Any:
+    """`smaller` with leading axes of length 1, so that it has as many as `array` and broadcasts against it."""
+    return smaller.reshape((1,) * (array.ndim - smaller.ndim) + smaller.shape)
 
 
 def matmul(a: AnyArray, b: AnyArray) -> Any:

@@ -50,14 +50,16 @@ def gauss_newton(residual: Float[Array, " m"], jacobian: Float[Array, "m n"]) ->
     return jnp.sum(residual**2) / 2, matmul(residual, jacobian), matmul(jacobian.T, jacobian)
 
 
-def at_active_bound(x: Vector, gradient: Vector, lower: Scalar, upper: Scalar) -> Bool[Array, " n"]:
+def at_active_bound(
+    x: Float[AnyArray, " n"], gradient: Vector, lower: AnyArray | float, upper: AnyArray | float
+) -> Bool[AnyArray, " n"]:
     """Which variables lie on a bound, with the gradient pressing them against it."""
     return ((x <= lower) & (gradient > 0)) | ((x >= upper) & (gradient < 0))
 
 
 def levenberg_marquardt(
     quadratic: Callable[[Vector], Quadratic],
-    start: Vector,
+    start: Float[AnyArray, " n"],
     *,
     steps: Int[AnyArray, ""] | int = 100,
     rtol: Scalar | None = None,

@@ -22,7 +22,8 @@ from .arrays import AnyArray, matmul, namespace
 from .tracing.tracers import either
 
 Square = Float[Array, "n n"]
-Factors = tuple[Array, ...]
+Pair = tuple[Array, Array]  # of factors
+Triple = tuple[Array, Array, Array]
 Columns = Float[Array, "n *k"]  # one right-hand side, or a matrix of them
 
 _MOST_WORK = 199_999  # jaxlib keeps a batch on one thread if it reckons it at under 200,000 operations.
@@ -93,7 +94,7 @@ def eigh(matrix: Square) -> tuple[Float[Array, " n"], Square]:
 
 
 @eigh.defjvp
-def _eigh_derivative(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Factors, Factors]:
+def _eigh_derivative(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Pair, Pair]:
     """First-order perturbation theory, which needs distinct eigenvalues."""
     values, vectors = eigh(*primals)
     coupling = matmul(vectors.T, matmul(_symmetric(*tangents), vectors))
@@ -139,7 +140,7 @@ def qr(matrix: Float[Array, "m n"]) -> tuple[Float[Array, "m n"], Square]:
 
 
 @qr.defjvp
-def _qr_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Factors, Factors]:
+def _qr_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Pair, Pair]:
     """Qᵀ dA R⁻¹ is the sum of the antisymmetric Qᵀ dQ and the upper triangular dR R⁻¹."""
     basis, triangle = qr(*primals)
     scaled = solve_triangular(triangle.T, tangents[0].T, lower=True).T
@@ -156,7 +157,7 @@ def svd(matrix: Float[Array, "m n"]) -> tuple[Float[Array, "m k"], Float[Array, 
 
 
 @svd.defjvp
-def _svd_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Factors, Factors]:
+def _svd_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Triple, Triple]:
     """U and V are perturbed as the eigenvectors of A Aᵀ and Aᵀ A."""
     left, values, right = svd(*primals)
 

@@ -10,12 +10,14 @@ def outcomes(cases):
     return found
 
 
+@pytest.mark.slow
 def test_expectations():
     cases = [case for case in map(expectations.Case, range(20)) if case.family.dim == 1][:10]
     found = outcomes(cases)
     assert all(found[repr(case)] == "right" for case in cases if case.double and case.family.grid), found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind, seeds",
     [

@@ -27,6 +27,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     namespace = {}
@@ -36,6 +37,7 @@ def test_page(page):
     assert not failed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
 def test_docstring(test):
     test.globs = dict(jax=jax, jnp=jnp, np=np, jd=jd)

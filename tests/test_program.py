@@ -52,6 +52,7 @@ ODD_DRIFTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ODD_DRIFTS)
 def test_an_odd_drift_works_in_every_verb(name):
     sde = jd.SDE(ODD_DRIFTS[name], unit, 1, 1.0)
@@ -74,6 +75,7 @@ def test_an_assertion_that_fails_is_raised():
         jd.expectation(jd.SDE(ODD_DRIFTS["assertion on a parameter"], unit, 1, 1e7), lambda x: x[0], 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scaled", [scaled_forward, scaled_backward])
 @pytest.mark.parametrize("where", ["parameter", "state"])
 def test_rules_from_one_line_of_source_each_give_their_own_gradient(scaled, where):
@@ -85,6 +87,7 @@ def test_rules_from_one_line_of_source_each_give_their_own_gradient(scaled, wher
         np.testing.assert_allclose(jax.grad(mean)(1.0), factor * jax.grad(exact)(1.0), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_custom_vjp_has_a_second_derivative():
     square = jax.custom_vjp(jnp.square)
     square.defvjp(lambda y: (square(y), y), lambda y, cotangent: (2 * y * cotangent,))
@@ -173,6 +176,7 @@ REFITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REFITS)
 def test_a_refit_with_a_changed_constant_compiles_nothing(name, compilations):
     first = jd.estimate(REFITS[name](1.5), TIMES, series(0.7))

@@ -1,5 +1,6 @@
-"""The format-1 fixture is from version 0.1.0, which wrote it by running this file. It must always load."""
+"""The files in `data/` were written by earlier versions, as `saved_results.py` tells. They must always load."""
 
+import dataclasses
 import json
 import os
 import zipfile
@@ -9,10 +10,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
+import saved_results
 
 import jaxdual as jd
+from jaxdual.storage import kinds
 
-FIXTURE = Path(__file__).with_name("data") / "format_1.npz"
+DATA = Path(__file__).with_name("data")
+FIXTURE = DATA / "format_1.npz"
 KEY, XS = jax.random.key(0), np.linspace(-1, 1, 9)
 SECOND_MOMENT = (XS / np.e) ** 2 + (1 - np.exp(-2)) / 2
 TIMES = np.linspace(0, 1, 11)
@@ -31,13 +35,6 @@ def results():
     return {"u": u, "moments": jd.moments(sde, 1.0), "fit": jd.embed(u, 4, key=KEY)}
 
 
-def write_fixture():
-    sde = jd.models.ornstein_uhlenbeck(sigma=0.05)
-    estimator = jd.train_estimator(sde, {"kappa": (1.0, 2.0)}, 1.0, TIMES, key=KEY)
-    FIXTURE.parent.mkdir(exist_ok=True)
-    jd.save(FIXTURE, results() | {"estimator": estimator})
-
-
 def rewrite(source, path, change):
     with np.load(source) as archive:
         arrays = dict(archive)
@@ -46,7 +43,10 @@ def rewrite(source, path, change):
 
 
 def test_a_round_trip_keeps_everything_and_needs_no_new_compilation(tmp_path, compilations):
-    saved = results() | {1: [None, (np.arange(3), np.float64(2), "text", np.inf, True)]}
+    saved = results() | {
+        "G": jd.generator(jd.models.cir(), 4, width=0.5),
+        1: [None, (np.arange(3), np.float64(2), "text", np.inf, True)],
+    }
     jd.save(tmp_path / "any name", saved)
     loaded = jd.load(str(tmp_path / "any name"))
     assert os.listdir(tmp_path) == ["any name"] and list(loaded) == list(saved)
@@ -71,10 +71,41 @@ def test_format_1_still_loads(x64, tmp_path):
             np.testing.assert_allclose(np.ravel(ask(result)), answer, atol=atol)
 
 
-def test_numpy_alone_reads_the_weights():
-    with np.load(FIXTURE) as archive:
-        assert archive["result.fit.network.weights.0"].shape == (4, 1)
-        assert json.loads(archive["jaxdual"].tobytes())["format"] == 1
+@pytest.mark.parametrize("file", ["format_1_full.npz", "format_1_last.npz", "format_2.npz"])
+def test_every_kind_of_result_gives_the_answers_that_it_gave_when_saved(file):
+    for name, (result, expected) in jd.load(DATA / file).items():
+        for now, then in zip(saved_results.answers(result), expected, strict=True):
+            precise = not isinstance(result, jd.Estimator)  # Its network is in float32.
+            np.testing.assert_allclose(now, then, rtol=1e-9 if precise else 1e-5, atol=1e-13, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["hermite", "box", "closed"])
+def test_the_plan_of_a_format_1_result_solves_its_problem_again(name):
+    (saved, (expected, *_)), (sde, f, t, region) = (
+        jd.load(DATA / "format_1_full.npz")[name],
+        saved_results.QUESTIONS[name],
+    )
+    again = jd.expectation(sde, f, t, plan=saved.plan, **region)
+    assert again.plan == saved.plan
+    np.testing.assert_allclose(saved_results.answers(again)[0], expected, rtol=1e-9)
+
+
+def test_the_table_of_kinds_has_every_field_and_the_newest_fixture_every_kind():
+    with np.load(DATA / "format_2.npz") as archive:
+        header = archive["jaxdual"].tobytes().decode()
+    assert "jaxdual" not in header
+    for name, kind in kinds.KINDS.items():
+        fields = getattr(kind.cls, "_fields", None) or [field.name for field in dataclasses.fields(kind.cls)]
+        assert list(kind.fields) == list(fields)
+        assert f'{{"kind": ["{name}"' in header
+
+
+def test_numpy_alone_reads_the_same_names_in_both_formats(tmp_path):
+    jd.save(tmp_path / "again.npz", jd.load(FIXTURE))
+    with np.load(FIXTURE) as old, np.load(tmp_path / "again.npz") as new:
+        assert [json.loads(archive["jaxdual"].tobytes())["format"] for archive in (old, new)] == [1, 2]
+        for name in ("center", "radius", "weights.0", "weights.1", "biases.0", "biases.1"):
+            np.testing.assert_array_equal(new[f"result.fit.network.{name}"], old[f"result.fit.network.{name}"])
 
 
 def test_a_damaged_file_is_refused_or_loads_unchanged(tmp_path):
@@ -167,11 +198,14 @@ def test_an_estimate_loads_without_its_model(tmp_path, kind):
 
 def test_other_files_are_refused(tmp_path):
     path = tmp_path / "other.npz"
-    rewrite(FIXTURE, path, lambda header: header.replace('"format": 1', '"format": 2'))
-    with pytest.raises(ValueError, match="format 2.*upgrade"):
+    rewrite(FIXTURE, path, lambda header: header.replace('"format": 1', '"format": 3'))
+    with pytest.raises(ValueError, match="format 3.*upgrade"):
         jd.load(path)
     rewrite(FIXTURE, path, lambda text: text.replace('"jaxdual.embedding.network", "Fit"', '"pathlib", "Path"'))
     with pytest.raises(ValueError, match="pathlib.Path that this version does not know"):
+        jd.load(path)
+    rewrite(DATA / "format_2.npz", path, lambda text: text.replace('["network fit"', '["path"'))
+    with pytest.raises(ValueError, match="'path' that this version does not know"):
         jd.load(path)
     np.savez(path, x=np.ones(3))
     with pytest.raises(ValueError, match="not a file from `jd.save`"):
@@ -197,8 +231,3 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         jd.save(path, "new")
     assert os.listdir(tmp_path) == ["result.npz"] and zipfile.is_zipfile(path) and jd.load(path) == "old"
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    write_fixture()

@@ -50,16 +50,19 @@ def check(processes, expected, devices):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_failed_member_spoils_no_other(alone):
     np.testing.assert_array_equal(alone[1], np.isfinite(EPSILONS))
     np.testing.assert_allclose(alone[0, 2:4], [np.nan, 1.313100554], rtol=1e-7)
     np.testing.assert_array_equal(alone[2], jax.vmap(jax.random.uniform)(jax.random.split(jax.random.key(0), 7)))
 
 
+@pytest.mark.slow
 def test_four_devices_agree_with_one(alone):
     check([launch(4)], alone, 4)
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one(alone):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

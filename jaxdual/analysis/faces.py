@@ -25,7 +25,7 @@ _POWER_SLACK = 0.05  # by which a power that is read from two distances may fall
 _BEYOND = np.array([3, 10])  # multiples of a sliver, so that a step at its edge has something to be compared with
 
 Found = TypeVar("Found")
-Flags = Bool[AnyArray, "2 dim"]  # for the lower and the upper face of each axis
+Flags = Bool[Array | np.ndarray, "2 dim"]  # for the lower and the upper face of each axis
 
 
 class Behaviour(NamedTuple):
@@ -93,7 +93,7 @@ def behaviour(equation: BackwardEquation, positions: Float[Array, "2 dim"], leak
 
     def over_time(face: _Face) -> Behaviour:
         found = jax.vmap(lambda t: at_time(face, t))(equation.sample_times())
-        return Behaviour(found.inert.all(), found.silent.all(), *(flags.any() for flags in found[2:]))
+        return Behaviour(jnp.all(found.inert), jnp.all(found.silent), *map(jnp.any, found[2:]))
 
     found = _each_face(over_time, equation, positions)
     finite = jnp.isfinite(positions)
@@ -148,7 +148,9 @@ def _payoffs(equation: BackwardEquation, face: _Face, distances: Array) -> Float
     return jax.vmap(at)(distances)
 
 
-def _each_face(read: Callable[[_Face], Found], equation: BackwardEquation, positions: Array) -> Found:
+def _each_face(
+    read: Callable[[_Face], Found], equation: BackwardEquation, positions: Float[AnyArray, "2 dim"]
+) -> Found:
     """`read` of every face, with the axes of `positions`."""
     region, eps = equation.region, jnp.finfo(positions.dtype).eps
     center, lower, upper = region.center[None], positions[:1], positions[1:]

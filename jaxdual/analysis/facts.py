@@ -9,10 +9,10 @@ from jaxtyping import Float
 from ..arrays import AnyArray, Flag, fetched, namespace, surely
 from ..model.equation import BackwardEquation
 from ..model.region import FACE_SLACK, Region
-from ..polynomials.lattice import Lattice
 from ..tracing.tracers import Mode
 from . import tails
 from .faces import Behaviour, Flags, behaviour, hidden_values
+from .lattice import Lattice
 from .reading import Reading, read
 from .sight import Sight
 from .tails import Hazards
@@ -97,7 +97,7 @@ class Facts:
     def hidden_mass(self) -> Flags:
         """The faces on which paths rest, and where `f` or the discount differs from its value just inside."""
         region = self.region
-        starts_on_face = abs(region.faces - region.center[None]) <= region.radius[None]
+        starts_on_face = namespace(region).abs(region.faces - region.center[None]) <= region.radius[None]
         occupied = self.behaviour.rests | (self.behaviour.holds & starts_on_face)
         return occupied if surely(~occupied).all() else occupied & fetched(hidden_values(self.equation))
 

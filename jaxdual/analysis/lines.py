@@ -21,7 +21,7 @@ _POINTS = 2049  # on a line: a band narrower than their spacing needs a switch f
 _LINES = 7  # along each variable, where there are several variables
 
 Point = Float[Array, " 1+dim"]
-Variable = Int[Array, ""] | int  # 0 for the time, and then the axes
+Variable = Int[AnyArray, ""] | int  # 0 for the time, and then the axes
 
 
 class Function(eqx.Module):

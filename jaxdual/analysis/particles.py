@@ -25,7 +25,7 @@ PLAIN, LOUD, LOUDEST = range(len(GAINS))
 LONGEST_STEP = 1 / 200  # as a share of the time, where the model reads the time
 
 _GROUP = 96  # particles
-_QUANTILE_RANKS = np.array([15, 48, 80])  # in a group, for 16%, 50% and 84%
+_QUANTILE_RANKS = (15, 48, 80)  # in a group, for 16%, 50% and 84%
 _ROWS, _ROW_SHIFT = 67, 7  # The table has this many steps. Each pass through it is shifted by so many particles.
 _MOST_STEPS, _FEWEST_STEPS = 1200, 24
 _STRAGGLERS = 0.02  # The survey ends once no more than this share of the particles is still under way.
@@ -145,7 +145,7 @@ def run_particles(equation: BackwardEquation, loudness: Float[Array, ""]) -> Sur
     end = jax.lax.while_loop(is_running, step, _Particles(jnp.zeros((), int), start, zeros, first_step, start, start))
     by_group = (len(GAINS), _GROUP, equation.dim)
     return Survey(
-        quantiles=jnp.sort(end.x[:_GROUP], 0)[_QUANTILE_RANKS],
+        quantiles=jnp.sort(end.x[:_GROUP], 0)[np.array(_QUANTILE_RANKS)],
         lowest=jax.lax.cummin(end.lowest.reshape(by_group).min(1)),
         highest=jax.lax.cummax(end.highest.reshape(by_group).max(1)),
         turning_rate=turning_rate(equation, jnp.concatenate([end.x[:_GROUP], start[:_GROUP]])),

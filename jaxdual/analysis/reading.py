@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from ..arrays import AnyArray, Flag, Scalar, namespace, real_dtype
+from ..arrays import AnyArray, Flag, namespace, real_dtype
 from ..model.equation import BackwardEquation
 from ..model.region import Region
-from ..polynomials.lattice import MAX_STATES, Lattice, Reach, Stencil, reach
-from ..polynomials.sparse import NotPolynomial, Polynomials, add_at, degree, multiply
 from ..tracing.comparison import is_read_rightly
 from ..tracing.interpreter import Interpreter, Interval
+from ..tracing.polynomials import NotPolynomial, Polynomials, add_at, degree, multiply
 from ..tracing.program import Program
 from ..tracing.values import Dense, Value, as_polynomials, constant
+from .lattice import MAX_STATES, Lattice, Reach, Stencil, reach
 
 Origin = Float[AnyArray, " dim"] | None  # None is 0
 
@@ -120,7 +120,8 @@ class Reading:
         A clamp that is nowhere idle narrows nothing.
         """
         xp = namespace(self.intervals, region)
-        lower, upper, can_idle = list(region.lower), list(region.upper), np.True_
+        lower, upper = list(region.lower), list(region.upper)
+        can_idle: Flag = np.True_
         for axis, low, high in self.intervals:
             can_idle &= low < np.inf
             lower[axis] = xp.where(low < np.inf, xp.maximum(lower[axis], low), lower[axis])
@@ -128,7 +129,7 @@ class Reading:
         return xp.asarray([lower, upper], real_dtype()), can_idle
 
 
-def read(equation: BackwardEquation, origin: Origin = None, t: Scalar | None = None) -> Reading:
+def read(equation: BackwardEquation, origin: Origin = None, t: Float[AnyArray, ""] | None = None) -> Reading:
     """Expand the generator at time `t`, and the observable, in powers of x − origin."""
     dynamics, region, t = equation.dynamics, equation.region, equation.t0 if t is None else t
 
@@ -169,7 +170,7 @@ def _state(dim: int, origin: Origin) -> Polynomials:
 
 
 def _read_model(
-    interpreter: Interpreter, model: Program, t: Scalar, origin: Origin, params: Sequence[AnyArray]
+    interpreter: Interpreter, model: Program, t: Float[AnyArray, ""], origin: Origin, params: Sequence[AnyArray]
 ) -> Terms | NotPolynomial:
     inputs: list[Value] = [Dense(t, False), _state(interpreter.dim, origin), *(Dense(value, False) for value in params)]
     return interpreter.finish(functools.partial(_generator, interpreter), *interpreter.run(model, *inputs))

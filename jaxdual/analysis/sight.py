@@ -68,7 +68,8 @@ class Sight:
 
     def crowds(self, box: Box) -> Bool[AnyArray, "2 dim"]:
         """For each face, whether a good share of the particles ends nearer to it than the box's map resolves."""
-        return abs(self.survey().quantiles[::2] - self.equation.region.faces) < box.scale[None] / 3
+        offsets = self.survey().quantiles[::2] - self.equation.region.faces
+        return namespace(offsets).abs(offsets) < box.scale[None] / 3
 
     @functools.cached_property
     def f_scale(self) -> Float[AnyArray, " outputs"]:

@@ -72,7 +72,7 @@ def _has_spike(
         along_each = lambda z: jax.vmap(lambda variable: _is_spike(function, z, step(variable, z)))(axes)
         return jax.vmap(lambda place: along_each(base.at[axes].set(place)))(grid).any()
 
-    return when(steep.any(), examine, np.False_)
+    return when(steep.any(), examine, jnp.array(False))
 
 
 def _steep_places(

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..arrays import Flag, when
+from ..arrays import AnyArray, Flag, Scalar, when
 from ..model.equation import BackwardEquation
 from ..tracing.derivatives import with_derivatives
 
@@ -49,7 +49,7 @@ def hazards(equation: BackwardEquation) -> Hazards:
         is_fast = (power(near_drift, drift) > 1.1) | jnp.isinf(drift)
         return jnp.all(outward | (rays == 0), -1) & jnp.any(outward & is_fast, -1)
 
-    def at(t: Array) -> Hazards:
+    def at(t: Scalar) -> Hazards:
         marginals = functools.partial(equation.dynamics.marginals, t)
         (near_drift, near_noise), (drift, noise) = marginals(out(far / _RATIO)), marginals(out(far))
         outward = drift * rays
@@ -82,7 +82,7 @@ def _rays(dim: int) -> Float[np.ndarray, "rays dim"]:
 
 
 def _growth_of_f(
-    equation: BackwardEquation, along_axes: Callable[[Array], Array], far: float
+    equation: BackwardEquation, along_axes: Callable[[AnyArray], Array], far: float
 ) -> tuple[Float[Array, " rays"], Float[Array, " rays"]]:
     """The power of the distance at which `f` grows far out, and that at which log f does just before it overflows."""
     dtype, doublings = equation.region.radius.dtype, int(np.log2(far)) + 20

@@ -120,7 +120,7 @@ def missed(equation: BackwardEquation, box: Box | None, cuts: Cuts) -> Float[Arr
     states = [] if box is None else list(range(1, equation.dim + 1))
     shift = lambda value: jnp.where(jnp.isfinite(value), value - jax.lax.stop_gradient(value), 0)
 
-    def terms(function: Function, variables: list[int], in_state: Array) -> Array:
+    def terms(function: Function, variables: list[int], in_state: AnyArray) -> Array:
         def displacement(z: Point) -> Point:
             """How the quadrature's point z moves: evenly between the neighbouring cuts or ends."""
             time = _between(z[0], lines.along[0], cuts.times, shift(equation.t0), shift(equation.times).sum())
@@ -135,7 +135,7 @@ def missed(equation: BackwardEquation, box: Box | None, cuts: Cuts) -> Float[Arr
     return jnp.append(terms(model, in_time + states, cuts.model), terms(observable, states, cuts.observable))
 
 
-def _between(position: Array, line: Array, cuts: Array, at_start: Scalar, at_end: Scalar) -> Array:
+def _between(position: Array, line: Array, cuts: AnyArray, at_start: Scalar, at_end: Scalar) -> Array:
     """How far a point of a line moves, when its ends and the `cuts` do. It is 0, with the derivatives of the move."""
     fixed = jax.lax.stop_gradient(cuts)
     inner = jnp.where(jnp.isfinite(fixed), cuts - fixed, at_end)

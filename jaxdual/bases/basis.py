@@ -15,6 +15,7 @@ from ..analysis import tails
 from ..analysis.doubts import Doubts
 from ..analysis.faces import Flags
 from ..analysis.facts import Facts
+from ..analysis.lattice import Lattice
 from ..analysis.reading import Reading
 from ..analysis.thresholds import Cuts
 from ..arguments import as_real
@@ -22,7 +23,6 @@ from ..arrays import AnyArray, Flag
 from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..model.region import Vector
-from ..polynomials.lattice import Lattice
 from ..propagators.varying import Clock
 from .plan import Own, Placement, Plan, Wishes
 from .series import Frame, Series

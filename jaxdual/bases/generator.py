@@ -11,12 +11,12 @@ from jax import Array
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
+from ..analysis.lattice import MAX_STATES, Family, Indices, Lattice, Stencil, fingerprints, jumps
 from ..analysis.reading import Terms
 from ..arrays import AnyArray, beside
 from ..model.region import Vector
-from ..polynomials.lattice import MAX_STATES, Family, Indices, Lattice, Stencil, fingerprints, jumps
-from ..polynomials.sparse import pick
 from ..propagators.stepping import Vectors
+from ..tracing.polynomials import pick
 from .operator import Operator
 
 MAX_ENTRIES = 40 * MAX_STATES
@@ -36,7 +36,7 @@ class Bands(NamedTuple):
 
     def values(self, weights: Float[AnyArray, " bands"]) -> Float[Array, " entries"]:
         """The entries, when each band is multiplied by its weight."""
-        return weights[self.band] * self.rates.astype(weights.dtype)  # type: ignore[return-value]
+        return weights[self.band] * self.rates.astype(weights.dtype)
 
 
 @functools.lru_cache(64)
@@ -44,7 +44,8 @@ def bands(stencil: Stencil, lattice: Lattice, family: Family, columns: int | Non
     """The matrix of each term on the first `columns` states. A jump off the lattice is dropped."""
     marks = fingerprints(lattice.indices)
     by_mark = np.argsort(marks)
-    sorted_marks, terms, count = marks[by_mark], [], 0
+    sorted_marks, count = marks[by_mark], 0
+    terms: list[int] = []
     parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
     for number, term in enumerate(stencil):
         for step, sources, rates in jumps(term, lattice.indices[:columns], lattice.order, family):

@@ -16,12 +16,12 @@ from jax import Array
 from jaxtyping import Float
 
 from ..analysis.facts import Facts
+from ..analysis.lattice import AxisMatrices, Lattice, as_indices, powers_of_z
 from ..analysis.particles import LOUDEST, PLAIN
 from ..analysis.reading import Terms
 from ..analysis.sight import LongRun
-from ..arrays import Flag, namespace
+from ..arrays import AnyArray, Flag, namespace
 from ..model.region import Vector
-from ..polynomials.lattice import AxisMatrices, Lattice, as_indices, powers_of_z
 from ..search import Position, compass
 from .basis import Candidates, Turn
 from .generator import Generator
@@ -156,7 +156,7 @@ def _to_monomials(series: Series, center: Array) -> Float[Array, "outputs states
     factors = np.column_stack(series.basis.recurrence(lattice.order)).astype(center.dtype)
 
     def in_powers(shift: Array, scale: Array) -> Float[Array, "order+1 order+1"]:
-        def step(pair: tuple[Array, Array], factors: Array) -> tuple[tuple[Array, Array], Array]:
+        def step(pair: tuple[Array, Array], factors: AnyArray) -> tuple[tuple[Array, Array], Array]:
             previous, current = pair
             times_z = (shift * current + jnp.pad(current[:-1], (1, 0))) / scale
             return (current, factors[0] * times_z - factors[1] * previous), current

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from scipy.special import roots_legendre
 
 from .. import linalg
+from ..analysis.lattice import Lattice
 from ..analysis.particles import turning_rate
 from ..arrays import matmul, namespace, on_host, take
 from ..model.box import WALL_ROUNDINGS, Box
 from ..model.equation import BackwardEquation
-from ..polynomials.lattice import Lattice
 from ..propagators.constant import averaged, rational, squaring, taylor
 from ..propagators.stepping import Solved, step_tolerance
 from ..propagators.varying import Clock, runge_kutta
@@ -49,8 +49,8 @@ class _Shape(NamedTuple):
     checked: bool
 
     @property
-    def orders(self) -> Int[np.ndarray, " 3"]:
-        return np.array([self.order, self.check_order, self.check_order])
+    def orders(self) -> tuple[int, int, int]:
+        return self.order, self.check_order, self.check_order
 
 
 def expand_in_box(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions:
@@ -59,7 +59,7 @@ def expand_in_box(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions:
     check_size(equation, plan.lattice)
     check_order = max(0, min(plan.order - 2, round(_CHECK_ORDER * plan.order)))
     shape = _Shape(basis, plan.order, check_order, plan.dense, plan.checked)
-    rules_for = functools.partial(gauss_rules, shape, walls, equation.region.faces, setup.silent)
+    rules_for = functools.partial(gauss_rules, basis, shape.orders, walls, equation.region.faces, setup.silent)
     model_nodes, f_nodes = node_counts(equation, plan.order)
     initial = _projections(equation.observable, rules_for(setup.cuts.observable, f_nodes))
     model = dataclasses.replace(equation, observable=None)
@@ -73,7 +73,9 @@ def node_counts(equation: BackwardEquation, order: int) -> tuple[int, int]:
     return many if equation.dim == 1 and not equation.varies else enough, many
 
 
-def _gauss_rules(shape: _Shape, walls: Walls, faces: Array, silent: Array, kinks: Array, nodes: int) -> Axis:
+def _gauss_rules(
+    basis: Basis, orders: tuple[int, int, int], walls: Walls, faces: Array, silent: Array, kinks: Array, nodes: int
+) -> Axis:
     """Gauss rules of so many `nodes` between neighbouring `kinks`, with first axes for the three solves and the state.
 
     A check's tables and tests are zero past its order.
@@ -84,9 +86,9 @@ def _gauss_rules(shape: _Shape, walls: Walls, faces: Array, silent: Array, kinks
     middle, half = (part[..., None] for part in boxes.span())
     angle, hair = middle + half * xi, lambda wall: np.finfo(dtype).eps * (abs(wall) + 1e-3 * scale)
 
-    n = np.arange(shape.order + 1)
-    kept = (n <= shape.orders[:, None]).astype(dtype)[:, None, :, None]
-    values = polynomials(shape.basis, shape.order, xi) * kept
+    n = np.arange(orders[0] + 1)
+    kept = (n <= np.array(orders)[:, None]).astype(dtype)[:, None, :, None]
+    values = polynomials(basis, orders[0], xi) * kept
     # The derivative of polynomial m is the sum of √((2m + 1)(2n + 1)) times polynomial n, for n = m − 1, m − 3, ….
     derivative = np.sqrt(np.outer(2 * n + 1, 2 * n + 1)) * ((n[:, None] > n) & ((n[:, None] + n) % 2 == 1))
     derivatives = np.stack([np.eye(len(n)), derivative, derivative @ derivative]).astype(dtype)
@@ -110,7 +112,7 @@ def _gauss_rules(shape: _Shape, walls: Walls, faces: Array, silent: Array, kinks
     )
 
 
-gauss_rules = on_host(_gauss_rules, 0, 5)
+gauss_rules = on_host(_gauss_rules, 0, 1, 6)
 
 
 def _nodes(boxes: Box, kinks: Float[Array, "dim kinks"], count: int) -> tuple[Array, Array]:
@@ -124,7 +126,7 @@ def _nodes(boxes: Box, kinks: Float[Array, "dim kinks"], count: int) -> tuple[Ar
     return xi, xp.concatenate([0 * wall, (halves * weights).reshape(flat) / 2, 0 * wall], -1)
 
 
-def _grid(rules: Axis, order: int | None = None) -> Grid:
+def as_grid(rules: Axis, order: int | None = None) -> Grid:
     """One solve's rules as a grid, with the polynomials up to `order`."""
     rows = slice(None if order is None else order + 1)
     rules = rules._replace(tables=rules.tables[:, :, rows], tests=rules.tests[:, rows])
@@ -134,7 +136,7 @@ def _grid(rules: Axis, order: int | None = None) -> Grid:
 @jax.jit
 @jax.default_matmul_precision("highest")
 def _projections(observable: Program, rules: Axis) -> Float[Array, "3 outputs *orders"]:
-    return jax.vmap(lambda rules: _grid(rules).project(observable))(rules)
+    return jax.vmap(lambda rules: as_grid(rules).project(observable))(rules)
 
 
 class _Solve(NamedTuple):
@@ -157,7 +159,7 @@ def _propagate(
 
     def solve(size: int, own: _Solve) -> Solved:
         """On arrays for the order `size`, which may be above the solve's own."""
-        grid, v = _grid(own.rules, size), own.initial[:, *[slice(size + 1)] * dim].reshape(len(own.initial), -1)
+        grid, v = as_grid(own.rules, size), own.initial[:, *[slice(size + 1)] * dim].reshape(len(own.initial), -1)
         if equation.varies:
             looseness = jnp.where(own.order == shape.order, 1, _CHECK_LOOSENESS).astype(v.dtype)
             product_at = lambda t: grid.operator(dynamics, t, own.order).apply
@@ -176,7 +178,7 @@ def _propagate(
         return solved if finite.all() else jnp.where(finite[:, None, None], solved, averaged(matrix, v)[None])
 
     orders = jnp.asarray(shape.orders, initial.dtype)
-    fields = jax.vmap(lambda order, rules: _grid(rules).fields(dynamics, equation.t0, order))(orders, rules)
+    fields = jax.vmap(lambda order, rules: as_grid(rules).fields(dynamics, equation.t0, order))(orders, rules)
     solves = _Solve(orders, rules, initial, fields)
     lattice, check_lattice = Lattice(dim, shape.order, "axis"), Lattice(dim, shape.check_order, "axis")
     if not shape.checked:  # Checks stand in that nothing can pass.

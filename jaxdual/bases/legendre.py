@@ -27,11 +27,11 @@ from ..analysis.doubts import (
 )
 from ..analysis.faces import hidden_steps
 from ..analysis.facts import Facts
+from ..analysis.lattice import Lattice
 from ..analysis.spikes import has_unseen_spike
 from ..arrays import AnyArray, Flag, fetched, namespace, real_dtype, surely, when
 from ..model.box import Box
 from ..model.region import Vector
-from ..polynomials.lattice import Lattice
 from ..search import compass
 from .basis import Basis, Candidates, Expansions, Score, Setup, Turn
 from .in_box import expand_in_box, node_counts

@@ -15,10 +15,10 @@ from jaxtyping import Float
 from scipy.special import gammaln
 
 from ..analysis.facts import Facts
+from ..analysis.lattice import Lattice, powers_of_z
 from ..analysis.sight import LongRun
 from ..arrays import Flag, matmul
 from ..model.region import Vector
-from ..polynomials.lattice import Lattice, powers_of_z
 from .basis import Turn
 from .plan import Plan, Wishes
 from .polynomial import PolynomialBasis, most_states, reached

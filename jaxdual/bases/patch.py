@@ -20,12 +20,12 @@ from scipy.special import roots_hermitenorm
 from ..analysis import tails
 from ..analysis.doubts import UNSEEN_WELL, Doubts
 from ..analysis.facts import Facts
+from ..analysis.lattice import Lattice, axis_operator
 from ..analysis.reading import read
-from ..arrays import AnyArray, Scalar, real_dtype
+from ..arrays import AnyArray, real_dtype
 from ..errors import nan_unless
 from ..model.equation import BackwardEquation
 from ..model.region import Points
-from ..polynomials.lattice import Lattice, axis_operator
 from ..propagators.constant import rational
 from ..propagators.stepping import Solved, Vectors
 from ..propagators.varying import Clock, collocation
@@ -63,7 +63,7 @@ class SteppedPlan(Plan):
         return cls(Hermite.name, Lattice(dim, order, "total"), steps=steps, projected=projected)
 
     def between_nodes(
-        self, function: Callable[[Array], Array], placement: Frame, faces: Float[AnyArray, "2 dim"], x: Points
+        self, function: Callable[[AnyArray], Array], placement: Frame, faces: Float[AnyArray, "2 dim"], x: Points
     ) -> Float[Array, "points outputs"]:
         """How far a `function` lies, at the points `x`, from what its values at the quadrature nodes suggest."""
         lattice = Lattice(self.lattice.dim, self.order + _EXTRA_NODES - 1, "axis")
@@ -78,8 +78,8 @@ class _Solve(NamedTuple):
 
     frame: Frame
     mask: Float[Array, " states"]
-    steps: Float[Array, ""]
-    nodes: Float[Array, " nodes"]  # of a time step
+    steps: Float[AnyArray, ""]
+    nodes: Float[AnyArray, " nodes"]  # of a time step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Patch(Hermite):
             reading = read(equation, origin)
             shifts, kept = (0.0, 0.0), coarser(reading, lattice, None)
 
-            def system(frame: Frame, t: Scalar) -> tuple[Array, AnyArray]:  # type: ignore[misc]
+            def system(frame: Frame, t: AnyArray) -> tuple[Array, AnyArray]:  # type: ignore[misc]
                 terms = (read(equation, origin, t) if equation.varies else reading).terms
                 return self.operator(terms, lattice, frame.scale).dense(), self.project(reading.f, lattice, frame.scale)
 
@@ -126,14 +126,14 @@ class Patch(Hermite):
         frames = Frame(origins, rows(1, *self.check_scales(closed=False))[:, None] * scale[None])
         masks, nodes = rows(np.ones_like(kept), kept, kept), rows(_RADAU, _RADAU, _LOBATTO)
         with jax.default_matmul_precision("highest"):
-            solved, initial = jax.lax.map(solve, _Solve(frames, masks, plan.steps - rows(0, 1, 1), nodes))
+            solved, initial = jax.lax.map(solve, _Solve(frames, jnp.asarray(masks), plan.steps - rows(0, 1, 1), nodes))
         if equation.varies and plan.checked:
             solved = nan_unless(tails.longest_step(without_derivatives(equation.bare())) >= _SHORTEST_FEATURE, solved)
         return Hermite().gathered(solved.swapaxes(0, 1), initial[0], frames, lattice)
 
 
 def _by_quadrature(
-    equation: BackwardEquation, lattice: Lattice, frame: Frame, t: Scalar
+    equation: BackwardEquation, lattice: Lattice, frame: Frame, t: AnyArray
 ) -> tuple[Float[Array, "states states"], Float[Array, "outputs states"]]:
     """The generator and the observable."""
     grid = _grid(lattice.order, lattice.order, frame, equation.region.faces)

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from ..analysis.lattice import Lattice
 from ..arrays import AnyArray
-from ..polynomials.lattice import Lattice
 
 
 class Placement(Protocol):

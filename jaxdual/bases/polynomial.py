@@ -17,17 +17,17 @@ from jaxtyping import Bool, Float
 
 from ..analysis.doubts import ABSORBED, ACTIVE_FACE, EXPLOSION, SPIKE, UNSEEN_WELL, Doubts
 from ..analysis.facts import Facts
+from ..analysis.lattice import Family, Lattice, Stencil, count, fingerprints, powers_of_z
 from ..analysis.reading import Reading, Terms, read
 from ..analysis.sight import LongRun
 from ..analysis.spikes import has_unseen_spike
 from ..arrays import AnyArray, Flag, namespace, real_dtype, take
 from ..model.equation import BackwardEquation
 from ..model.region import Vector
-from ..polynomials.lattice import Family, Lattice, Stencil, count, fingerprints, powers_of_z
-from ..polynomials.sparse import Polynomials, add_at, pick
 from ..propagators.constant import squaring, taylor
 from ..propagators.stepping import Product, Solved, step_tolerance
 from ..propagators.varying import Clock, runge_kutta
+from ..tracing.polynomials import Polynomials, add_at, pick
 from ..tracing.program import Program, trace
 from .basis import MAX_NUMBERS, Basis, Expansions, Setup, check_size, only_constant
 from .generator import Generator, bands, rescaled
@@ -209,7 +209,7 @@ class _Solves(NamedTuple):
 def _propagate(shape: _Shape, values: Array | Program, solves: _Solves, origin: Array, clock: Clock) -> Expansions:
     """`values` are the coefficients of the generator's terms, or a program that gives them at any time."""
     basis, lattice, (initial, masks, scales) = shape.basis, shape.lattice, solves
-    v, spans = masks * initial, jnp.asarray(clock.times - clock.t0)
+    v, spans = jnp.asarray(masks * initial), jnp.asarray(clock.times - clock.t0)
 
     def operators(values: Array) -> Generator:
         return jax.vmap(lambda scale: basis.operator(Terms(shape.stencil, values), lattice, scale))(scales)
@@ -218,7 +218,7 @@ def _propagate(shape: _Shape, values: Array | Program, solves: _Solves, origin: 
         members = operators(values)
         return lambda v: masks * jax.vmap(Generator.apply)(members, v)
 
-    def by_squaring(operator: Generator, v: Array, mask: Array, share: Array) -> Solved:
+    def by_squaring(operator: Generator, v: Array, mask: AnyArray, share: AnyArray) -> Solved:
         matrix = mask.T * operator.dense()
         if shape.finite is None:
             return squaring(matrix, v, spans)

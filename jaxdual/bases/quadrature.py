@@ -5,8 +5,8 @@ the second derivatives by parts would leave out their flux through the walls, wh
 Subtracting that flux does the same without differentiating the covariance.
 """
 
+import functools
 import itertools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -82,7 +82,8 @@ class Grid(NamedTuple):
 
         def weight(wall: int | None = None) -> AnyArray:
             """The rule for the volume, or for the outward flux through the two walls of one axis."""
-            return math.prod([along(i, axis.normal / 2 if i == wall else axis.weights) for i, axis in enumerate(axes)])
+            rules = (along(i, axis.normal / 2 if i == wall else axis.weights) for i, axis in enumerate(axes))
+            return functools.reduce(jnp.multiply, rules)
 
         def diffusivity(i: int, j: int) -> Array:
             return covariance[..., i, j] / (2 * along(i, axes[i].slope) * along(j, axes[j].slope))

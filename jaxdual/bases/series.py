@@ -1,7 +1,7 @@
 """Functions as sums over a lattice, equation (11) of Sugishita and Ohkubo, in any basis."""
 
 import functools
-import math
+import operator
 from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..arrays import AnyArray, matmul, namespace
+from ..analysis.lattice import Lattice
+from ..arrays import AnyArray, beside, matmul, namespace
 from ..model.box import Box
 from ..model.region import Points
-from ..polynomials.lattice import Lattice
 
 if TYPE_CHECKING:
     from .basis import Basis
@@ -30,7 +30,7 @@ class Frame(NamedTuple):
 
     def coordinate(self, x: Float[AnyArray, "dim points"]) -> Float[AnyArray, "*frames dim points"]:
         """z at these states."""
-        x = x.reshape(*[1] * (self.origin.ndim - 1), *x.shape)
+        x = beside(self.origin[..., None], x)
         return (x - self.origin[..., None]) / self.scale[..., None]
 
     def covers(self, x: Float[AnyArray, "points dim"]) -> Bool[AnyArray, " points"]:
@@ -76,7 +76,7 @@ class Series(eqx.Module):
             table, coefficients = abs(table), abs(coefficients)
         if lattice.truncation != "axis":
             factors = (table[..., axes, powers, :] for powers, axes in zip(*_factors(lattice), strict=True))
-            return matmul(coefficients, math.prod(factors)).swapaxes(-1, -2)
+            return matmul(coefficients, functools.reduce(operator.mul, factors)).swapaxes(-1, -2)
         # On a full grid the sum is taken over one axis at a time, which is far cheaper.
         lead = coefficients.shape[:-2]
         values = matmul(coefficients.reshape(*lead, -1, size), table[..., -1, :, :])

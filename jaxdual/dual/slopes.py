@@ -72,7 +72,7 @@ def _zero(order: int) -> Callable[["Expansion", Starts], Starts]:
     """A function that is 0, and whose derivative in x is refused where that of `u` of this order is."""
     zero = jax.custom_jvp(lambda u, x: jnp.zeros_like(x))
 
-    def rule(primals: tuple["Expansion", Starts], tangents: tuple[PyTree, Array]) -> tuple[Starts, Starts]:
+    def rule(primals: tuple["Expansion", Starts], tangents: tuple[PyTree, Array]) -> tuple[Array, Array]:
         (u, x), change = primals, tangents[1]
         if isinstance(change, SymbolicZero):
             return zero(u, x), jnp.zeros_like(x)

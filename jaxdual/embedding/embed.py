@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -34,7 +34,7 @@ _RIDGE = 2e-7  # It keeps the output weights small enough to be evaluated in flo
 _SAFE_SHARE = 0.4  # of a wanted error, at which a fit stops. Other points than its nodes show a larger error.
 _STALLED = 1e-4  # A start stops once a step promises less than this share of the cost.
 
-Optimiser = str | optax.GradientTransformation
+Optimiser: TypeAlias = str | optax.GradientTransformation
 
 
 def embed(
@@ -111,7 +111,7 @@ def embed(
     )
     focus = float(non_negative((0 if wants_error else _FOCUS) if focus is None else focus, "focus"))
     eps = np.finfo(real_dtype()).eps
-    ridge = non_negative((eps if method == "taylor" else max(_RIDGE, 30 * eps)) if ridge is None else ridge, "ridge")
+    penalty = non_negative((eps if method == "taylor" else max(_RIDGE, 30 * eps)) if ridge is None else ridge, "ridge")
 
     target = Target(u, ranges, solves)
     taylor = Taylor.of(target.expansions, int(order)) if method == "taylor" else None
@@ -137,7 +137,7 @@ def embed(
                 'Use fewer units, `nodes` or `starts`, or optimiser="adam".'
             )
         budget = np.int32(steps or (150 if size <= _SMALL else 300))
-        fit = _fit(run, taylor, *target.samples(count, focus), center, radius, ridge, budget, goal, key)
+        fit = _fit(run, taylor, *target.samples(count, focus), center, radius, penalty, budget, goal, key)
         if not wants_error or not surely(~fit.ok):
             return fit
         if best is None or not float(best.error) <= float(fit.error):
@@ -206,7 +206,8 @@ def _fit(
     dim = len(center) - len(run.names)
     network = Network(weights, biases, run.activation, center, radius, center[dim:], run.names, run.shape)
 
-    error, relative_error = error_measures(network.apply(check.inputs) - check.values, check.values, check.weights)
+    inputs, shares, values = map(jnp.asarray, (check.inputs, check.weights, check.values))
+    error, relative_error = error_measures(network.apply(inputs) - values, values, shares)
     cost = jnp.sum(residual[: -len(mix)] ** 2)
     sound = jnp.isfinite(costs[best] + error)
     ok = sound & (error <= goal.error) & (relative_error <= goal.relative_error) & (cost <= goal.cost)

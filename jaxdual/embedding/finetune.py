@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 
 from ..arguments import as_count, as_key, as_points, as_real, non_negative
-from ..arrays import Scalar, matmul, real_dtype, surely
+from ..arrays import AnyArray, Scalar, matmul, real_dtype, surely
 from ..errors import nan_unless
 from ..training import train
 from .embed import MAX_JACOBIAN
@@ -89,14 +89,14 @@ def finetune(
 @eqx.filter_jit
 def _finetune(
     network: Network,
-    data: tuple[Array, Array],
+    data: tuple[AnyArray, AnyArray],
     hold: Scalar | None,
     key: PRNGKeyArray | None,
     optimiser: optax.GradientTransformation | None,
     epochs: int,
     batch_size: int | None,
 ) -> Fit:
-    x0s, ys = data
+    x0s, ys = map(jnp.asarray, data)
     chart = Chart(network.astype(real_dtype()), x0s, ys, hold)
 
     def loss(z: Array, batch: tuple[Array, Array]) -> Array:

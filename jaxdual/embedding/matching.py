@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from ..analysis.lattice import Lattice
 from ..arrays import matmul, namespace
 from ..perceptron import Activation, affine, function_of
-from ..polynomials.lattice import Lattice
 from ..quantities.expectation import Expectation
 from .targets import Samples
 

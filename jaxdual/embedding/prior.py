@@ -14,7 +14,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from .. import linalg
-from ..arrays import Scalar, matmul
+from ..arrays import AnyArray, Scalar, matmul
 from .network import Network
 from .projection import qr
 from .quadrature import ball_rule, kronecker
@@ -27,7 +27,7 @@ _LONGEST_STEP = 20.0  # of the weights for a unit step in z, in `_step_sizes`: f
 _MAX_DESIGN = 5 * 10**6  # entries; beyond it a subset of the observations chooses the prior
 
 
-def trained(network: Network) -> tuple[Array, ...]:
+def trained(network: Network) -> tuple[AnyArray, ...]:
     """The arrays that `finetune` changes, parameters last."""
     return (*network.weights, *network.biases, network.parameters)
 

@@ -6,7 +6,6 @@ import functools
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
@@ -37,7 +36,7 @@ class FitProblem(eqx.Module):
     sde: SDE
     data: Transitions
     box: Float[AnyArray, "2 free"]  # the bounds
-    steps: Int[AnyArray, ""] | np.int32  # the most evaluations
+    steps: Int[AnyArray, ""]  # the most evaluations
     layout: Layout = eqx.field(static=True)
     criterion: str = eqx.field(static=True)  # "gaussian", "density" or "gmm"
     degree: int = eqx.field(static=True)  # of the instruments
@@ -56,14 +55,14 @@ class Outcome(eqx.Module):
 
     vector: Free
     status: Int[Array, ""]
-    steps: Int[Array, ""]
+    steps: Int[AnyArray, ""]
     cost: Float[Array, ""]
     log_likelihood: Float[Array, ""]
     covariance: Float[Array, "free free"]
     residuals: Float[Array, "dim size"]
     used: Bool[AnyArray, " size"]  # the transitions that the fit rests on
-    at_bound: Bool[Array, " free"]
-    entangled: Bool[Array, " free"]  # the parameters that the data can't tell apart
+    at_bound: Bool[AnyArray, " free"]
+    entangled: Bool[AnyArray, " free"]  # the parameters that the data can't tell apart
     shift: Float[Array, ""]  # a bound, in standard errors, on the effect of the moments' error
     conditions: Int[Array, ""]  # how many moment conditions are independent
 
@@ -127,7 +126,7 @@ def _minimise(
 
 
 def _converge(
-    problem: FitProblem, criterion: Criterion, law: Law, start: Free, steps: Array, move: Flag | bool = True
+    problem: FitProblem, criterion: Criterion, law: Law, start: Free, steps: Int[AnyArray, ""], move: Flag | bool = True
 ) -> tuple[Array, Assessment, Array]:
     """Minimise, take the last step that is too small for the cost to show, and assess the result."""
     best = _minimise(problem, criterion, law, start, _CONVERGED, steps)
@@ -137,7 +136,7 @@ def _converge(
     return vector, criterion.assess(law, problem.model, problem.data, vector), best.steps
 
 
-def _invert(problem: FitProblem, vector: Free, gradient: Array, curvature: Array) -> tuple[Array, Array, Array]:
+def _invert(problem: FitProblem, vector: Free, gradient: Array, curvature: Array) -> tuple[Array, AnyArray, AnyArray]:
     """The pseudo-inverse over the parameters off their bounds; those at a bound; and those in a flat direction."""
     at_bound = at_active_bound(vector, gradient, *problem.box)
     held = at_bound[:, None] | at_bound[None]

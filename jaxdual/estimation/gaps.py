@@ -30,7 +30,7 @@ class Gaps(eqx.Module):
         nodes = xp.where(self.distinct, xp.clip(self.nodes, low, high), spread)
         return Gaps(nodes.astype(self.nodes.dtype), self.scale, self.distinct)
 
-    def weights(self, gap: Array) -> tuple[Array, Array]:
+    def weights(self, gap: Float[AnyArray, " n"]) -> tuple[Array, Array]:
         """The nodes' weights `(nodes, n)` in each gap's value, and `(2, nodes, n)` in its last two Chebyshev terms."""
         size = len(self.nodes)
         nearest = jnp.arange(size)[:, None] == jnp.argmin(jnp.abs(self.nodes[:, None] - gap[None]), 0)[None]

@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Float, PyTree
 
 from .. import linalg
-from ..arrays import matmul
+from ..arrays import AnyArray, matmul
 from ..least_squares import gauss_newton
 from .laws import Law, linearise
 from .likelihood import Assessment, Criterion, Model, apply, gram, whitening
@@ -43,7 +43,7 @@ class MomentConditions(Criterion):
         spread = jnp.where(spread > 0, spread, 1)
         rows, columns = np.triu_indices(dim)
 
-        def errors(e: Array, covariance: Array) -> Array:
+        def errors(e: AnyArray, covariance: Array) -> Array:
             return jnp.concatenate([e, e[rows] * e[columns] - covariance[rows, columns]])
 
         def step(block: Transitions) -> tuple[PyTree, Array]:

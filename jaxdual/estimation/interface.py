@@ -103,7 +103,9 @@ def estimate(
     rows = read(ts, xs, sde.dim, time_unit)
     data, status = transitions(rows, sde, unknowns + 1, interior=method == "exact")
     criterion = "gmm" if method == "gmm" else "density" if isinstance(law, CIR) else "gaussian"
-    problem = FitProblem(sde.staged(), data, box, np.int32(as_count(steps, "steps")), layout, criterion, degree)
+    problem = FitProblem(
+        sde.staged(), data, box, np.asarray(as_count(steps, "steps"), np.int32), layout, criterion, degree
+    )
     status = _check_rounding(rows, problem, status)
 
     traced, guess = mode_of(problem) is not Mode.PLAIN, layout.pack(sde.params)
@@ -123,8 +125,8 @@ def estimate(
     vector, errors = values.pop("vector"), values.pop("errors")
     zeros = jax.tree.map(lambda p: np.zeros(np.shape(p), box.dtype) if is_real(p) else p, sde.params)
     stderr = jax.tree.map(lambda p: p if is_real(p) else None, layout.unpack(errors, zeros))
-    labels = dict(method=method, plan=plan, names=layout.names, lengths=rows.lengths)
-    result = Estimate(layout.model(vector, sde), stderr, **values, **labels)
+    fitted = layout.model(vector, sde)
+    result = Estimate(fitted, stderr, **values, method=method, plan=plan, names=layout.names, lengths=rows.lengths)
     if not traced:
         _report(result, outcome, problem)
     return result

@@ -38,7 +38,7 @@ class Judge:
 
     def served(self, errors: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         """Which transitions of the sample a fit could keep."""
-        return within(errors, self.allowance * len(errors))
+        return np.asarray(within(errors, self.allowance * len(errors)))
 
     def part(self, rows: Int[np.ndarray, " n"]) -> FitProblem:
         return dataclasses.replace(self.problem, data=self.problem.data.at(rows))

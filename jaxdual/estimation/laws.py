@@ -2,22 +2,25 @@
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import PyTree
+from jaxtyping import Float, PyTree
 
 from .. import models
-from ..arrays import Scalar
+from ..arrays import AnyArray, Scalar
+from ..model.region import Vector
 from ..model.sde import SDE
 from .bessel import log_scaled_bessel
+from .parameters import Free
 from .transitions import BLOCK, Transitions
 
-Innovation = tuple[Array, Array]  # the observation less its conditional mean (dim, n); its covariance (dim, dim, n)
+# The observation less its conditional mean, and its conditional covariance.
+Innovation = tuple[Float[AnyArray, "dim n"], Float[Array, "dim dim n"]]
 
 _STAGES = 4  # of a linearised transition. It only has to find a start, so few will do.
 _DOUBLINGS = 16  # The first step is then so short that Euler's error in it is negligible.
@@ -50,7 +53,7 @@ class Law(eqx.Module):
 
 
 def linearise(
-    law: Law, model: Callable[[Array], SDE], vector: Array
+    law: Law, model: Callable[[Free], SDE], vector: Free
 ) -> Callable[[Transitions], tuple[Innovation, Innovation]]:
     """Solve once. Returns a function from a block to its innovation and that one's derivatives.
 
@@ -71,7 +74,7 @@ def linearise(
 class Euler(Law):
     """One Euler–Maruyama step: the mean is x + a(t, x)Δ and the covariance B Bᵀ Δ + diag(floor)."""
 
-    floor: Array | None = None
+    floor: Vector | None = None
 
     def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
         coefficients = lambda t, x: (sde.ito_drift_at(t, x), sde.covariance_at(t, x))
@@ -89,7 +92,7 @@ class Linearised(Law):
     Doubling h from a tiny step gives all three, however stiff the model.
     """
 
-    floor: Array  # on the diagonal of the covariance
+    floor: Vector  # on the diagonal of the covariance
 
     def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
         product = lambda a, b: jnp.sum(a[:, :, None] * b[None], 1)
@@ -103,10 +106,10 @@ class Linearised(Law):
             c, e, p = state
             return 2 * c + product(e, c), 2 * e + product(e, e), p + push(e, p)
 
-        def local(t: Array, x: Array) -> tuple[Array, ...]:
+        def local(t: Scalar, x: Any) -> tuple[Array, ...]:
             return sde.ito_drift_at(t, x)[:, None], jax.jacfwd(sde.ito_drift_at, 1)(t, x), sde.covariance_at(t, x)
 
-        def stage(state: Innovation, share: Array) -> tuple[Innovation, None]:
+        def stage(state: Innovation, share: AnyArray) -> tuple[Innovation, None]:
             rates = jax.vmap(local, -1, -1)(data.time + share * data.gap, state[0])
             first = tuple(rate * data.gap[None, None] / (_STAGES << _DOUBLINGS) for rate in rates)
             c, e, p = jax.lax.fori_loop(0, _DOUBLINGS, double, first)
@@ -116,7 +119,9 @@ class Linearised(Law):
             ), None
 
         shares = (np.arange(_STAGES, dtype=data.gap.dtype) + 0.5) / _STAGES
-        mean, covariance = jax.lax.scan(stage, (data.start, 0 * data.start[:, None] * data.start[None]), shares)[0]
+        mean, covariance = jax.lax.scan(
+            stage, (data.start, jnp.zeros_like(data.start[:, None] * data.start[None])), shares
+        )[0]
         return data.end - mean, covariance + jnp.diag(self.floor)[..., None]
 
 
@@ -182,11 +187,11 @@ def _scalars(sde: SDE, names: str) -> list[Array]:
     return [jnp.reshape(sde.params[name], ()) for name in names.split()]
 
 
-def _reversion(kappa: Array, theta: Array, data: Transitions) -> Array:
+def _reversion(kappa: Array, theta: Array, data: Transitions) -> AnyArray:
     return data.end - data.start + jnp.expm1(-kappa * data.gap)[None] * (theta - data.start)
 
 
-def _decayed(rate: Array, gap: Array) -> Array:
+def _decayed(rate: Array, gap: AnyArray) -> AnyArray:
     """(1 − e^(−rate·Δ))/rate, with two accurate derivatives through rate = 0."""
     y = rate * gap
     small = jnp.abs(y) < 1e-2

@@ -1,6 +1,7 @@
 """Negative log-likelihoods, with the gradient and curvature that the optimiser needs."""
 
 import abc
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -10,14 +11,14 @@ from jax import Array
 from jaxtyping import Float, PyTree
 
 from .. import linalg
-from ..arrays import matmul
+from ..arrays import AnyArray, matmul
 from ..least_squares import Quadratic
 from ..model.sde import SDE
 from .laws import CIR, Law, Shared, linearise
 from .parameters import Free
 from .transitions import Transitions, stream
 
-Model = Callable[[Array], SDE]
+Model = Callable[[Free], SDE]
 
 
 class Assessment(eqx.Module):
@@ -29,7 +30,7 @@ class Assessment(eqx.Module):
     score_variance: Float[Array, "free free"]  # the middle of the sandwich
     log_likelihood: Float[Array, ""]
     residuals: Float[Array, "dim size"]
-    weight: Float[Array, "conditions conditions"] | None = None  # the method of moments' next weight
+    weight: Float[AnyArray, "conditions conditions"] | None = None  # the method of moments' next weight
 
 
 class Criterion(eqx.Module):
@@ -69,7 +70,10 @@ class Gaussian(Criterion):
             z = block.masked(apply(root, e))
             whitened = jax.vmap(lambda d: sandwich(root, d))(dcovariance)
             a, u = block.masked(jax.vmap(apply, (None, 0))(root, de)), jax.vmap(apply, (0, None))(whitened, z)
-            expected, seen = block.masked(sum(whitened[:, i, i] for i in range(len(z)))), jnp.sum(z[None] * u, 1)
+            expected, seen = (
+                block.masked(functools.reduce(jnp.add, (whitened[:, i, i] for i in range(len(z))))),
+                jnp.sum(z[None] * u, 1),
+            )
             score = jnp.sum(z[None] * a, 1) + (expected - seen) / 2
             cost = block.total(jnp.sum(z**2, 0) + log_det) / 2
             return (cost, score.sum(1), gram(a), gram(u) / 2, gram(score), expected.sum(1), seen.sum(1)), z
@@ -93,7 +97,7 @@ class Density(Criterion):
         assert isinstance(law, CIR)
 
         def step(block: Transitions) -> tuple[PyTree, Array]:
-            def scores(v: Array) -> tuple[Array, PyTree]:
+            def scores(v: Free) -> tuple[Array, PyTree]:
                 twice = lambda v: (block.masked(-law.log_density(model(v), block)),) * 2
                 score, cost = jax.jacfwd(twice, has_aux=True)(v)
                 return score.sum(0), (cost.sum(), score.sum(0), gram(score.T))

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..arrays import AnyArray
 from ..tracing.tracers import in_any_member
 from .diagnostics import LEVEL
 from .transitions import Transitions
@@ -45,7 +46,7 @@ class _Component(NamedTuple):
     """One component of the state. Entry i of each array belongs to the transition into row i."""
 
     observed: Values
-    start: Values
+    start: Float[AnyArray, " size"]
     move: Values  # 0 where there is no transition
     residual: Values
     counted: Marks  # Standstills are left out, or rounded data would have a spread of 0.
@@ -144,7 +145,7 @@ def _blame(component: _Component, large: Marks, decisive: Marks) -> tuple[Marks,
     return named, gross
 
 
-def _is_remote(values: Values, observed: Values, ordinary: Marks) -> Marks:
+def _is_remote(values: Float[AnyArray, " size"], observed: Values, ordinary: Marks) -> Marks:
     """Which values lie far outside the range of the ordinary observations."""
     low = jnp.min(observed, where=ordinary, initial=jnp.inf)
     high = jnp.max(observed, where=ordinary, initial=-jnp.inf)

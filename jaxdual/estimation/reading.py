@@ -62,7 +62,7 @@ def place(row: int, lengths: tuple[int, ...]) -> str:
     return f"row {row - edges[series]}" + (f" of series {series}" if len(lengths) > 1 else "")
 
 
-def list_rows(marks: Bool[np.ndarray, " rows"], lengths: tuple[int, ...]) -> str:
+def list_rows(marks: Bool[AnyArray, " rows"], lengths: tuple[int, ...]) -> str:
     """The places of the first few marked rows, and how many more there are."""
     (rows,) = np.nonzero(marks)
     places = [place(row, lengths) for row in rows[:_MOST_LISTED]]

@@ -6,17 +6,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
 from .fitting import FitProblem, Outcome
 from .laws import Euler, Shared
+from .parameters import Free
 from .transitions import Transitions, stream
 
 _ROUNDING = 4  # units in the last place by which two evaluations of one model may differ
 
 
 @eqx.filter_jit
-def with_signs_of(guess: Float[Array, " free"], problem: FitProblem, outcome: Outcome) -> Outcome:
+def with_signs_of(guess: Free, problem: FitProblem, outcome: Outcome) -> Outcome:
     """The outcome with each sign that has changed put back, if the model is then the same at every observation.
 
     Signs are tried one at a time and then together, since a column of a noise matrix can only change sign as a whole.
@@ -48,7 +49,7 @@ def with_signs_of(guess: Float[Array, " free"], problem: FitProblem, outcome: Ou
     return dataclasses.replace(outcome, vector=signs * outcome.vector, covariance=covariance)
 
 
-def _same_model(problem: FitProblem, one: Float[Array, " free"], other: Float[Array, " free"]) -> Bool[Array, ""]:
+def _same_model(problem: FitProblem, one: Free, other: Free) -> Bool[Array, ""]:
     """Whether two parameter vectors give the same drift and covariance at the start of every transition."""
     law, pair = Euler(), jnp.stack([one, other])
     tolerance = _ROUNDING * jnp.finfo(one.dtype).eps

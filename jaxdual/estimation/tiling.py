@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from ..arrays import Scalar
 from ..bases import basis_of
 from ..bases.patch import SteppedPlan
 from ..bases.plan import frozen
@@ -103,7 +104,7 @@ class _Tiler:
         axis = int(np.argmax(extents))
         return self.cut(dataclasses.replace(cell, probed=True), axis, (low[axis] + high[axis]) / 2)
 
-    def cut(self, cell: _Cell, axis: int, position: float) -> list[_Cell]:
+    def cut(self, cell: _Cell, axis: int, position: Scalar) -> list[_Cell]:
         low, high, below = cell.corners.copy(), cell.corners.copy(), self.points[axis, cell.members] < position
         low[1, axis] = high[0, axis] = position
         halves = (low, cell.members[below]), (high, cell.members[~below])
@@ -129,7 +130,8 @@ class _Tiler:
             return _Widths(trial, loss, trial.errors.mean() <= allowance)
 
         positions = compass(lambda position: position, (0,) * len(cell.stretch), _WIDTH_TRIES, _WIDTH_GAIN)
-        return dataclasses.replace(best_of(search(positions, score)).cell, tuned=True)
+        trials: list[_Widths] = search(positions, score)
+        return dataclasses.replace(best_of(trials).cell, tuned=True)
 
     def solved(self, cell: _Cell, placement: Frame | None = None) -> _Cell:
         """The cell with its errors, and with its own placement unless one is given."""
@@ -138,16 +140,17 @@ class _Tiler:
         gaps = judge.law.gaps and judge.law.gaps.between(data.gap.min(), data.gap.max())
         law = Dual(gaps, center, radius, judge.law.pins, self.layout)
         if placement is None:
-            usual = jax.device_get(_placement(self.bare, law, judge.vector, tuple(map(np.asarray, law.times(data)))))
+            usual = jax.device_get(_placement(self.bare, law, judge.vector, jax.tree.map(np.asarray, law.times(data))))
             placement = Frame(usual.origin, (usual.scale * cell.stretch).astype(usual.scale.dtype))
         law = law.following(self.layout, placement)
         errors = judge.errors(law, _solution(self.bare, law, judge.vector), cell.members, np.False_)
         return dataclasses.replace(cell, placement=placement, errors=errors)
 
-    def boxes(self, cell: _Cell) -> list[tuple[np.ndarray, Frame | None]]:
+    def boxes(self, cell: _Cell) -> list[tuple[np.ndarray, Frame]]:
         """The cell's corners and placement, in two parts if other data could bring it far longer gaps."""
         edge, short, long = _OVERFLOW * self.points[-1, cell.members].max(), cell.corners.copy(), cell.corners.copy()
         short[1, -1] = long[0, -1] = edge
         return [
-            (corners, cell.placement) for corners in ([short, long] if edge < cell.corners[1, -1] else [cell.corners])
+            (corners, cast(Frame, cell.placement))
+            for corners in ([short, long] if edge < cell.corners[1, -1] else [cell.corners])
         ]

@@ -104,7 +104,7 @@ def transitions(rows: Rows, sde: SDE, least: int, interior: bool) -> tuple[Trans
 
 _Times = tuple[Float[AnyArray, " rows"], Float[AnyArray, " rows"]]  # in the working precision, and what that leaves
 _Faults = dict[Status, Bool[AnyArray, "..."]]  # where each occurs
-_running_max = either(np.maximum.accumulate, jax.lax.cummax)
+_running_max: Callable[[AnyArray], AnyArray] = either(np.maximum.accumulate, jax.lax.cummax)
 
 
 class _Rules(NamedTuple):

@@ -6,7 +6,7 @@ transition's start and gap, not on its end, so the remaining scores are still ma
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..arrays import AnyArray, Flag, namespace
+from ..arrays import AnyArray, Flag, Scalar, namespace
 from .conditional import Dual, closes
 from .fitting import MOST_SHIFT, FitProblem, Outcome, fit
 from .laws import Shared
@@ -62,7 +62,7 @@ def fit_in_rounds(problem: FitProblem, law: Dual, start: Free) -> Outcome:
     state = jax.device_get(_refit(problem, law, _Round.first(start)))
     while state.wanted:
         state = jax.device_get(_refit(problem, law, state))
-    return state.outcome
+    return cast(Outcome, state.outcome)
 
 
 def fit_in_loop(problem: FitProblem, law: Dual, start: Free) -> Outcome:
@@ -72,7 +72,8 @@ def fit_in_loop(problem: FitProblem, law: Dual, start: Free) -> Outcome:
     first = _Round.first(start)
     shapes = eqx.filter_eval_shape(_fit_kept, problem, law, first, problem.data.gap)
     first = first._replace(outcome=jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes))
-    return jax.lax.while_loop(lambda state: state.wanted, functools.partial(_refit, problem, law), first).outcome
+    last = jax.lax.while_loop(lambda state: state.wanted, functools.partial(_refit, problem, law), first)
+    return cast(Outcome, last.outcome)
 
 
 def _refit(problem: FitProblem, law: Dual, state: _Round) -> _Round:
@@ -99,7 +100,7 @@ def squared_errors(problem: FitProblem, law: Dual, vector: Free, solved: Shared,
     return stream(step, data, law.block(sde.dim, vector.size))[1][back]
 
 
-def within(errors: Float[AnyArray, " n"], budget: float) -> Bool[Array, " n"]:
+def within(errors: Float[AnyArray, " n"], budget: Scalar) -> Bool[AnyArray, " n"]:
     """Marks the smallest errors, as many as have a sum within the budget."""
     xp = namespace(errors)
     ordered = xp.sort(xp.minimum(errors, 2 * budget))

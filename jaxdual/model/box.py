@@ -5,7 +5,7 @@ from typing import NamedTuple
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..arrays import AnyArray, namespace
+from ..arrays import AnyArray, beside, namespace
 
 PerAxis = Float[AnyArray, "*boxes dim"]
 
@@ -34,7 +34,7 @@ class Box(NamedTuple):
     def coordinate(self, x: Float[AnyArray, "dim points"]) -> Float[Array, "*boxes dim points"]:
         """ξ at these states."""
         middle, half = self.span()
-        x = x.reshape(*[1] * (self.origin.ndim - 1), *x.shape)
+        x = beside(self.origin[..., None], x)
         angle = namespace(self, x).arcsinh((x - self.origin[..., None]) / self.scale[..., None])
         return (angle - middle[..., None]) / half[..., None]
 

@@ -21,7 +21,7 @@ from ..sampling.stepper import EULER, integrate
 from ..tracing.program import Program
 
 Prior = dict[str, tuple[AnyArray, AnyArray]]  # the ends of each parameter's range
-Draws = dict[str, Float[AnyArray, "paths ..."]]  # each path's parameters
+Draws = Mapping[str, Float[AnyArray, "paths ..."]]  # each path's parameters
 
 _MOST_PARTS = 256  # steps in one gap between observations
 
@@ -30,7 +30,7 @@ def as_prior(sde: SDE, prior: Mapping[str, Sequence[ArrayLike]]) -> Prior:
     """`{name: (low, high)}` with ends shaped like the parameter, checked against the model."""
     if not isinstance(prior, Mapping) or not prior:
         raise ValueError(f'`prior` must name at least one parameter, as in {{"rate": (0.5, 2.0)}}; got {prior!r:.80}.')
-    ranges = {}
+    ranges: Prior = {}
     for name, ends in sorted(prior.items()):
         if not hasattr(ends, "__len__") or len(ends) != 2:
             raise ValueError(f"`prior` must give {name!r} a pair (low, high), got {ends!r:.80}.")
@@ -84,7 +84,7 @@ def check_finite(paths: np.ndarray) -> np.ndarray:
 
 
 @eqx.filter_jit
-def _draw(source: Source, grid: Grid, setting: _Setting, starts: Array, streams: Array) -> Array:
+def _draw(source: Source, grid: Grid, setting: _Setting, starts: Points, streams: Int[AnyArray, " paths"]) -> Array:
     if source.wiener is None or source.solution is None:
         later, _ = integrate(source.sde, EULER, grid, source.seed, starts, streams, vary=setting)
     else:

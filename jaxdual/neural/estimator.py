@@ -138,7 +138,7 @@ def _in_pieces(estimator: Estimator, paths: Float[AnyArray, "series n dim"], lev
 
 
 @eqx.filter_jit
-def _answer(estimator: Estimator, paths: Float[Array, "... n dim"], level: Float[Array, ""]) -> Posterior:
+def _answer(estimator: Estimator, paths: Float[AnyArray, "... n dim"], level: Scalar) -> Posterior:
     batch, paths = paths.shape[:-2], paths.reshape(-1, *paths.shape[-2:])
     knots = jnp.linspace(0, 1, len(estimator.ranks), dtype=jnp.float32)
     shares = jax.vmap(jnp.interp, (None, None, 1), 1)(jnp.stack([1 - level, 1 + level]) / 2, knots, estimator.ranks)

@@ -56,7 +56,7 @@ class _Design(NamedTuple):
     """What each path is simulated from."""
 
     targets: Float[np.ndarray, "paths parameters"]  # with the prior range as [−1, 1]
-    starts: Float[np.ndarray, "paths dim"]
+    starts: Float[AnyArray, "paths dim"]
     streams: Int[np.ndarray, " paths"]  # the number of each one's Wiener path
 
     def arguments(
@@ -287,7 +287,7 @@ class _Surprise(eqx.Module):
         return CutNormal.from_outputs(network(batch[0]), self.unit).surprise(batch[1]).mean()
 
 
-def _squared_error(network: ShortcutNetwork, batch: tuple[Array, Array]) -> Array:
+def _squared_error(network: ShortcutNetwork, batch: tuple[Array, AnyArray]) -> Array:
     """Half the squared error of the logistic outputs themselves, as in classical backpropagation."""
     return 0.5 * jnp.sum((LOGISTIC_HALF_RANGE * (logistic_output(network(batch[0])) - batch[1])) ** 2, -1).mean()
 

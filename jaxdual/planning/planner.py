@@ -145,13 +145,13 @@ class Planner:
 
         first_and_last = [0, -1]
         misses = np.maximum(
-            np.asarray(solution.misses)[first_and_last], [derivative.first_check, derivative.last_check]
+            np.asarray(solution.misses)[first_and_last], np.array([derivative.first_check, derivative.last_check])
         )
         if self.with_slopes:
             misses = np.maximum(misses, slopes.misses(result)[first_and_last])
         if self.best is None or misses.max() < self.miss:
             self.best, self.miss = result, misses.max()
-        return Score(*misses.tolist(), hopeless=not attempt.error < self._size(attempt) / 2)
+        return Score(float(misses[0]), float(misses[1]), hopeless=not attempt.error < self._size(attempt) / 2)
 
     def conclusion(self) -> Expansion:
         """The best result if it passes. If not, the refusal names the most telling cause."""

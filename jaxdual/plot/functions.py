@@ -148,7 +148,7 @@ def _values(function: Function, points: np.ndarray, output: Output) -> np.ndarra
         raise ValueError(f"The two functions differ in dimension: {points.shape[-1]} and {function.dim}.")
     values = np.asarray(function(points) if isinstance(function, Network) else function.evaluate(points))
     if output is not None:
-        values = values[(*[slice(None)] * (points.ndim - 1), *np.index_exp[output])]
+        values = values[(slice(None),) * (points.ndim - 1) + (output if isinstance(output, tuple) else (output,))]
     return _within(function, points, values.reshape(*points.shape[:-1], -1))
 
 

@@ -11,7 +11,7 @@ from ..training import History
 def paths(ts: ArrayLike, xs: ArrayLike, *, axis: int = 0, show: int = 20, ax: Axes | None = None) -> Axes:
     """One state variable of the first `show` paths of `xs`, `(..., n, dim)`, over the mean and 90% band of all."""
     ax, xs = ax or plt.gca(), np.asarray(xs)
-    values = (xs if xs.ndim == 1 else xs[..., axis]).reshape(-1, len(ts))
+    values = (xs if xs.ndim == 1 else xs[..., axis]).reshape(-1, np.size(ts))
     ax.plot(ts, values[:show].T, color="C0", linewidth=0.6, alpha=0.7)
     if len(values) > show:
         ax.fill_between(ts, *np.quantile(values, [0.05, 0.95], axis=0), color="C0", alpha=0.15, label="90% of paths")

@@ -1,7 +1,7 @@
 """The standardised residuals of a parameter estimate."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -30,13 +30,15 @@ def residuals(est: "Estimate", ax: Sequence[Axes] | None = None, *, lags: int = 
         raise ValueError(f"A failed fit has no residuals. {est.message}")
     if ax is None:
         ax = plt.subplots(1, 3, figsize=(11, 3), layout="constrained")[1]
-    if np.shape(ax) != (3,):
+    if np.asarray(ax).shape != (3,):
         raise ValueError("`ax` must be a sequence of three axes.")
     seen = ~np.isnan(est.times)
     times, starts, z = (np.asarray(a)[seen] for a in (est.times, est.starts, est.residuals))
     shown, shifts = slice(None, None, 1 + len(z) // _MOST_POINTS), np.arange(1, min(lags, len(z) - 1) + 1)
     for axis, column in enumerate(z.T):
-        dots = dict(marker=".", linestyle="", markersize=3, alpha=0.6, color=f"C{axis}", rasterized=True)
+        dots: dict[str, Any] = dict(
+            marker=".", linestyle="", markersize=3, alpha=0.6, color=f"C{axis}", rasterized=True
+        )
         ax[0].plot(times[shown], column[shown], **dots)
         ax[1].plot(starts[shown, axis], column[shown], **dots)
         correlation = [column[k:] @ column[:-k] / (column @ column) for k in shifts]

@@ -7,12 +7,12 @@ from jax import Array
 from jaxtyping import Float
 
 from .. import linalg
-from ..arrays import Scalar
+from ..arrays import AnyArray, Scalar
 from .solvers import POLE, STAGES, RationalSolver, TaylorSolver
 from .stepping import Product, Solved, Vectors, adaptive, over_unit_interval
 
 Matrix = Float[Array, "states states"]
-Times = Float[Array, " times"]
+Times = Float[AnyArray, " times"]
 
 _SERIES_TERMS = 12  # of exp(A) − I. With |A| ≤ 1/4 they reach the rounding of float64.
 _MOST_HALVINGS = 120  # A time of 2¹²⁰ in the model's units is beyond every rate that rounding leaves.
@@ -88,7 +88,7 @@ def _inverse(matrix: Matrix) -> Product:
     return lambda v: jax.lax.custom_linear_solve(lambda v: v @ matrix.T, v, lambda _, v: v @ inverse)
 
 
-def _unit_interval(times: Times) -> tuple[Float[Array, ""], Times | None]:
+def _unit_interval(times: Times) -> tuple[Float[AnyArray, ""], Float[Array, " times"] | None]:
     """The last time, and each time as a fraction of it. A single time enters through the term alone."""
     if len(times) == 1:
         return times[0], None

@@ -36,7 +36,7 @@ class _SeriesSolver(diffrax.AbstractSolver):
     def weights(self, fraction: Float[Array, ""]) -> Float[Array, " length+1"]:
         """w₀(θ), w₁(θ), …."""
 
-    def step(self, terms: diffrax.ODETerm, t0: Scalar, t1: Scalar, y0: Vectors, *unused: object) -> tuple[Any, ...]:  # type: ignore[override]
+    def step(self, terms: diffrax.ODETerm, t0: Scalar, t1: Scalar, y0: Vectors, *unused: object) -> tuple[Any, ...]:
         def add(carry: tuple[Vectors, Vectors], stage: tuple[Array, Array]) -> tuple[PyTree, Vectors | None]:
             (previous, total), (k, weight) = carry, stage
             summand = self.summand(terms, t0, t1, k, previous)
@@ -48,10 +48,10 @@ class _SeriesSolver(diffrax.AbstractSolver):
         summands = jnp.zeros((self.length + 1, 1, 1), y0.dtype) if kept is None else jnp.concatenate([y0[None], kept])
         return y1, last, {"summands": summands}, None, diffrax.RESULTS.successful
 
-    def interpolation_cls(self, t0: Array, t1: Array, summands: Array) -> "_WithinStep":  # type: ignore[override]
+    def interpolation_cls(self, t0: Array, t1: Array, summands: Array) -> "_WithinStep":
         return _WithinStep(t0, t1, summands, lambda fraction: self.weights(fraction))
 
-    def init(self, *unused: object) -> None:  # type: ignore[override]
+    def init(self, *unused: object) -> None:
         return None
 
     def func(self, terms: diffrax.ODETerm, t0: Scalar, y0: Vectors, args: None) -> Vectors:

@@ -37,7 +37,7 @@ class _Piece(NamedTuple):
     def length(self) -> Array:
         return self.end - self.start
 
-    def time(self, share: Array) -> Array:
+    def time(self, share: Scalar) -> Array:
         """So far back from the end. The ends themselves are read a hair inside, on this piece's side of a jump."""
         t = self.end - share * self.length
         hair = jnp.minimum(8 * jnp.finfo(t.dtype).eps * (abs(self.start) + abs(self.end)), self.length / 2)
@@ -68,8 +68,8 @@ def collocation(
     matrices_at: Callable[[Float[Array, " nodes"]], Float[Array, "nodes states states"]],
     v: Float[Array, "rows states"],
     clock: Clock,
-    steps: Float[Array, ""],
-    nodes: Float[Array, " nodes"],
+    steps: Float[AnyArray, ""],
+    nodes: Float[AnyArray, " nodes"],
 ) -> Solved:
     """So many equal implicit Runge–Kutta steps, for small systems.
 

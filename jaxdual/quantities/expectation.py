@@ -6,6 +6,7 @@ from jax import Array
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from ..analysis.lattice import Indices
 from ..bases.plan import Plan
 from ..dual.expansion import Expansion
 from ..dual.problem import Problem
@@ -16,7 +17,6 @@ from ..model.question import Discount, Observable
 from ..model.sde import SDE
 from ..planning.candidates import as_wishes
 from ..planning.planner import answer
-from ..polynomials.lattice import Indices
 from ..precision import for_caller, in_float64
 
 

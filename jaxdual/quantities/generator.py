@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..analysis.lattice import Lattice, powers_of_z
 from ..analysis.reading import read
 from ..arguments import as_count, check_choice, per_axis
 from ..arrays import surely
@@ -11,7 +12,6 @@ from ..bases.generator import Generator
 from ..bases.hermite import monic_generator
 from ..model.equation import pose
 from ..model.sde import SDE, as_model
-from ..polynomials.lattice import Lattice, powers_of_z
 
 
 def generator(

@@ -36,7 +36,7 @@ class Moments(Expansion):
         raw = raw.reshape(*raw.shape[:-1], -1, dim + len(i))
         first, second = raw[..., :dim], raw[..., dim:]
         square = first[..., i] * first[..., j]
-        mean = first + beside(first, abs(center) if sizes else center)
+        mean = first + beside(first, namespace(center).abs(center) if sizes else center)
         covariance = second + square if sizes else second - square
         return namespace(raw, center).concatenate([mean, covariance], -1).reshape(*raw.shape[:-2], -1)
 

@@ -102,13 +102,13 @@ class _Work(NamedTuple):
     """How the paths are cut into chunks. Counts are fixed or not, as `Grid.total` is.
 
     Attributes:
-        count: the paths from each point that make the mean.
-        padded: whether more paths are run, because `count` is too few to judge the error by.
+        paths: how many from each point make the mean.
+        padded: whether more paths are run, because those are too few to judge the error by.
         group: the points that are run together.
         size, trial_size: the paths, and the pairs, from each point in one chunk.
     """
 
-    count: int | Int[AnyArray, ""]
+    paths: int | Int[AnyArray, ""]
     trial_chunks: int | Int[AnyArray, ""]
     padded: bool
     group: int
@@ -159,7 +159,7 @@ def _average(
 
 
 def _run_group(job: Job, work: _Work, rows: Int[Array, " points"]) -> tuple[_Numbers, _Verdict]:
-    points, firsts = job.starts[rows], rows * work.count
+    points, firsts = job.starts[rows], rows * work.paths
     arrays, rest = eqx.partition(job, eqx.is_inexact_array)
     held = eqx.combine(jax.lax.stop_gradient(arrays), rest)  # Errors have no derivatives.
     trial = run_trial(held, held.starts[rows], firsts, work.trial_chunks, work.trial_size)
@@ -202,14 +202,14 @@ class _Tally(NamedTuple):
 
 def _tally(job: Job, work: _Work, points: Array, firsts: Array, center: Array, unit: Array) -> _Tally:
     """Run the paths from a group of points, and tally `(value - center) / unit`."""
-    total = FEWEST_PATHS if work.padded else work.count
+    total = FEWEST_PATHS if work.padded else work.paths
     starts = jnp.repeat(points, work.size, 0)
     rounding = ROUNDINGS * np.finfo(points.dtype).eps * jnp.abs(center) / unit
 
     def tally_of(values: Array, sound: Array, numbers: Array) -> _Tally:
         live = numbers < total
         run = Mean.of(values, live)
-        asked = Mean.of(values, numbers < work.count) if work.padded else run
+        asked = Mean.of(values, numbers < work.paths) if work.padded else run
         sizes = jnp.abs(jax.lax.stop_gradient(values))
         tail = Tail.of(jnp.where(sizes > rounding[:, None], sizes, 0), live, numbers[0])
         return _Tally(asked, run, tail, (live[None] & ~sound).sum(1, jnp.int32))

@@ -68,7 +68,7 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
     delay = np.tile(delays(count), len(points)).astype(points.dtype) if job.reads_time else None
     # No clock may pass the end, where a model may stop being defined. Euler's step reads only the time at its start.
     end, last_lead = grid.times[-1], _LAST_LEAD if job.scheme.step is EULER.step else 1
-    rate = job.rate and (lambda t, x, params: job.rate(jnp.minimum(t, end), x, params))  # type: ignore[misc]
+    rate = job.rate and (lambda t, x, params: job.rate(jnp.minimum(t, end), x, params))
 
     def step_pair(t: Array, h: Array, pair: _Pair, normals: Array, start: State, delay: AnyArray | None) -> _Pair:
         short, normals = h / REFINEMENT, normals.reshape(REFINEMENT, -1)

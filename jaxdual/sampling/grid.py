@@ -31,8 +31,8 @@ class Grid(eqx.Module):
         ticks: whether the working precision resolves a step at these times.
     """
 
-    times: Float[Array, " intervals+1"]
-    gaps: Float[Array, " intervals"]
+    times: Float[AnyArray, " intervals+1"]
+    gaps: Float[AnyArray, " intervals"]
     taken: Int[Array, " intervals+1"]
     total: int | Int[Array, ""]
     blur: Float[Array, ""]
@@ -62,23 +62,22 @@ def make_grid(times: Float[AnyArray, " intervals+1"], longest: ArrayLike, *, fix
     dt, dtype = unrounded(longest, "dt"), real_dtype()
     if dt.shape != () or surely(dt <= 0):
         raise ValueError(f"`dt` must be one positive number, got {dt}.")
-    gaps = times[1:] - times[:-1]
-    slack = 4 * float(np.finfo(times.dtype).eps) * abs(times[1:]) + 1e-6 * gaps  # Rounding must not add a step.
-    xp = namespace(times, dt)
+    xp, gaps = namespace(times, dt), times[1:] - times[:-1]
+    slack = 4 * float(np.finfo(times.dtype).eps) * xp.abs(times[1:]) + 1e-6 * gaps  # Rounding must not add a step.
     counts = xp.maximum(xp.ceil((gaps - xp.minimum(slack, dt / 2)) / dt), 1)
     ok = xp.all(gaps >= 0) & (dt > 0) & (counts.sum() <= MAX_STEPS)
     if surely(~ok):
         raise ValueError(f"`dt` = {dt} needs {counts.sum():.3g} steps, and the limit is {MAX_STEPS:.0e}: raise `dt`.")
     taken = xp.cumsum(xp.pad(xp.where(ok, counts, 1), (1, 0)).astype(np.int32), dtype=np.int32)
 
-    tick, span = float(np.finfo(dtype).eps) * abs(times).max(), gaps.sum()
+    tick, span = float(np.finfo(dtype).eps) * xp.abs(times).max(), gaps.sum()
     blur = either(lambda _: 0, lambda _: tick / xp.maximum(span, dt))(times)
     ticks = (TICKS_PER_STEP * tick <= xp.minimum(dt, span)) | (span == 0)
     return Grid(
         times=times.astype(dtype),
         gaps=gaps.astype(dtype),
         taken=taken,
-        total=either(int, jnp.asarray)(taken[-1]) if fixed else xp.asarray(taken[-1]),
+        total=int(taken[-1]) if fixed and isinstance(taken, np.ndarray) else xp.asarray(taken[-1]),
         blur=xp.asarray(blur, dtype),
         ticks=xp.asarray(ticks),
         ok=xp.asarray(ok & (blur <= MAX_BLUR)),

@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, UInt32
 
@@ -61,7 +62,7 @@ class Job(eqx.Module):
         if self.reads_time and is_eager() and not self.grid.ticks:
             raise CoarseClock(
                 f"The model depends on the time, and {self.grid.times.dtype} can't resolve a step near t = "
-                f"{abs(self.grid.times).max():.6g}. Measure time from the start, or use a longer `dt`."
+                f"{np.abs(self.grid.times).max():.6g}. Measure time from the start, or use a longer `dt`."
             )
 
 

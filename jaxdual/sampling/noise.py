@@ -76,7 +76,7 @@ def normal_pairs(seed: Seed, path: Int[AnyArray, "..."], position: Int[AnyArray,
 
 
 def normals_of_steps(
-    seed: UInt32[Array, "2"], paths: Int[Array, " paths"], numbers: Int[Array, " pairs"], width: int
+    seed: UInt32[Array, "2"], paths: Int[AnyArray, " paths"], numbers: Int[Array, " pairs"], width: int
 ) -> Complex64[Array, "pairs width paths"]:
     """`width` normals for each path and step. The pair numbered k holds those of steps 2k and 2k + 1.
 

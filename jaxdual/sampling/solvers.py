@@ -28,7 +28,7 @@ _INCREMENTS = diffrax.BrownianIncrement, diffrax.SpaceTimeLevyArea, diffrax.Spac
 _EXPLICIT_STABILITY = 6.0
 
 
-def diffrax_scheme(solver: object) -> Scheme:
+def diffrax_scheme(solver: Any) -> Scheme:
     """The scheme that takes fixed steps with `solver`."""
     if not isinstance(solver, diffrax.AbstractSolver):
         raise TypeError(f"`solver` must be a diffrax solver, such as diffrax.Heun(), got {solver!r:.80}.")
@@ -52,9 +52,9 @@ class _Drawn(diffrax.AbstractBrownianPath):
     """The Wiener path over one step, already drawn."""
 
     increment: diffrax.AbstractBrownianIncrement
-    levy_area: type = eqx.field(static=True)  # type: ignore[assignment, misc]
-    t0: float = eqx.field(static=True, default=-jnp.inf)  # type: ignore[assignment, misc]
-    t1: float = eqx.field(static=True, default=jnp.inf)  # type: ignore[assignment, misc]
+    levy_area: type = eqx.field(static=True)
+    t0: float = eqx.field(static=True, default=-jnp.inf)  # type: ignore[misc]
+    t1: float = eqx.field(static=True, default=jnp.inf)  # type: ignore[misc]
 
     def evaluate(self, t0: Scalar, t1: Scalar | None = None, left: bool = True, use_levy: bool = False) -> PyTree:
         return self.increment if use_levy else self.increment.W

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from ..arguments import as_points
 from ..arrays import AnyArray, matmul, real_dtype, surely
 from ..model.dynamics import State
+from ..model.region import Vector
 from ..model.sde import SDE
 from .faces import in_domain, inside, ito_drift, meet_faces
 from .grid import Grid
@@ -67,7 +68,7 @@ class Walker(NamedTuple):
     integral: Sum | None
 
     @staticmethod
-    def at(start: State, rate: Rate | None) -> "Walker":
+    def at(start: Vector, rate: Rate | None) -> "Walker":
         return Walker(Sum.of(split(start)), None if rate is None else Sum.of(jnp.zeros((), start.dtype)))
 
     def step(self, sde: SDE, scheme: Scheme, rate: Rate | None, t: Array, h: Array, normals: Array) -> "Walker":
@@ -89,8 +90,8 @@ def integrate(
     scheme: Scheme,
     grid: Grid,
     seed: UInt32[Array, "2"],
-    starts: Float[Array, "paths dim"],
-    streams: Int[Array, " paths"],
+    starts: Float[AnyArray, "paths dim"],
+    streams: Int[AnyArray, " paths"],
     *,
     rate: Rate | None = None,
     vary: Callable[[SDE], SDE] | None = None,
@@ -115,7 +116,7 @@ def integrate(
 def march(
     grid: Grid,
     seed: UInt32[Array, "2"],
-    streams: Int[Array, " paths"],
+    streams: Int[AnyArray, " paths"],
     width: int,
     step: Callable[[Array, Array, Carry, Float[Array, "width paths"]], Carry],
     first: Carry,

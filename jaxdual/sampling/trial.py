@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from ..arrays import AnyArray
 from ..tracing.switches import has_switches
 from .coupling import REFINEMENT, Pairs, delays, run_pairs
 from .faces import clearance, ends
@@ -88,7 +89,11 @@ class Trial(NamedTuple):
 
 
 def run_trial(
-    job: Job, points: Float[Array, "points dim"], firsts: Int[Array, " points"], chunks: Array, size: int
+    job: Job,
+    points: Float[Array, "points dim"],
+    firsts: Int[Array, " points"],
+    chunks: Int[AnyArray, ""] | int,
+    size: int,
 ) -> Trial:
     """The trial of `chunks` times `size` pairs from each point."""
 

@@ -105,6 +105,9 @@ def _encode(item: object, where: str, arrays: Arrays) -> Any:
         return _encode_array(item, where, arrays)
     if item is None or isinstance(item, bool | int | float | str):
         return item
+    for label, constant in kinds.CONSTANTS.items():
+        if type(item) is type(constant) and item == constant:
+            return {"constant": label}
     if isinstance(item, Estimate):
         item = item.without_functions()
     if name := kinds.NAMES.get(type(item)):
@@ -154,5 +157,7 @@ def _decode(item: Any, archive: zipfile.ZipFile) -> PyTree:
         return {"tuple": tuple, "list": list}[key](_decode(part, archive) for part in content)
     if key == "dict":
         return {_decode(k, archive): _decode(v, archive) for k, v in content}
+    if key == "constant":
+        return kinds.CONSTANTS[content]
     *names, fields = content
     return _BUILDERS[key](*names, {field: _decode(value, archive) for field, value in fields.items()})

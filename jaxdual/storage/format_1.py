@@ -5,8 +5,10 @@ Each is turned into the fields of a kind of format 2. The parts of an object hav
 
 from collections.abc import Callable, Sequence
 
+from ..analysis.lattice import powers_of_z
+from ..bases.generator import bands
 from ..perceptron import as_activation
-from .kinds import KINDS, Fields
+from .kinds import CONSTANTS, KINDS, Fields
 from .kinds import build as build_kind
 
 _KINDS = {
@@ -14,6 +16,8 @@ _KINDS = {
     "dual.results.Moments": "moments",
     "dual.series.Series": "series",
     "dual.series.Frame": "box",
+    "dual.generator.Generator": "generator",
+    "dual.planner.Attempt": "attempt",
     "dual.lattice.Lattice": "lattice",
     "dual.region.Region": "region",
     "dual.plan.Plan": "plan",
@@ -31,6 +35,7 @@ _KINDS = {
     "neural.network.Perceptron": "network with shortcut",
     "neural.familiarity.Familiar": "familiar ranges",
     "training.History": "history",
+    "training.Training": "training",
 }
 
 
@@ -63,7 +68,14 @@ def _series(fields: Fields) -> Fields:
     """Every basis had a frame with walls, which were 0 unless it was a box."""
     basis, frame = fields["basis"], fields["frame"]
     frame = frame if basis == "legendre" else _placement(basis, [frame.origin, frame.scale])
-    return fields | {"frame": frame, "basis": build_kind(f"{basis} basis", {})}
+    return fields | {"frame": frame, "basis": CONSTANTS[f"{basis} basis"]}
+
+
+def _generator(fields: Fields) -> Fields:
+    """It acted on monomials, and had a coefficient for each term where there is now a weight for each band."""
+    stencil, lattice = fields["stencil"], fields["lattice"]
+    weights = fields["coefficients"][..., bands(stencil, lattice, powers_of_z).terms]
+    return {"weights": weights, "stencil": stencil, "lattice": lattice, "family": powers_of_z}
 
 
 def _patches(fields: Fields) -> Fields:
@@ -86,6 +98,7 @@ _UPGRADES: dict[str, Callable[[Fields], Fields]] = {
     "series": _series,
     "plan": _plan,
     "stepped plan": _plan,
+    "generator": _generator,
     "patches": _patches,
     "network with shortcut": _perceptron,
     "estimator": lambda fields: {"familiar": None} | fields,  # The first estimators had no such ranges.

@@ -6,12 +6,16 @@ change to the fields needs a new format number, and a reader for the old one.
 
 from typing import Any, NamedTuple
 
+from ..analysis.lattice import Lattice, powers_of_z
 from ..bases import BASES
+from ..bases.generator import Generator
+from ..bases.hermite import monic_hermite
 from ..bases.patch import SteppedPlan
 from ..bases.plan import Plan
 from ..bases.series import Frame, Series
 from ..bases.walls import Walls
 from ..embedding.network import Fit, Network
+from ..errors import Attempt
 from ..estimation.patches import Patches
 from ..estimation.result import Estimate, StoredModel
 from ..model.box import Box
@@ -20,10 +24,9 @@ from ..neural.estimator import Estimator, Posterior
 from ..neural.familiarity import Familiar
 from ..neural.features import Scaling, Summary, Values
 from ..neural.network import ShortcutNetwork
-from ..polynomials.lattice import Lattice
 from ..quantities.expectation import Expectation
 from ..quantities.moments import Moments
-from ..training import History
+from ..training import History, Training
 
 Fields = dict[str, Any]
 
@@ -67,6 +70,9 @@ RESULTS = {
     "posterior": _kind(Posterior, "params lower upper ok"),
 }
 _PARTS = {
+    "generator": _kind(Generator, "weights stencil lattice family"),
+    "training": _kind(Training, "model loss history ok"),
+    "attempt": _kind(Attempt, "basis order error tolerance"),
     "series": _kind(Series, "coefficients frame basis lattice"),
     "lattice": _kind(Lattice, "dim order truncation support"),
     "region": _kind(Region, "center radius lower upper"),
@@ -86,10 +92,11 @@ _PARTS = {
     "familiar ranges": _kind(Familiar, "summary whitening slope low high"),
     "history": _kind(History, "training validation epochs_run best_epoch"),
 }
-_BASES = {f"{name} basis": _kind(type(basis), "") for name, basis in BASES.items()}
-
-KINDS = RESULTS | _PARTS | _BASES
+KINDS = RESULTS | _PARTS
 NAMES = {kind.cls: name for name, kind in KINDS.items()}
+# Objects without any data, which a file only names.
+CONSTANTS: dict[str, object] = {f"{name} basis": basis for name, basis in BASES.items()}
+CONSTANTS |= {"powers": powers_of_z, "monic hermite polynomials": monic_hermite}
 
 
 def build(name: str, fields: Fields) -> object:

@@ -12,11 +12,11 @@ import numpy as np
 from jaxtyping import Float
 
 from ..arrays import AnyArray
-from ..polynomials.sparse import NotPolynomial, Polynomials
 from ..tracing.equations import is_key, is_real
 from . import tracers
 from .equations import Atom
 from .interpreter import Interpreter
+from .polynomials import NotPolynomial, Polynomials
 from .program import Program
 from .tracers import with_stand_ins
 from .values import Dense, Value, as_polynomials, constant, evaluate

@@ -1,7 +1,7 @@
 """Questions about one equation of a jaxpr, which is JAX's record of a traced function."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -66,7 +66,7 @@ def run(jaxpr: Jaxpr, *values: AnyArray) -> list[Array]:
     return jax.core.eval_jaxpr(jaxpr, [], *(a if is_key(a) else jnp.asarray(a, v.aval.dtype) for a, v in pairs))
 
 
-def differentiable_part(jaxpr: Jaxpr, values: list[AnyArray]) -> tuple[list[int], Callable[..., list[Array]]]:
+def differentiable_part(jaxpr: Jaxpr, values: Sequence[AnyArray]) -> tuple[list[int], Callable[..., list[Array]]]:
     """For a lone equation with a custom rule: the operands that the rule covers, and its real outputs given those."""
     (eqn,) = jaxpr.eqns
     places = [i for i, atom in enumerate(eqn.invars) if i >= eqn.params["num_consts"] and is_real(atom)]

@@ -20,8 +20,7 @@ import jax.extend.core as core
 import numpy as np
 from jaxtyping import Float
 
-from ..arrays import AnyArray, Scalar, namespace
-from ..polynomials.sparse import NotPolynomial, Polynomials, add_at, degree, multiply
+from ..arrays import AnyArray, Flag, Scalar, namespace
 from ..tracing.equations import (
     CALLS,
     CUSTOM_RULES,
@@ -35,6 +34,7 @@ from ..tracing.equations import (
     opened,
 )
 from .moves import MOVES, move
+from .polynomials import NotPolynomial, Polynomials, add_at, degree, multiply
 from .program import Program
 from .values import Dense, Value, as_polynomials, constant, evaluate
 
@@ -51,6 +51,7 @@ _SMOOTH = {*MOVES, *_SAME, *_ARITHMETIC, *_ROOTS, *_ALGEBRA, *_TRIGONOMETRIC, *_
 
 
 Result = TypeVar("Result")
+Results = Value | list[Value] | list[Polynomials]  # of one operation. A lone value stands for each of its results.
 Stateless = Dense | Polynomials  # a value that the state doesn't enter
 
 
@@ -90,7 +91,7 @@ class Interpreter:
         for eqn in jaxpr.eqns:
             operands = [read(atom) for atom in eqn.invars]
             found = _attempt(self._equation, jaxpr, eqn, operands)
-            results = found if isinstance(found, list) else [found] * len(eqn.outvars)
+            results: Sequence[Value] = found if isinstance(found, list) else [found] * len(eqn.outvars)
             if any(map(self._is_parametric, operands)):
                 self._parametric.update((id(result), result) for result in results)
             known.update(zip(eqn.outvars, results, strict=True))
@@ -103,7 +104,7 @@ class Interpreter:
     def _is_parametric(self, value: Value) -> bool:
         return not value.fixed if isinstance(value, Dense) else id(value) in self._parametric
 
-    def _equation(self, jaxpr: Jaxpr, eqn: Equation, args: list[Value]) -> Value | Sequence[Value]:
+    def _equation(self, jaxpr: Jaxpr, eqn: Equation, args: list[Value]) -> Results:
         name = eqn.primitive.name
         if all(map(_is_stateless, args)):
             return self._without_state(jaxpr, eqn, args)
@@ -127,7 +128,7 @@ class Interpreter:
             self.rough = self.rough or name
         return self._rule(jaxpr, eqn, args)
 
-    def _without_state(self, jaxpr: Jaxpr, eqn: Equation, args: list[Any]) -> Value | Sequence[Value]:
+    def _without_state(self, jaxpr: Jaxpr, eqn: Equation, args: list[Any]) -> Results:
         name, fixed = eqn.primitive.name, all(arg.fixed for arg in args)
         # Keep track of the zeros in an array of parameters, as in `sigma * eye(n)`.
         if not fixed and name in CALLS and not guarded_operands(eqn):
@@ -136,7 +137,8 @@ class Interpreter:
             result = _attempt(self._rule, jaxpr, eqn, args)
             if not isinstance(result, NotPolynomial):
                 return result
-        return [Dense(value, fixed) for value in evaluate(jaxpr, eqn, list(map(_array, args)))]
+        results: list[Value] = [Dense(value, fixed) for value in evaluate(jaxpr, eqn, list(map(_array, args)))]
+        return results
 
     def _cond(self, branches: Sequence[Jaxpr], which: Any, args: list[Value]) -> list[Value]:
         if which.fixed:
@@ -144,7 +146,7 @@ class Interpreter:
         cases = zip(*(self.call(branch, args) for branch in branches), strict=True)
         return [_attempt(_select, Dense(_array(which), False), case) for case in cases]
 
-    def _rule(self, jaxpr: Jaxpr, eqn: Equation, args: list[Value]) -> Value | Sequence[Value]:
+    def _rule(self, jaxpr: Jaxpr, eqn: Equation, args: list[Value]) -> Results:
         """One operation on polynomials. Raises `NotPolynomial` if its result is none."""
         name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.shape
         if not (_is_precise(eqn.outvars[0]) or name in _COMPARISONS):
@@ -168,7 +170,7 @@ class Interpreter:
         if name in ("integer_pow", "square", "sqrt", "rsqrt"):
             return self._power(a, {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(name) or params["y"], name)
         if name == "pow" and rest[0].fixed and rest[0].is_constant and np.ptp(rest[0].dense()) == 0:
-            return self._power(a.broadcast(shape), rest[0].dense().flat[0], "a fractional power")
+            return self._power(a.broadcast(shape), rest[0].dense().ravel().item(0), "a fractional power")
         if name in ("pow", "log") and not a.is_constant:
             self._assume_positive(self.reduced(a))
         # A `precision` of another type names an algorithm, which may round its operands.
@@ -278,7 +280,7 @@ def _positive_interval(c: Float[AnyArray, " coefficients"], strictly: bool) -> t
         if len(c) == 2:
             rootless, root = c[1] == 0, xp.where(c[1] == 0, -inf, -c[0] / c[1])
             lower, upper = xp.where(c[1] >= 0, root, -inf), xp.where(c[1] >= 0, inf, root)
-            rising = False
+            rising: Flag = np.False_
         else:
             gap = c[1] ** 2 - 4 * c[0] * c[2]
             q = -(c[1] + xp.copysign(xp.sqrt(gap), c[1])) / 2
@@ -332,7 +334,9 @@ def _select(which: Value, cases: Sequence[Value]) -> Polynomials:
         if which.fixed and not np.any(which.value == number):
             continue
         part, xp = as_polynomials(case), namespace(which.value, getattr(case, "values", case))
-        chosen = (np if which.fixed else xp).broadcast_to(which.value, part.shape).ravel()[part.elements] == number
+        chosen = (np if which.fixed else xp).broadcast_to(which.value, part.shape).ravel()[part.elements].astype(
+            int
+        ) == number
         masked = dataclasses.replace(part, values=xp.where(chosen, part.values, 0), fixed=False)
         parts.append(part.take(np.flatnonzero(chosen)) if which.fixed else masked)
     return Polynomials.total(parts[0].shape, parts)

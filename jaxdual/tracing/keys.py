@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Hashable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -42,7 +43,7 @@ class _Key(tuple):
 _KEYS: weakref.WeakKeyDictionary[Jaxpr, dict[int, _Key]] = weakref.WeakKeyDictionary()
 
 
-def key_of(item: object, order: int = 0) -> Hashable:
+def key_of(item: Any, order: int = 0) -> Hashable:
     """A hashable description of a jaxpr and its derivatives up to `order`, or of a parameter of an equation."""
     if item is None or isinstance(item, str | int):
         return item

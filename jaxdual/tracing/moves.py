@@ -10,10 +10,11 @@ import jax
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from ..polynomials.sparse import NotPolynomial, Polynomials
+from ..arrays import AnyArray
 from ..tracing.equations import Equation, Jaxpr, alone, is_real, run
 from ..tracing.keys import key_of
 from . import tracers
+from .polynomials import NotPolynomial, Polynomials
 from .values import Dense, Value, as_polynomials, evaluate
 
 _RESHAPES = {"squeeze", "reshape", "broadcast_in_dim", "transpose", "rev", "tile", "pad"}
@@ -32,7 +33,8 @@ def move(jaxpr: Jaxpr, eqn: Equation, args: Sequence[Value]) -> list[Polynomials
     name = eqn.primitive.name
     if name == "scatter" and eqn.params["update_jaxpr"] is not None:
         raise NotPolynomial("a scatter that applies a function")
-    numbered, parts, count = [], [], 0
+    numbered: list[AnyArray] = []
+    parts, count = [], 0
     for atom, arg in zip(eqn.invars, args, strict=True):
         if is_real(atom):
             part = as_polynomials(arg)
@@ -54,7 +56,7 @@ def move(jaxpr: Jaxpr, eqn: Equation, args: Sequence[Value]) -> list[Polynomials
     return [pool.gather(sources) for sources in _sources(jaxpr, eqn, numbered)]
 
 
-def _gather(jaxpr: Jaxpr, eqn: Equation, numbered: list[np.ndarray], pool: Polynomials) -> Polynomials:
+def _gather(jaxpr: Jaxpr, eqn: Equation, numbered: list[AnyArray], pool: Polynomials) -> Polynomials:
     (sources,) = _sources(jaxpr, eqn.replace(params=eqn.params | {"fill_value": _FILLED}), numbered)
     filled, fill_value = sources == _FILLED, eqn.params["fill_value"]
     if not filled.any():
@@ -64,7 +66,7 @@ def _gather(jaxpr: Jaxpr, eqn: Equation, numbered: list[np.ndarray], pool: Polyn
     return pool.gather(sources) + Polynomials.constant(filled * fill_value, True)
 
 
-def _targets(jaxpr: Jaxpr, eqn: Equation, numbered: list[np.ndarray]) -> np.ndarray:
+def _targets(jaxpr: Jaxpr, eqn: Equation, numbered: list[AnyArray]) -> np.ndarray:
     """For each update of a scatter, the element that it goes to, or −1. The scatter's transpose fetches these."""
     if eqn.params["mode"] != GatherScatterMode.CLIP:  # A scatter then drops an index that its transpose would clamp.
         eqn = eqn.replace(params=eqn.params | {"mode": GatherScatterMode.FILL_OR_DROP})
@@ -74,9 +76,9 @@ def _targets(jaxpr: Jaxpr, eqn: Equation, numbered: list[np.ndarray]) -> np.ndar
         return np.abs(np.asarray(pull_back([operand + 1])[0], int)) - 1
 
 
-def _sources(jaxpr: Jaxpr, eqn: Equation, numbered: list[np.ndarray]) -> list[np.ndarray]:
+def _sources(jaxpr: Jaxpr, eqn: Equation, numbered: list[AnyArray]) -> list[np.ndarray]:
     """For each element of each result, the serial number that lands there."""
-    find = lambda: [result.astype(int) for result in evaluate(jaxpr, eqn, numbered)]
+    find = lambda: [np.asarray(result, int) for result in evaluate(jaxpr, eqn, numbered)]
     if sum(array.size for array in numbered) > _LARGEST_REMEMBERED:
         return find()
     if len(_SOURCES) > _MOST_REMEMBERED:

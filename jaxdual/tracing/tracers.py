@@ -9,7 +9,7 @@ import jax
 import jax.extend.core as core
 import jax.numpy as jnp
 import numpy as np
-from equinox.internal import unvmap_all, unvmap_any
+from equinox.internal import unvmap_any
 from jax import Array
 from jaxtyping import Bool, PyTree
 
@@ -80,11 +80,6 @@ def map_tracers(function: Callable[..., object], tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: function(leaf) if isinstance(leaf, jax.core.Tracer) else leaf, tree)
 
 
-def in_any_member(flag: Bool[Array | np.ndarray, ""]) -> Bool[Array, ""]:
+def in_any_member(flag: Bool[Array | np.ndarray, ""] | np.bool_) -> Bool[Array, ""]:
     """Whether `flag` holds in some member of an enclosing `vmap`. A `cond` on the result remains a true branch."""
     return unvmap_any(flag)
-
-
-def in_every_member(flag: Bool[Array | np.ndarray, ""]) -> Bool[Array, ""]:
-    """Whether `flag` holds in all members of an enclosing `vmap`."""
-    return unvmap_all(flag)

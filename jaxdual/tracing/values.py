@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from ..arrays import AnyArray
-from ..polynomials.sparse import NotPolynomial, Polynomials
 from ..tracing.equations import BODIES, Equation, Jaxpr, alone, is_key, run
 from ..tracing.keys import key_of
 from . import tracers
+from .polynomials import NotPolynomial, Polynomials
 from .program import Code
 from .tracers import either
 

@@ -25,6 +25,7 @@ def on_a_line(drift, f, t, x):
     return finite_differences.solve(grid, lambda t, y: drift(y), lambda t, y: [[1.0]], f, t, points, half=1)[0]
 
 
+@pytest.mark.slow
 def test_a_coupling_of_0_has_its_derivative():
     def mean(c):
         drift = lambda t, x, p: jnp.array([-x[0] + p * x[1], x[1] - x[1] ** 3])
@@ -34,6 +35,7 @@ def test_a_coupling_of_0_has_its_derivative():
     np.testing.assert_allclose(jax.grad(mean)(0.0), integrate.fixed_quad(forcing, 0, 1, n=5)[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_closed_over_coefficient_of_0_has_its_derivative():
     def solve(b, **plan):
         sde = jd.SDE(lambda t, x, p: -x - b * x**3, lambda t, x, p: 1.0, 1)
@@ -48,6 +50,7 @@ def test_a_closed_over_coefficient_of_0_has_its_derivative():
     np.testing.assert_allclose(jax.jit(jax.grad(lambda b: solve(b, plan=closed)(0.5)))(0.0), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_force_of_amplitude_0_has_its_derivative():
     """The value alone would allow steps that jump over both the wiggles and the pulse."""
     shape = lambda xp, t: xp.sin(80 * t) + xp.exp(-(((t - 0.37) / 0.002) ** 2))
@@ -56,6 +59,7 @@ def test_a_force_of_amplitude_0_has_its_derivative():
     np.testing.assert_allclose(jax.grad(lambda a: mean(a)(0.0))(0.0), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_derivatives_in_a_strike():
     def prices(strike, **plan):
         return jd.expectation(GBM, lambda x: [x[0] > strike, jnp.maximum(x[0] - strike, 0)], 1.0, **SPOT, **plan)
@@ -66,12 +70,14 @@ def test_derivatives_in_a_strike():
     np.testing.assert_allclose(curvature, jax.hessian(exact)(1.05), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_strike_in_log_price():
     price = lambda k: jd.expectation(LOG_PRICE, lambda x: jnp.maximum(jnp.exp(x[0]) - k, 0), 1.0, radius=0.1)(0.0)
     np.testing.assert_allclose(jax.grad(price)(1.05), -digital(1.05), rtol=1e-4)
     np.testing.assert_allclose(second(price)(1.05), second(call)(1.05), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_threshold_of_the_drift():
     """The derivative has a kink at the threshold, which polynomials resolve to about 4e-4."""
 
@@ -86,6 +92,7 @@ def test_a_threshold_of_the_drift():
         jax.grad(mean)(0.2)
 
 
+@pytest.mark.slow
 def test_a_threshold_in_time():
     def mean(onset, t):
         return jd.expectation(jd.SDE(lambda t, x, p: jnp.where(t > onset, 1, 0) - x, lambda t, x, p: 1.0, 1), first, t)
@@ -96,6 +103,7 @@ def test_a_threshold_in_time():
         np.testing.assert_allclose(jax.jit(derivative(value))(times), derivative(exact)(times), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_threshold_across_two_variables_is_refused():
     def chance(level, sigma):
         sde = jd.SDE(lambda t, x, p: -x, lambda t, x, p: sigma, 2)
@@ -110,6 +118,7 @@ def test_a_threshold_across_two_variables_is_refused():
     np.testing.assert_allclose(in_sigma, jax.grad(exact)(1.0), rtol=5e-2)
 
 
+@pytest.mark.slow
 def test_a_plan_that_serves_only_the_value_gives_no_wrong_derivative():
     def mean(c, **plan):
         drift = lambda t, x, p: jnp.array([-x[0] + p * x[1], x[1] - x[1] ** 3])
@@ -122,6 +131,7 @@ def test_a_plan_that_serves_only_the_value_gives_no_wrong_derivative():
     assert abs(found - 0.5 / np.e) < 1e-9 and np.isnan(slope)
 
 
+@pytest.mark.slow
 def test_a_parameter_without_effect_has_a_derivative_of_0():
     mean = lambda p: jd.expectation(models.ckls(gamma=0.75).replace(p), first, 1.0, center=1.0, radius=0.5)(1.2)
     slopes = jax.grad(mean)(models.ckls().params)
@@ -129,6 +139,7 @@ def test_a_parameter_without_effect_has_a_derivative_of_0():
     np.testing.assert_allclose(jax.tree.leaves(slopes), jax.tree.leaves(expected), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_delta_and_gamma():
     price = jd.expectation(GBM, lambda x: jnp.maximum(x[0] - 1.05, 0), 1.0, **SPOT)
     exact = lambda spot: spot * call(1.05 / spot)

@@ -29,6 +29,7 @@ with open(pathlib.Path(__file__).with_name("moments.csv")) as file:
 square = OBSERVABLES["x^2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", TABLE, ids=" ".join)
 def test_reference_table(key):
     model, observable, t = key[0], key[1], float(key[2])
@@ -42,6 +43,7 @@ def test_reference_table(key):
 
 
 def ornstein_uhlenbeck(p, t, x):
+    x, t = jnp.broadcast_arrays(x, t)
     decay = jnp.exp(-p["kappa"] * t)
     return (p["theta"] + (x - p["theta"]) * decay) ** 2 + p["sigma"] ** 2 * (1 - decay**2) / (2 * p["kappa"])
 
@@ -56,6 +58,7 @@ def cir(p, t, x):
     return (p["theta"] + (x - p["theta"]) * decay) ** 2 + variance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exact", [ornstein_uhlenbeck, geometric_brownian_motion, cir])
 def test_closed_forms_and_their_gradients(exact):
     sde = getattr(models, exact.__name__)()
@@ -82,6 +85,7 @@ def test_several_times_agree_with_the_table():
     np.testing.assert_allclose(u([1.0, -1.0]), [3.007106035, 1.0, 1.313100554], atol=3e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("basis", ["monomial", "hermite"])
 def test_monomial_coefficients_about_a_shifted_origin(basis):
     center, x = np.array([1.0, -0.5]), np.array([1.0, -1.0])
@@ -127,6 +131,7 @@ def test_cir_bond_formula():
     np.testing.assert_allclose(u(r), a * np.exp(-2 * np.expm1(h * t) / denominator * r), rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_force_that_varies_from_a_start_time_with_a_short_pulse():
     force = lambda t: jnp.sin(2 * t) + jnp.where((t > 1.5) & (t < 1.504), 100.0, 0.0)
     sde = jd.SDE(lambda t, x, p: force(t) - x, lambda t, x, p: t, 1)
@@ -144,6 +149,7 @@ def test_stratonovich_models():
     np.testing.assert_allclose(jd.expectation(root, lambda x: x[0], 2.0)(1.0), 1.5, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_stationary_law_in_two_dimensions():
     """Duffing's oscillator settles to the Gibbs law exp(−2δH/σ²)."""
     weight = lambda x, k: x**k * np.exp(x**2 / 2 - x**4 / 4)
@@ -157,6 +163,7 @@ def test_a_stiff_model():
     np.testing.assert_allclose(jd.expectation(sde, square, 10.0)(0.5), 0.893464970, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sde", [models.lorenz96(40, sigma=0.0), models.lorenz63(nu=0.0)], ids=repr)
 def test_many_dimensions_against_the_flow_without_noise(sde):
     x = np.zeros(sde.dim)
@@ -166,6 +173,7 @@ def test_many_dimensions_against_the_flow_without_noise(sde):
     np.testing.assert_allclose(jd.expectation(sde, lambda x: x[0], 0.1, rtol=1e-5)(x), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_box_in_three_dimensions():
     sde = jd.SDE(lambda t, x, p: -x, lambda t, x, p: 0.5, 3)
     x, variance = np.array([0.3, -0.2, 0.1]), 3 * 0.125 * (1 - np.exp(-0.6))

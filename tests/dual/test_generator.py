@@ -90,7 +90,7 @@ def test_terms_are_found_however_they_are_written(name):
     generator = jd.generator(sde, order=5, truncation="total", center=center)
     indices = generator.indices
     c = rng.normal(size=len(indices)) * (indices.sum(1) <= 2)
-    value = lambda c, x: c @ jnp.prod((x - center) ** indices, 1)
+    value = lambda c, x: c @ jnp.prod((x - center)[None] ** indices, 1)
 
     @jax.jit
     def backward(x):
@@ -127,6 +127,7 @@ def test_a_term_that_is_not_polynomial_is_named():
         jd.generator(jd.models.pendulum(), order=4)
 
 
+@pytest.mark.slow
 def test_a_closed_over_coefficient_of_zero_keeps_its_term_under_grad():
     def second_moment(b):
         sde = jd.SDE(lambda t, x, p: -x - b * x**3, lambda t, x, p: 1.0, 1)

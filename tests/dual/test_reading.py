@@ -54,6 +54,7 @@ def test_a_drift_that_jax_cannot_differentiate_is_solved():
     np.testing.assert_allclose(jd.expectation(sde, lambda x: x[0] ** 2, [1.0, np.inf])(0.0), [0.432332, 0.5], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_update_function_is_not_taken_for_an_assignment():
     sde = jd.SDE(lambda t, x, p: -x, unit, 2)
     u = jd.expectation(sde, lambda x: x.at[1].apply(jnp.square)[1], 1.0)
@@ -67,7 +68,7 @@ def test_an_update_function_is_not_taken_for_an_assignment():
         lambda x: jnp.take(x, PAST_THE_END),
         lambda x: x.astype(jnp.bfloat16).astype(x.dtype),
         lambda x: x.astype(int).astype(x.dtype),
-        lambda x: jnp.real(1j * x * 1j),
+        lambda x: jnp.real(1j * x.astype(complex) * 1j),
         lambda x: jax.lax.stop_gradient(x),
         lambda x: jnp.maximum(x.at[0].set(-1.0), 0),
         lambda x: jnp.where(x.at[0].set(0.0) > 0, x, 1.0),
@@ -83,6 +84,7 @@ def test_an_unknown_operation_is_not_taken_for_smooth(rough):
     assert reading(lambda t, x, p: rough(x)).not_smooth
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clamped", [lambda x, p: -1 - x**2, lambda x, p: p * x - 1])
 def test_a_clamp_that_always_acts_is_not_read_as_idle(clamped):
     drift = lambda t, x, p: jnp.maximum(clamped(x, p), 0) + 1 - x

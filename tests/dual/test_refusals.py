@@ -41,6 +41,7 @@ def test_a_domain_reflects():
     np.testing.assert_allclose(jd.expectation(sde, first, jnp.inf)(0.5), np.pi**-0.5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_well_behind_a_barrier_is_not_missed():
     sde = scalar(lambda x: x - x**3 - 0.05, lambda x: 0.2)
     weight = lambda x, k: x**k * np.exp(50 * (x**2 / 2 - x**4 / 4 - 0.05 * x))
@@ -48,6 +49,7 @@ def test_a_well_behind_a_barrier_is_not_missed():
     np.testing.assert_allclose(jd.expectation(sde, first, jnp.inf, center=1.0, radius=0.1)(1.0), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sde, f, t, cause",
     [
@@ -64,6 +66,7 @@ def test_what_has_no_answer_is_refused(sde, f, t, cause):
         jd.expectation(sde, f, t)
 
 
+@pytest.mark.slow
 def test_float32_is_right_or_says_how_to_turn_float64_on():
     with jax.enable_x64(False):
         u = jd.expectation(models.double_well(), square, 1.0)
@@ -88,10 +91,11 @@ def test_float32_is_right_or_says_how_to_turn_float64_on():
         (lambda: jd.generator(models.lorenz63(), order=300), "too large for memory"),
     ],
 )
-def test_mistakes_are_named_before_a_solve_compiles(call, cause, compilations):
+def test_mistakes_are_named_before_anything_compiles(call, cause, compilations):
+    jd.generator(models.lorenz96(), 0)  # The first reading of a model compiles some of its operations, one by one.
     with compilations() as names, pytest.raises((ValueError, TypeError), match=cause):
         call()
-    assert not [name for name in names if "solve" in name or "survey" in name]
+    assert not names
 
 
 def test_points_of_the_wrong_shape():
@@ -99,6 +103,7 @@ def test_points_of_the_wrong_shape():
         jd.expectation(models.heston(), first, 1.0)([1.0, 2.0, 3.0])
 
 
+@pytest.mark.slow
 def test_a_plan_for_a_short_time_does_not_erase_a_later_oscillation():
     sde, options = jd.SDE(lambda t, x, p: jnp.array([x[1], -x[0]]), lambda t, x, p: 0.02, 2), dict(atol=1e-2)
     plan = jd.expectation(sde, first, 0.5, basis="legendre", order=16, **options).plan

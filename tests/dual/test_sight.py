@@ -29,6 +29,7 @@ def test_a_plan_for_a_calm_market_prices_a_far_call():
     np.testing.assert_allclose(price, black_scholes(100, 150, 0.2), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_plan_for_little_noise_sees_a_far_threshold():
     def above(sigma, level, **plan):
         return jd.expectation(models.ornstein_uhlenbeck(sigma=sigma), lambda x: x[0] > level, 1.0, **plan)
@@ -39,6 +40,7 @@ def test_a_plan_for_little_noise_sees_a_far_threshold():
     np.testing.assert_allclose(members(jnp.array([4.0, 0.2]), jnp.array([3.0, 0.0])), [expected, 0.5], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, dict(basis="hermite", order=32), dict(basis="monomial", order=16)], ids=str)
 def test_a_plan_for_a_short_time_does_not_miss_a_far_well(options):
     sde, region = scalar(lambda x: x - x**3 - 0.05, lambda x: 0.15), dict(center=1.0, radius=0.05)
@@ -49,6 +51,7 @@ def test_a_plan_for_a_short_time_does_not_miss_a_far_well(options):
     assert np.isnan(value) or abs(value - expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_payoff_beyond_the_walls_is_not_answered_with_0():
     """The model is too stiff for the particles to reach the time at which it moves."""
     sde = jd.SDE(lambda t, x, p: 1e4 * (10 * t**8 - x), lambda t, x, p: 10.0, 1)
@@ -56,6 +59,7 @@ def test_a_payoff_beyond_the_walls_is_not_answered_with_0():
         jd.expectation(sde, lambda x: x[0] > 8, 1.0, radius=0.1, order=24)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sde, f, t",
     [
@@ -73,6 +77,7 @@ def test_mass_that_rests_on_a_face_is_not_overlooked(sde, f, t):
         jd.expectation(sde, f, t, **NEAR)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sde, f",
     [
@@ -93,11 +98,13 @@ def test_a_logarithm_is_no_step():
     np.testing.assert_allclose(u(1.0), -10, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_mass_on_a_face_is_nan_when_traced():
     alive = lambda t: jd.expectation(FELLER, lambda x: x[0] > 0, t, **NEAR)
     assert not jax.jit(alive)(1.0).ok
 
 
+@pytest.mark.slow
 def test_a_face_is_no_obstacle_where_f_is_continuous_or_no_mass_rests():
     laplace = jd.expectation(FELLER, lambda x: jnp.exp(-x[0]), 1.0, **NEAR)(0.5)
     np.testing.assert_allclose(laplace, np.exp(-0.5 / 1.5), rtol=1e-4)
@@ -111,6 +118,7 @@ def test_certain_extinction_is_not_taken_for_a_stationary_law():
         jd.expectation(logistic, first, jnp.inf, center=1.0, radius=0.2)
 
 
+@pytest.mark.slow
 def test_a_face_where_the_noise_vanishes_holds_the_path():
     cev = lambda power: scalar(lambda x: 0 * x, lambda x: jnp.maximum(x, 0) ** power, domain=(0, None))
     np.testing.assert_allclose(jd.expectation(cev(0.25), first, 1.0, **NEAR)(0.5), 0.5, rtol=1e-4)
@@ -121,6 +129,7 @@ def test_a_face_where_the_noise_vanishes_holds_the_path():
         jd.expectation(barrier, lambda x: jnp.maximum(x[0] - 100, 0), 1.0, center=100)
 
 
+@pytest.mark.slow
 def test_a_region_far_wider_than_the_model_asks_for_a_radius():
     tiny, square = models.double_well(1, 1e18, 1e-9), lambda x: x[0] ** 2
     with pytest.raises(jd.AccuracyError, match="radius"):
@@ -131,6 +140,7 @@ def test_a_region_far_wider_than_the_model_asks_for_a_radius():
 bump = lambda y, width: jnp.exp(-((y / width) ** 2) / 2) / (width * np.sqrt(2 * np.pi))  # of unit area
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sde, f",
     [

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import jaxdual as jd
+from jaxdual.analysis.lattice import Lattice
 from jaxdual.bases import SteppedPlan
-from jaxdual.polynomials.lattice import Lattice
 
 PLAN = SteppedPlan("hermite", Lattice(1, 24, "total"), placement=((0.3,), (0.4,)), steps=3, projected=True)
 X = np.linspace(-0.5, 1.0, 7)

@@ -26,6 +26,7 @@ def test_members_agree_with_single_calls_and_a_failure_spoils_no_other(value):
     assert np.isnan(values[1::2]).all() and np.isnan(slopes[1::2]).all()  # With ε < 0 paths can explode.
 
 
+@pytest.mark.slow
 def test_derivatives_in_time_and_of_second_order(value):
     np.testing.assert_allclose(
         jax.jacfwd(value, 1)(1.0, 0.1), (value(1.0, 0.1001) - value(1.0, 0.0999)) / 2e-4, rtol=1e-6
@@ -34,11 +35,13 @@ def test_derivatives_in_time_and_of_second_order(value):
     np.testing.assert_allclose(jax.jit(jax.hessian(kappa))(0.5), 4 * np.exp(-1), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_an_eager_gradient_searches_like_an_eager_call():
     value = lambda gamma: jd.expectation(models.ckls(gamma=gamma), f, 0.5, center=1.0, rtol=1e-6)(1.5)
     np.testing.assert_allclose(jax.grad(value)(0.75), (value(0.76) - value(0.74)) / 0.02, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_fixed_plan_serves_under_vmap_and_results_are_pytrees():
     u = jax.vmap(lambda t: jd.expectation(models.double_well(), f, t, radius=2.0))(jnp.array([0.1, 1.0, -1.0]))
     np.testing.assert_array_equal(u.ok, [True, True, False])
@@ -66,12 +69,15 @@ def test_new_values_lambdas_and_constants_compile_nothing_and_are_never_stale(no
 
 def test_the_solve_is_keyed_on_monomials_not_on_wording(compilations):
     options = dict(order=20, basis="monomial", rtol=None)
+    reworded = jd.SDE(lambda t, x, p: x * (2 - x * x), lambda t, x, p: 0.5, 1)
+    jd.generator(reworded, 0)  # The first reading of a model compiles some of its operations, one by one.
     jd.expectation(jd.SDE(lambda t, x, p: x - x**3, lambda t, x, p: 1.0, 1), f, 0.1, **options)
     with compilations() as names:
-        jd.expectation(jd.SDE(lambda t, x, p: x * (2 - x * x), lambda t, x, p: 0.5, 1), lambda x: x[0], 0.2, **options)
-    assert not [name for name in names if "solve" in name]
+        jd.expectation(reworded, lambda x: x[0], 0.2, **options)
+    assert not names
 
 
+@pytest.mark.slow
 def test_factorised_boxes_under_vmap():
     angle = lambda omega, **options: jd.expectation(models.pendulum(omega), lambda x: x[0], 0.3, **options)
     plan = angle(1.0, order=30, basis="legendre").plan

@@ -37,6 +37,7 @@ def u():
     return jd.expectation(OU, square, 1.0)
 
 
+@pytest.mark.slow
 def test_van_der_pol_with_eight_units():
     u, truth = (jd.expectation(VAN_DER_POL, square, 0.1, radius=4.0, rtol=rtol) for rtol in (1e-4, 1e-7))
     angles = np.linspace(0, 2 * np.pi, 100, endpoint=False)
@@ -44,7 +45,7 @@ def test_van_der_pol_with_eight_units():
     fits = [jd.embed(u, hidden=8, key=jax.random.key(seed)) for seed in range(7)]
     for radius, limit in [(4, 4e-4), (1, 5e-6)]:
         values = truth(radius * polar)
-        mse = lambda network: rms(network(radius * polar) - values) ** 2  # noqa: B023
+        mse = lambda network: rms(network(radius * polar).astype(float) - values) ** 2  # noqa: B023
         errors = np.array([[mse(fit.network), mse(fit.network.astype("float32"))] for fit in fits])
         assert np.median(errors[:, 0]) <= limit
         assert np.all(errors[:, 1] < 2 * errors[:, 0])
@@ -76,6 +77,7 @@ def test_a_constant_and_a_region_cut_by_the_domain():
     np.testing.assert_allclose(fit.network(np.abs(XS)), XS**2 * np.exp(0.24), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden, activation", [(6, lambda z: jnp.exp(-(z**2))), ((5, 4), jnp.tanh)])
 def test_several_times_and_outputs_of_unlike_size(hidden, activation):
     times = np.array([0.5, 1.0, 2.0])
@@ -94,6 +96,7 @@ def test_several_centres():
     assert fit.error == pytest.approx(rms(fit.network(points) - second_moment(points)), rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_width_grows_until_the_error_is_met():
     u = jd.expectation(jd.models.double_well(), lambda x: x[0], 3.0, radius=2.0)
     narrow = jd.embed(u, 1, key=KEY, relative_error=1e-4)
@@ -103,6 +106,7 @@ def test_the_width_grows_until_the_error_is_met():
     assert rms(grown.network(2 * XS) - u(2 * XS)) <= 1.1e-4 * np.ptp(u(2 * XS))
 
 
+@pytest.mark.slow
 def test_a_parametric_network_against_the_closed_form():
     family = lambda kappa, t: jd.expectation(OU.replace(kappa=kappa), square, t)
     fit = jd.embed(family, 16, ranges={"kappa": (0.5, 2), "t": (0.2, 1)}, key=KEY)
@@ -114,12 +118,14 @@ def test_a_parametric_network_against_the_closed_form():
         fit.network(0.3, sigma=1.0)
 
 
+@pytest.mark.slow
 def test_ten_dimensions():
     u = jd.expectation(jd.models.lorenz96(10), lambda x: x[0], 0.1)
     fit, points = jd.embed(u, 8, key=KEY, relative_error=1e-3), ball(10)
     assert fit.ok and fit.error == pytest.approx(rms(fit.network(points) - u(points)), rel=0.15)
 
 
+@pytest.mark.slow
 def test_an_optax_optimiser(u):
     start, end = (jd.embed(u, 2, key=KEY, optimiser=o, steps=300) for o in (optax.set_to_zero(), "adam"))
     assert end.ok and end.error < start.error / 10
@@ -140,7 +146,7 @@ def test_the_fit_compiles_once_for_all_plans_and_options(u, compilations):
     other = jd.expectation(jd.models.double_well(), lambda x: x[0], 0.1, radius=1.5)
     with compilations() as names:
         jd.embed(other, 4, key=jax.random.key(5), steps=20, error=1e-3, focus=3, ridge=1e-5)
-    assert other.plan != u.plan and not [name for name in names if "_fit" in name]
+    assert other.plan != u.plan and not names
     with compilations() as names:
         jd.embed(u, 4, key=KEY)
     assert not names

@@ -59,6 +59,7 @@ def test_a_shape_that_the_equations_lack_is_learned_from_clean_data(network):
     np.testing.assert_allclose(tuned(XS) - network(XS), np.sin(1.5 * XS), atol=0.03)
 
 
+@pytest.mark.slow
 def test_hold_is_a_number_of_observations_also_in_batches_under_vmap(network):
     x0s, _ = observations(1.0)
     tune = lambda hold: jd.finetune(network, x0s, network(x0s) + 0.1, hold=hold, key=KEY, batch_size=200, epochs=30)
@@ -68,6 +69,7 @@ def test_hold_is_a_number_of_observations_also_in_batches_under_vmap(network):
     assert fits.ok.tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_parametric_network_learns_its_parameter():
     network = jd.embed(solve, 8, ranges={"kappa": (0.4, 1.6)}, key=KEY).network
     tuned = jd.finetune(network, *observations(0.5)).network

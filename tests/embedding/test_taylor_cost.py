@@ -32,6 +32,7 @@ def expansion(center):
     return jd.expectation(jd.models.van_der_pol(), lambda x: x[1] ** 2, 0.1, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("centers", [[(0, 0)], [(1, -0.5)], [(0, 0), (0.5, 0.5)]])
 def test_the_cost_is_equation_18(centers):
     expansions = [expansion(center) for center in centers]

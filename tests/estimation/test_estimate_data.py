@@ -86,6 +86,7 @@ def test_a_missing_date_is_a_gap_if_its_observation_is_missing_too():
         assert fit([None, *dates[1:]], xs, time_unit="day").params == pytest.approx(expected, rel=1e-9)
 
 
+@pytest.mark.slow
 def test_the_columns_of_frames_are_matched_by_name():
     sde, xs = jd.models.van_der_pol(), np.column_stack([XS, 3 * XS[::-1]])
     first, second = (pd.DataFrame(half, columns=["x", "v"]) for half in np.split(xs, 2))
@@ -187,6 +188,7 @@ def test_euler_refuses_a_component_without_noise():
         fit(TS, np.column_stack([XS, XS[::-1]]), jd.models.duffing(), "euler")
 
 
+@pytest.mark.slow
 def test_under_vmap_each_failure_is_its_own():
     xs = np.array([XS, changed(XS, slice(5, 9), np.nan), XS, changed(XS, 2, np.inf), np.nan * XS, 0 * XS, XS])
     ts, sigmas = changed(np.tile(TS, (7, 1)), (2, 5), 0), changed(np.ones(7), 6, -1)

@@ -7,9 +7,9 @@ import van_der_pol_paths
 from scipy import linalg, stats
 
 import jaxdual as jd
+from jaxdual.analysis.lattice import Lattice
 from jaxdual.bases import SteppedPlan
 from jaxdual.estimation.patches import Patches
-from jaxdual.polynomials.lattice import Lattice
 
 TS = 0.5 * np.arange(1000)
 OU, CIR = jd.models.ornstein_uhlenbeck(), jd.models.cir()
@@ -30,6 +30,7 @@ def assert_same_fit(est, expected, errors=1e-2):
     assert est.stderr == pytest.approx(expected.stderr, rel=errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spacing", SPACINGS)
 def test_dual_equals_exact_for_ornstein_uhlenbeck(spacing):
     ts = SPACINGS[spacing]
@@ -73,6 +74,7 @@ def test_the_double_well_is_recovered_where_euler_fails(well):
     assert jd.estimate(guess, *well, "euler").params["a"] < 0.2
 
 
+@pytest.mark.slow
 def test_moments_that_are_not_accurate_are_refused(well):
     sde = jd.models.double_well()
     plan = jd.moments(sde, 0.5, basis="monomial", order=4, rtol=None).plan
@@ -91,6 +93,7 @@ def test_a_start_beyond_the_expansion_is_left_out(well):
     assert_same_fit(est, jd.estimate(jd.models.double_well(), ts, far, plan=plan))
 
 
+@pytest.mark.slow
 def test_an_oscillator_with_noise_in_one_component():
     def law(stiffness, damping, sigma):  # by Van Loan's block exponential
         a = np.array([[0, 1], [-stiffness, -damping]])
@@ -111,6 +114,7 @@ def test_an_oscillator_with_noise_in_one_component():
     assert est.log_likelihood == pytest.approx(log_likelihood)
 
 
+@pytest.mark.slow
 def test_a_time_dependent_model():
     # X − A sin t is an Ornstein–Uhlenbeck process.
     ts = TS[:200]
@@ -121,6 +125,7 @@ def test_a_time_dependent_model():
     assert jd.estimate(sde, ts, xs).params == pytest.approx(exact_series.maximise(density, sde.params)[0], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_gmm_on_exact_moments_accepts_the_true_model_and_rejects_a_wrong_one():
     ts = np.arange(5000.0)
     xs = exact_series.cir(ts)
@@ -130,6 +135,7 @@ def test_gmm_on_exact_moments_accepts_the_true_model_and_rejects_a_wrong_one():
     assert jd.estimate(CIR, ts, 3 + exact_series.ou(ts), "gmm").j_p_value < 1e-3
 
 
+@pytest.mark.slow
 def test_under_vmap_each_member_agrees_with_its_own_call():
     xs = exact_series.ou(TS, series=3)
     batched = jax.jit(jax.vmap(lambda x: jd.estimate(OU, TS, x)))
@@ -149,6 +155,7 @@ def test_float32():
         assert_same_fit(jd.estimate(CIR, (TS / 10).astype(np.float32), xs), expected, 0.05)
 
 
+@pytest.mark.slow
 def test_van_der_pol_is_recovered_along_its_heavy_tail(compilations):
     xs, sde = van_der_pol_paths.draw(1.0, 1.0, 0.5, 4000, 1, seed=1)[0], jd.models.van_der_pol(epsilon=5.0, nu=0.2)
     est = jd.estimate(sde, 0.5, xs)
@@ -168,6 +175,7 @@ def test_van_der_pol_is_recovered_along_its_heavy_tail(compilations):
     assert again.params == pytest.approx(est.params, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_under_vmap_a_strip_between_the_nodes_of_a_patch_is_not_overlooked():
     noise = lambda t, x, p: p["sigma"] * (1 - p["dip"] * jnp.exp(-((x / 0.3) ** 16)))
     sde, ts = jd.SDE(lambda t, x, p: -x, noise, 1, dict(sigma=2.0, dip=0.0)), SPACINGS["random"][:200] / 5
@@ -207,6 +215,7 @@ def rotor_log_density(ts, xs, pull, spin):
     return -(quadratic + np.log(det)) / 2 - np.log(2 * np.pi)
 
 
+@pytest.mark.slow
 def test_a_wandering_angle_at_random_times_agrees_with_its_closed_form():
     ts = np.random.default_rng(0).uniform(0.1, 0.7, 250).cumsum()
     xs = np.asarray(jd.simulate(ROTOR, [0.0, 0.0], ts, key=jax.random.key(0), dt=0.005))

@@ -36,6 +36,7 @@ def assert_near(est, expected, errors):
         assert abs(float(est.params[name]) - value) < errors * est.stderr[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_an_eager_fit_is_the_autoregression(case):
     ts, xs = CASES[case]
@@ -43,6 +44,7 @@ def test_an_eager_fit_is_the_autoregression(case):
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dual", "exact"])
 def test_a_traced_fit_is_right_or_names_float32(method):
     fit = jax.jit(lambda ts, xs: jd.estimate(OU, ts, xs, method))
@@ -78,6 +80,7 @@ def test_a_traced_model_that_reads_a_time_too_large_for_float32_fails():
     assert not est.ok and "times are too large" in est.message
 
 
+@pytest.mark.slow
 def test_the_plan_and_the_model_of_an_eager_fit_serve_float32():
     sde, ts = jd.models.double_well(), 0.5 * np.arange(500)
     panel = np.asarray(jd.simulate(sde, 1.0, ts, key=jax.random.key(0), paths=2, dt=0.01))

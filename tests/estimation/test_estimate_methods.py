@@ -24,6 +24,7 @@ def test_exact_ou_is_the_autoregression():
     assert est.stderr["kappa"] == pytest.approx(np.sqrt((1 - slope**2) / 999) / slope / 0.5, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sigma", [0.05, 0.5, 1.8])  # the last reaches zero
 def test_exact_cir_agrees_with_scipy(sigma):
     xs = exact_series.cir(TS, sigma=sigma)
@@ -128,6 +129,7 @@ def test_one_entry_of_an_array_can_be_fixed():
     assert est.names == ("nu[1]",) and est.params["label"] == "walk" and "nu[1]" in est.summary()
 
 
+@pytest.mark.slow
 def test_a_sign_that_has_no_effect_is_that_of_the_guess():
     model = lambda **p: jd.SDE(lambda t, x, p: p["pull"] * x + p["push"], lambda t, x, p: p["sigma"], 1, p)
     fit = lambda guess: jd.estimate(model(pull=guess[0], push=guess[1], sigma=guess[2]), TS, OU, "euler")
@@ -152,6 +154,7 @@ def test_a_column_of_a_noise_matrix_keeps_its_sign_as_a_whole():
         np.testing.assert_allclose(est.params, root[np.tril_indices(2)], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_summary_says_when_the_model_does_not_fit():
     sde, ts = jd.models.ornstein_uhlenbeck(), 0.1 * np.arange(8000)
     clean = exact_series.ou(ts)

@@ -26,6 +26,7 @@ def named(est):
     return np.flatnonzero(est.unexplained).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dual", "exact"])
 def test_a_code_for_a_missing_value_is_named_and_fails_the_fit(method):
     with pytest.warns(RuntimeWarning, match="fit failed.*row 700 of `xs`") as caught:
@@ -68,6 +69,7 @@ def test_a_row_is_named_in_its_own_series_and_past_a_gap():
         jd.estimate(OU, 0.5, xs, "exact")
 
 
+@pytest.mark.slow
 def test_under_vmap_only_the_member_with_a_wrong_record_fails():
     fits = jax.vmap(lambda x: jd.estimate(OU, TS, x, "exact"))(np.stack([XS, changed(XS, 700, -999)]))
     assert fits.ok.tolist() == [True, False] and np.argwhere(fits.unexplained).tolist() == [[1, 700]]
@@ -81,6 +83,7 @@ def test_a_small_spike_or_a_shift_of_level_is_fitted_and_named(xs, row):
     assert f"row {row}" in " ".join(est.summary().split()) and "No test rejects" not in est.summary()
 
 
+@pytest.mark.slow
 def test_honest_data_are_fitted_without_a_word():
     far_start = XS + 500 * np.exp(-TS)
     fast = exact_series.ou(TS, kappa=4.0) + 500 * np.exp(-4 * TS)
@@ -91,6 +94,7 @@ def test_honest_data_are_fitted_without_a_word():
             assert jd.estimate(CIR, TS, xs).ok
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The model can't explain")
 def test_heavy_tails_are_fitted():
     assert jd.estimate(OU, 0.25, BILLS).ok and jd.estimate(CIR, 0.25, BILLS).ok
@@ -100,6 +104,7 @@ def test_heavy_tails_are_fitted():
         assert jd.estimate(OU, 1.0, xs, "exact").params["kappa"] == pytest.approx(-np.log(0.9), abs=0.04)
 
 
+@pytest.mark.slow
 def test_rows_that_rest_on_a_face_are_named():
     at_zero = changed(BILLS, slice(-3, None), 0)
     with pytest.raises(jd.AccuracyError, match="edge of the model's domain at row 200, row 201 and row 202"):

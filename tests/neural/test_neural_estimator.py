@@ -23,6 +23,7 @@ def estimator():
     return jd.train_estimator(SDE, PRIOR, 1.0, TS, key=KEY, paths=20_000)
 
 
+@pytest.mark.slow
 def test_reaches_the_posterior_mean_with_calibrated_intervals(estimator):
     answer = estimator(XS)
     assert jd.metrics.r_squared(MU, answer.params["mu"]) > LIMIT - 0.01
@@ -47,6 +48,7 @@ def reverting(kappa, sigma, gap=0.1):
     return np.array(xs).T
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, dict(method="paper", hidden=4, epochs=1)])
 def test_series_from_outside_the_prior_are_not_ok(options, tmp_path):
     sde, prior = jd.models.ornstein_uhlenbeck(), {"kappa": (0.5, 2.0), "sigma": (0.5, 2.0)}
@@ -60,6 +62,7 @@ def test_series_from_outside_the_prior_are_not_ok(options, tmp_path):
     assert share_ok(1, 0.01) == share_ok(1, 0.3) == share_ok(1, 3) == share_ok(10, 1) == 0
 
 
+@pytest.mark.slow
 def test_float32_holds_a_narrow_range_far_from_0_at_late_times():
     sde, ts = jd.models.ornstein_uhlenbeck(theta=3e4), 1.7e9 + 0.1 * np.arange(200)
     with jax.enable_x64(False):

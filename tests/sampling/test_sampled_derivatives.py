@@ -42,7 +42,10 @@ JUMPS = {
         "drift",
         lambda a: mean(model(lambda t, x: jnp.where(t > 0.4 * a, 1, 0) - x), jnp.sum, 0.0),
     ),
-    "the noise": ("noise", lambda a: mean(model(lambda t, x: -a * x, lambda t, x: 1.0 + (x > 0.3)), jnp.sum, 0.0)),
+    "the noise": (
+        "noise",
+        lambda a: mean(model(lambda t, x: -a * x, lambda t, x: jnp.where(x > 0.3, 2.0, 1.0)), jnp.sum, 0.0),
+    ),
     "the discount": ("discount", lambda a: mean(REVERTING, lambda x: 1.0, 0.0, discount=lambda t, x, p: x[0] > a)),
     "the Stratonovich correction": (
         "slope of the noise",
@@ -52,6 +55,7 @@ JUMPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JUMPS)
 def test_a_derivative_through_a_jump_is_refused(name):
     culprit, function = JUMPS[name]
@@ -59,6 +63,7 @@ def test_a_derivative_through_a_jump_is_refused(name):
         jax.grad(function)(1.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("float64", [True, False])
 def test_when_traced_the_value_stays_and_the_derivative_is_nan(float64):
     digital = lambda strike: mean(GBM(0.0, 0.2), lambda x: x[0] > strike, 1.0)
@@ -69,6 +74,7 @@ def test_when_traced_the_value_stays_and_the_derivative_is_nan(float64):
     assert slopes[1] == 0  # No path comes near this strike.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("float64", [True, False])
 def test_a_call_has_its_first_derivatives_and_no_second(float64):
     price = lambda spot, strike: mean(GBM(0.0, 0.2), lambda x: call(x, strike), spot)
@@ -80,11 +86,13 @@ def test_a_call_has_its_first_derivatives_and_no_second(float64):
     assert [delta, by_strike] == pytest.approx([stats.norm.cdf(above), -stats.norm.cdf(above - 0.2)], abs=0.015)
 
 
+@pytest.mark.slow
 def test_smooth_problems_keep_their_second_derivatives():
     moment = lambda spot: mean(GBM(0.0, 0.2), lambda x: x[0] ** 2, spot)
     assert jax.hessian(moment)(1.0) == pytest.approx(2 * np.exp(0.04), rel=0.02)
 
 
+@pytest.mark.slow
 def test_continuous_functions_with_branches_keep_their_derivatives():
     """With one key the mean is a continuous function of the parameter, so a finite difference is the reference."""
 
@@ -99,6 +107,7 @@ def test_continuous_functions_with_branches_keep_their_derivatives():
     np.testing.assert_allclose(jax.grad(function)(0.7), (function(0.7 + 1e-8) - function(0.7 - 1e-8)) / 2e-8, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [None, diffrax.Heun()], ids=["euler", "heun"])
 def test_square_root_noise_keeps_its_derivative_where_paths_meet_the_face(solver):
     noise = lambda t, x: jnp.where(x > 0, jnp.sqrt(x), 0)
@@ -106,6 +115,7 @@ def test_square_root_noise_keeps_its_derivative_where_paths_meet_the_face(solver
     assert jax.grad(level)(0.4) == pytest.approx(1 - np.exp(-1), abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_jump_that_does_not_move_is_harmless():
     def function(size):
         sde = model(lambda t, x: jnp.where(t > 0.4, size, 0) - x)
@@ -116,6 +126,7 @@ def test_a_jump_that_does_not_move_is_harmless():
     assert jax.grad(discounted)(0.1) == pytest.approx(-np.exp(-0.1) / 2, abs=0.015)
 
 
+@pytest.mark.slow
 def test_a_reflected_path_has_a_first_derivative_and_no_second():
     """The process is |x₀ + W|, whose mean has the slope 2Φ(x₀) − 1 and a curvature that no single path has."""
     level = lambda x0: mean(model(lambda t, x: 0 * x, domain=(0, None)), jnp.sum, x0)

@@ -31,6 +31,7 @@ def test_error_covers_the_bias_of_a_bond_and_is_printed():
     assert f"± {mc.error:.2g}" in repr(mc)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sde, t, x0, dt",
     [
@@ -56,6 +57,7 @@ def test_an_unstable_member_is_nan_with_nan_derivatives():
     assert np.isfinite(slopes[0]) and abs(mc.value[0] - 1 / 300) < mc.error[0]
 
 
+@pytest.mark.slow
 def test_an_implicit_solver_may_take_long_steps():
     solver = diffrax.ImplicitEuler(root_finder=diffrax.VeryChord(rtol=1e-8, atol=1e-8))
     assert_covers(
@@ -72,10 +74,11 @@ def test_a_mean_that_few_paths_carry_is_refused_and_a_milder_one_answered():
     assert_covers(run(0.2), np.exp(0.4), 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("paths, at_most", [(2, 2.0), (30, 1.0), (20_000, 0.02)])
 def test_rare_events_and_few_paths_are_answered(paths, at_most):
     z = np.array([0.0, 3.0, 5.0, 12.0])
-    f = lambda x: jnp.stack([x > z * SPREAD, x < z * SPREAD, jnp.maximum(x - z * SPREAD, 0)])
+    f = lambda x: [x > z * SPREAD, x < z * SPREAD, jnp.maximum(x - z * SPREAD, 0)]
     truth = [stats.norm.sf(z), stats.norm.cdf(z), SPREAD * (stats.norm.pdf(z) - z * stats.norm.sf(z))]
     mc = jd.monte_carlo(OU(), f, 1.0, 0.0, key=KEY, paths=paths, dt=0.01)
     assert_covers(mc, np.array(truth), 2 * at_most)
@@ -84,7 +87,9 @@ def test_rare_events_and_few_paths_are_answered(paths, at_most):
 
 
 def test_a_large_payoff_that_no_path_reaches_is_in_the_error():
-    mc = jd.monte_carlo(OU(), lambda x: x[0] + 1e6 * (x[0] > 4.5 * SPREAD), 1.0, 0.0, key=KEY, paths=2000, dt=0.01)
+    mc = jd.monte_carlo(
+        OU(), lambda x: x[0] + jnp.where(x[0] > 4.5 * SPREAD, 1e6, 0), 1.0, 0.0, key=KEY, paths=2000, dt=0.01
+    )
     assert abs(mc.value) < 0.1
     assert_covers(mc, 1e6 * stats.norm.sf(4.5), 2e4)
 

@@ -21,6 +21,7 @@ def assert_covers(mc, truth, at_most):
     assert np.all(abs(mc.value - np.array(truth)) <= mc.error) and np.all(mc.error <= at_most), mc
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "calculus, solver", [*(("ito", name) for name in SOLVERS), ("stratonovich", "euler"), ("stratonovich", "heun")]
 )
@@ -47,6 +48,7 @@ def test_a_face_holds_although_rounding_leaves_it_some_noise():
     assert_covers(sample(sde, lambda x: x[0] >= 1, 6.0, 0.3), 0.3, 0.1)
 
 
+@pytest.mark.slow
 def test_a_noise_that_is_switched_off_on_the_face_makes_a_barrier():
     sde = jd.SDE(lambda t, x, p: 0 * x, lambda t, x, p: jnp.where(x > 90, 0.2 * x, 0), 1, domain=(90, None))
     assert_covers(sample(sde, lambda x: jnp.maximum(x[0] - 100, 0), 1.0, 100.0), 6.4674, 2.5)
@@ -58,6 +60,7 @@ def test_a_drift_holds_a_path_on_a_face_without_noise_until_it_turns():
     assert xs[1] == 0 and xs[2] == pytest.approx(1, abs=0.011)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["euler", "heun"])
 def test_an_inward_drift_frees_the_path(solver):
     """With Stratonovich noise √X, the process is (√x₀ + W/2)², which passes through 0 and has no mass there."""

@@ -25,6 +25,7 @@ def call(mode, function, argument):
     return (jax.jit(function) if mode == "jit" else function)(argument)
 
 
+@pytest.mark.slow
 @MODES
 def test_times_are_subtracted_before_they_are_rounded(mode):
     for t0, span in [(2024.0, 1 / 365), (1.7e9, 10.0)]:
@@ -34,6 +35,7 @@ def test_times_are_subtracted_before_they_are_rounded(mode):
         assert mc.value.dtype == np.float32 and abs(mc.value[0] - truth) < mc.error[0] < 0.08 * truth
 
 
+@pytest.mark.slow
 @MODES
 def test_small_increments_are_not_lost(mode):
     def run(kappa):
@@ -58,6 +60,7 @@ def test_a_solver_keeps_short_steps_at_a_late_time(mode):
     assert call(mode, run, 1.0) == pytest.approx(290 + np.exp(-1), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_traced_times_that_rounding_has_blurred_are_refused():
     run = lambda t0: jd.monte_carlo(OU(), jnp.square, t0 + 10, 0.0, key=KEY, paths=1000, t0=t0, dt=0.05)
     mc = jax.vmap(run)(jnp.array([0.0, 2024.0, 1.7e9]))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from .sparse import Monomial, degree
+from ..tracing.polynomials import Monomial, degree
 
 Term = tuple[Monomial, Monomial]  # (α, β) of x^α ∂^β
 Stencil = tuple[Term, ...]

@@ -1,9 +1,10 @@
-"""Writes a fixture with one result of each kind, and beside each the answers that it gave when it was written.
+"""Writes a fixture for `data/` with one result of each kind, and beside each the answers that it gave then.
 
-    python tests/data/write.py <file>
+    python tests/saved_results.py <file> results later_results
 
-`format_1_full.npz` was written with the library of commit 7b97b06, and `format_1_last.npz` with that of 903b3a4, the
-last to write format 1. Fixtures are never written again: a new format gets a new one.
+`format_1_full.npz` has `results` from the library of commit 7b97b06, and `format_1_last.npz` has `later_results` from
+903b3a4, the last to write format 1. `format_2.npz` holds both, loaded and saved again.
+A fixture is never rewritten: a new format gets a new one.
 """
 
 import sys
@@ -12,9 +13,11 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxdual as jd
 from jaxdual import models
+from jaxdual.training import train
 
 KEY, TIMES = jax.random.key(0), np.linspace(0, 1, 11)
 SERIES = np.exp(-1.5 * TIMES)[:, None] + 0.01 * np.sin(40 * TIMES)[:, None]
@@ -39,6 +42,10 @@ def answers(result):
             return jax.tree.leaves(result(SERIES))
     if isinstance(result, jd.Estimate):
         return jax.tree.leaves((result.params, result.confidence_interval(), result.aic, result.residuals))
+    if isinstance(result, jd.Generator):
+        return [result.dense(), result.indices]
+    if not isinstance(result, jd.Fit | jd.Network | jd.Expectation | jd.Moments):
+        return [leaf for leaf in jax.tree.leaves(result) if not isinstance(leaf, str)]
     function = result.network if isinstance(result, jd.Fit) else result
     x = np.linspace(0.05, 0.35, 3 * function.dim).reshape(3, -1)
     if isinstance(function, jd.Network):
@@ -52,13 +59,21 @@ def results():
     mean = lambda kappa: jd.expectation(ou.replace(kappa=kappa), lambda x: x[0], 1.0)
     boxed = lambda t: jd.expectation(well, square, t, basis="legendre", order=40)
     trained = lambda **options: jd.train_estimator(ou, {"kappa": (1.0, 2.0)}, 1.0, TIMES, key=KEY, **options)
+    estimator = trained(paths=4000, hidden=(8, 8))
+    try:
+        jd.expectation(well, square, 1.0, basis="monomial")
+    except jd.AccuracyError as error:
+        found["attempts"] = error.attempts
     return found | {
+        "generator": jd.generator(well, 6, center=0.2, width=0.5),
+        "training": train(jnp.zeros(2), lambda w, _: jnp.sum((w - 3) ** 2), optax.sgd(0.25), epochs=3),
+        "posterior": estimator(SERIES),
         "monomials of order 17": jd.expectation(well, square, 0.05, basis="monomial", order=17, rtol=None),
         "moments": jd.moments(models.duffing(), [0.1, 0.2]),
         "batch of boxes": jax.vmap(boxed)(jnp.array([0.5, 1.0])),
         "deep network": jd.embed(found["hermite"], (3, 3), key=KEY, activation="tanh"),
         "parametric network": jd.embed(mean, 4, key=KEY, ranges={"kappa": (0.5, 1.0)}, activation="sin").network,
-        "estimator": trained(paths=4000, hidden=(8, 8)),
+        "estimator": estimator,
         "estimator of the paper": trained(paths=500, method="paper", hidden=5, epochs=5, transfer="sine"),
     }
 
@@ -76,7 +91,6 @@ def later_results():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    path = sys.argv[1]
-    saved = {} if path.endswith("_last.npz") else results()
-    saved |= {} if path.endswith("_full.npz") else later_results()
+    path, *groups = sys.argv[1:]
+    saved = {name: result for group in groups for name, result in globals()[group]().items()}
     jd.save(path, {name: (result, answers(result)) for name, result in saved.items()})

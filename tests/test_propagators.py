@@ -1,0 +1,89 @@
+"""Each solver of dv/dt = G v by itself, against SciPy and its own order of convergence."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import integrate, linalg
+
+from jaxdual.propagators.constant import averaged, rational, squaring, taylor
+from jaxdual.propagators.varying import Clock, collocation, runge_kutta
+
+RNG = np.random.default_rng(0)
+RATES = RNG.uniform(0, 1, (6, 6))
+CHAIN = RATES - np.diag(RATES.sum(1))  # the generator of a Markov chain
+TURN = RATES - RATES.T
+V, TIMES = RNG.normal(size=(2, 6)), np.array([0.7, 0.0, 2.0])
+RADAU = np.array([0.4 - 0.1 * 6**0.5, 0.4 + 0.1 * 6**0.5, 1.0])  # Three nodes give order 5.
+
+CONSTANT = {
+    "squaring": squaring,
+    "taylor": lambda matrix, v, times: taylor(lambda v: v @ matrix.T, v, times, 1000),
+    "rational": lambda matrix, v, times: rational(matrix, v, times, 60.0),
+}
+
+
+def exponentials(matrix, times=TIMES):
+    return np.stack([V @ linalg.expm(t * matrix).T for t in times])
+
+
+@pytest.mark.parametrize("name", CONSTANT)
+def test_values_derivatives_and_the_adjoint_are_those_of_the_exponential(name):
+    solve = jax.jit(lambda matrix: jax.jvp(lambda matrix: CONSTANT[name](matrix, V, TIMES), (matrix,), (TURN,)))
+    values, derivatives = solve(CHAIN)
+    np.testing.assert_allclose(values, exponentials(CHAIN), atol=1e-9)
+    expected = [V @ linalg.expm_frechet(t * CHAIN, t * TURN)[1].T for t in TIMES]
+    np.testing.assert_allclose(derivatives, expected, atol=1e-8)
+    # ⟨w, exp(tG) v⟩ = ⟨exp(tGᵀ) w, v⟩, where w and v are the two rows.
+    np.testing.assert_allclose(values[:, 0] @ V[1], solve(CHAIN.T)[0][:, 1] @ V[0], atol=1e-9)
+
+
+def test_rational_steps_have_order_7_and_damp_what_is_stiff():
+    solve = jax.jit(lambda matrix, steps: rational(matrix, V, np.array([2.0]), steps))
+    coarse, fine = (np.abs(solve(TURN, steps) - exponentials(TURN, [2.0])).max() for steps in (6.0, 12.0))
+    assert np.log2(coarse / fine) == pytest.approx(7, abs=0.5)
+    np.testing.assert_allclose(solve(-1e12 * np.eye(6), 1.0), 0, atol=1e-9)
+
+
+def test_squaring_keeps_a_slow_rate_beside_a_fast_one():
+    found = squaring(jnp.diag(jnp.array([-1e-9, -1e9])), jnp.ones((1, 2)), jnp.array([1e9]))
+    np.testing.assert_allclose(found[0, 0], [np.exp(-1), 0], atol=1e-13)
+
+
+def test_taylor_steps_that_run_out_give_nan():
+    assert np.isnan(taylor(lambda v: -1e6 * v, jnp.ones((1, 2)), jnp.ones(1), 10)).all()
+
+
+def test_the_long_average_is_the_mean_under_the_stationary_law():
+    law = linalg.null_space(CHAIN.T)[:, 0]
+    np.testing.assert_allclose(jax.jit(averaged)(CHAIN, V), np.outer(V @ law / law.sum(), np.ones(6)), rtol=1e-3)
+
+
+def switched(t):
+    """Matrices that don't commute, with a jump at t = 0.4."""
+    return CHAIN + jnp.where(t < 0.4, jnp.sin(3 * t), -1.0) * TURN
+
+
+def backward(end):
+    """The backward equation ∂u/∂s = −G(s) u, from the end down to 0, in one piece on each side of the jump."""
+    u = V.T.ravel()
+    for span, factor in [((end, 0.4), lambda s: -1.0), ((0.4, 0.0), lambda s: np.sin(3 * s))]:
+        field = lambda s, u, factor=factor: -((CHAIN + factor(s) * TURN) @ u.reshape(6, 2)).ravel()
+        u = integrate.solve_ivp(field, span, u, "DOP853", rtol=1e-13, atol=1e-14).y[:, -1]
+    return u.reshape(6, 2).T
+
+
+CLOCK = Clock(np.array(0.0), np.array([1.0, 0.6]), np.array([0.4, np.inf]))
+
+
+@pytest.mark.parametrize("stiff", [False, True])
+def test_runge_kutta_steps_run_backward_from_each_end(stiff):
+    found = jax.jit(lambda v: runge_kutta(lambda t: lambda v: v @ switched(t).T, v, CLOCK, 1e-10, stiff))(V)
+    np.testing.assert_allclose(found, [backward(end) for end in CLOCK.times], atol=1e-8)
+
+
+def test_collocation_has_its_order_across_a_jump():
+    solve = jax.jit(lambda steps: collocation(jax.vmap(switched), V, CLOCK, steps, jnp.asarray(RADAU)))
+    expected = np.stack([backward(end) for end in CLOCK.times])
+    coarse, fine = (np.abs(solve(steps) - expected).max() for steps in (8.0, 16.0))
+    assert np.log2(coarse / fine) == pytest.approx(5, abs=0.3)
