@@ -15,6 +15,10 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the tests that are marked slow too")
 
 
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"JAX {jax.__version__}")
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])

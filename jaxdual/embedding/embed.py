@@ -69,7 +69,7 @@ def embed(
             those parameters, as keywords, to one.
         hidden: the width of the hidden layer (default 8), or a width for each of several.
         key: for the starting weights.
-        activation: "sigmoid", "tanh", "softplus", "silu", "gelu", "sin", or any smooth elementwise function.
+        activation: "sigmoid", "tanh", "softplus", "silu", "gelu", "sin", "gaussian", or any smooth elementwise function.
         error, relative_error: a wanted `Fit.error` or `Fit.relative_error`. The fit stops once it is safely met.
         max_hidden: widths double, up to this, until the wanted error is met. The default is 128 if `hidden` is left
             out, and otherwise no growth.

@@ -114,7 +114,7 @@ def train_estimator(
         dt: the longest Euler–Maruyama step. By default it is chosen from trial paths.
         solution: an exact solution `(t, w, x0, params)` in terms of the Wiener process w, to use in place of steps.
         hidden: the widths of the hidden layers.
-        transfer: "logistic", "linear", "tanh", "sine", "gaussian" or "silu".
+        transfer: "logistic", "linear", "tanh", "sine", "gaussian", "silu", or any other `activation` of `jd.embed`.
         momentum: of the paper's SGD.
         patience: stop after this many epochs without a lower validation loss.
         validation: the share of the paths that is held out.
