@@ -162,6 +162,7 @@ def _start(setup: _Setup, model: PyTree) -> _State:
 
 @eqx.filter_jit
 def _advance(setup: _Setup, model: PyTree, state: _State, until: Int[AnyArray, ""] | int) -> _State:
+    """Run epochs until so many have been run in all, or training is done."""
     rest = eqx.filter(model, eqx.is_inexact_array, inverse=True)
     update = optax.with_extra_args_support(setup.optimiser).update
 
@@ -179,9 +180,9 @@ def _advance(setup: _Setup, model: PyTree, state: _State, until: Int[AnyArray, "
 
         (weights, memory), values = jax.lax.scan(step, (state.weights, state.optimiser), tickets, setup.steps)
         mean, score = jnp.mean(values).astype(real_dtype()), setup.score(eqx.combine(weights, rest))
-        ranked, score = score is not None, mean if score is None else score
+        is_ranked, score = score is not None, mean if score is None else score
         ok = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((weights, mean, score))]))
-        better = ok & (score < state.best_loss) if ranked else ok
+        better = ok & (score < state.best_loss) if is_ranked else ok  # Without a ranking the latest is kept.
         best, best_loss, best_epoch = jax.tree.map(
             lambda new, old: jnp.where(better, new, old),
             (weights, score, number + 1),
@@ -189,7 +190,8 @@ def _advance(setup: _Setup, model: PyTree, state: _State, until: Int[AnyArray, "
         )
         checked = state.history.validation.at[number].set(jnp.nan if setup.validation is None else score)
         history = History(state.history.training.at[number].set(mean), checked, number + 1, best_epoch)
-        return _State(weights, memory, best, best_loss, history, ok, ~ok | (number + 1 - best_epoch >= setup.patience))
+        is_out_of_patience = number + 1 - best_epoch >= setup.patience
+        return _State(weights, memory, best, best_loss, history, ok, done=~ok | is_out_of_patience)
 
     last = jnp.minimum(until, setup.epochs)
     return jax.lax.while_loop(lambda state: ~state.done & (state.history.epochs_run < last), epoch, state)

@@ -25,6 +25,9 @@ HEAVY_TAILS = Doubt(
 )
 FAST_GROWTH = Doubt("`f` grows faster than the tails of the process fall, so its expectation is infinite", _IF_LOCAL)
 ACTIVE_FACE = Doubt("paths reach a face of the domain or a clamp, which only a box in up to 3 dimensions can follow")
+FACE_BEYOND_PLAN = Doubt(
+    "paths reach a face of the domain or a clamp, which the basis of `plan` can't follow", "Leave `plan` out."
+)
 ABRUPT_FACE = Doubt(
     "paths reach a face where the noise stops so abruptly that the face absorbs them, and a box can only reflect",
     _SAMPLE_THE_FACE,

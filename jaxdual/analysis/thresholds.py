@@ -25,6 +25,7 @@ from ..tracing.tracers import Mode, eagerly, known_values, with_stand_ins, witho
 from .lines import Function, Lines, Point, Variable, functions_of, lines_through
 
 _CROSSINGS = 256  # the most on one line
+_NEWTON_STEPS = 3  # for a root and its first two derivatives
 _MOST_CUTS = {1: 32, 2: 3, 3: 3}  # on an axis, by dimension: each cut adds a whole Gauss rule to the axis
 
 
@@ -91,12 +92,15 @@ def _cuts(function: Function, lines: Lines, variable: Variable) -> Float[Array, 
     moved = lambda base, position: jnp.where(np.arange(len(base)) == variable, position, base)
 
     def cut(before: Array, after: Array, switch: Array) -> Array:
+        """The root of the switch between two positions, or infinity if some other line doesn't cross it there."""
         value = lambda base, position: function.switches(moved(base, position))[switch]
         changes_sign = jax.vmap(lambda base: (value(base, before) > 0) != (value(base, after) > 0))(lines.bases)
         position, at = (before + after) / 2, functools.partial(value, lines.bases[0])
         step = 8 * (after - before) + np.finfo(position.dtype).eps ** 0.5 * lines.lengths[variable]
         slope = jax.lax.stop_gradient(at(position + step) - at(position - step)) / (2 * step)
-        for _ in range(3):  # Each step of Newton's method from the root carries one more of its derivatives.
+        for _ in range(
+            _NEWTON_STEPS
+        ):  # Each step of Newton's method from the root carries one more of its derivatives.
             gap = at(position)
             regular = jnp.abs(gap) < (after - before) * jnp.abs(slope)
             position -= jnp.where(regular, gap / jnp.where(regular, slope, 1), 0)
@@ -153,6 +157,7 @@ def _boundary_terms(
     stride = jnp.where(np.arange(len(base)) == variable, length, 0)
 
     def term(before: Point, after: Point, switch: Array) -> Array:
+        """J d for one crossing, with J relative to the function's size nearby and d relative to the line's length."""
         value, middle = lambda z: function.switches(z)[switch], (before + after) / 2
         hair = (after - before)[variable] / length
         distance = value(middle + displacement(middle)) * hair / jax.lax.stop_gradient(value(after) - value(before))

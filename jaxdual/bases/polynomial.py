@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..analysis.doubts import ABSORBED, ACTIVE_FACE, EXPLOSION, SPIKE, UNSEEN_WELL, Doubts
+from ..analysis.doubts import ABSORBED, EXPLOSION, FACE_BEYOND_PLAN, SPIKE, UNSEEN_WELL, Doubts
 from ..analysis.facts import Facts
 from ..analysis.lattice import Family, Lattice, Stencil, count, fingerprints, powers_of_z
 from ..analysis.reading import Reading, Terms, read
@@ -83,7 +83,7 @@ class PolynomialBasis(Basis[Frame]):
     def hazards(self, facts: Facts) -> Doubts:
         """With polynomial `f` and noise that grows at most linearly, only an explosion can make a moment infinite."""
         explodes = facts.hazards(with_f=False).explosion if facts.may_explode else np.False_
-        return {ACTIVE_FACE: facts.has_active_face, EXPLOSION: explodes}
+        return {FACE_BEYOND_PLAN: facts.has_active_face, EXPLOSION: explodes}
 
     def doubts(self, facts: Facts, plan: Plan, placement: Frame) -> Doubts:
         found = {SPIKE: has_unseen_spike(facts.equation)}

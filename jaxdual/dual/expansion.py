@@ -57,8 +57,9 @@ class Expansion(eqx.Module):
     def plan(self) -> Plan:
         """Pass this as `plan=` to solve a similar problem in one step, also under `jit` and `vmap`."""
         placement = self.series.basis.reusable(self.placement)
-        is_one = placement is not None and placement.scale.ndim == 1
-        return self.layout.placed(either(frozen, lambda _: None)(placement) if is_one else None)
+        if placement is None or placement.scale.ndim > 1 or tracers.is_traced(placement):
+            return self.layout
+        return self.layout.placed(frozen(placement))
 
     @in_float64
     def __call__(self, x: ArrayLike) -> PyTree:

@@ -27,8 +27,10 @@ MAX_JACOBIAN = 5 * 10**7  # entries, over all starts; the fit holds about four a
 MAX_TAYLOR_ORDER = 30  # the sigmoid's derivatives overflow float32 soon after
 
 _HIDDEN, _WIDEST = 8, 128  # units: where the width starts by default, and where its growth ends
-_SMALL = 64  # hidden weights. A small network has poor local minima and is cheap, so it gets several starts.
-_NODES_PER_WEIGHT = 5  # With fewer, a network bends between the nodes.
+# A network with few hidden weights has poor local minima and is cheap, so it gets several starts.
+_SMALL, _STARTS = 64, 4
+_STEPS, _OPTAX_STEPS = 150, 3000  # the most for a small network by Levenberg–Marquardt, and for any by gradient steps
+_NODES_PER_WEIGHT, _FEWEST_NODES = 5, 64  # With fewer, a network bends between the nodes.
 _FOCUS = 20  # The weight at the rim is then 1/441 of that at the centre.
 _RIDGE = 2e-7  # It keeps the output weights small enough to be evaluated in float32.
 _SAFE_SHARE = 0.4  # of a wanted error, at which a fit stops. Other points than its nodes show a larger error.
@@ -69,7 +71,7 @@ def embed(
             those parameters, as keywords, to one.
         hidden: the width of the hidden layer (default 8), or a width for each of several.
         key: for the starting weights.
-        activation: "sigmoid", "tanh", "softplus", "silu", "gelu", "sin", "gaussian", or any smooth elementwise function.
+        activation: "sigmoid", "tanh", "softplus", "silu", "gelu", "sin", "gaussian", or a smooth elementwise function.
         error, relative_error: a wanted `Fit.error` or `Fit.relative_error`. The fit stops once it is safely met.
         max_hidden: widths double, up to this, until the wanted error is met. The default is 128 if `hidden` is left
             out, and otherwise no growth.
@@ -118,33 +120,60 @@ def embed(
     center, radius = target.box()
     if taylor is not None:
         center, radius = target.expansions[0].region.center, np.ones(target.dim, real_dtype())
-    best: Fit | None = None
-    while True:
-        widths = (target.inputs, *layers)
-        size = sum(map(math.prod, layer_shapes(widths)))
-        count = nodes or max(_NODES_PER_WEIGHT * (size + layers[-1]), 64)
-        run = _Run(
-            widths, activation, starts or (4 if size <= _SMALL else 1), optimiser, None, target.names, target.shape
+
+    def sized(layers: tuple[int, ...]) -> _Size:
+        return _Size.of(target, layers, starts, nodes)
+
+    def fit_with(layers: tuple[int, ...]) -> Fit:
+        size = sized(layers)
+        optax_steps = None if optimiser == "lm" else steps or _OPTAX_STEPS
+        run = _Run(size.widths, activation, size.starts, optimiser, optax_steps, target.names, target.shape)
+        budget = np.int32(steps or (_STEPS if size.is_small else 2 * _STEPS))
+        return _fit(run, taylor, *target.samples(size.nodes, focus), center, radius, penalty, budget, goal, key)
+
+    if (entries := sized(layers).entries(optimiser)) > MAX_JACOBIAN:
+        raise ValueError(
+            f"Hidden layers {layers} need arrays of {entries:.1e} entries, over the limit of {MAX_JACOBIAN:.0e}. "
+            'Use fewer units, `nodes` or `starts`, or optimiser="adam".'
         )
-        entries = run.starts * max(count, size) * size * (target.outputs if len(layers) > 1 else 1)
-        if optimiser != "lm":
-            run, entries = run._replace(optax_steps=steps or 3000), run.starts * count * sum(layers)
-        if entries > MAX_JACOBIAN:
-            if best is not None:
-                return best
-            raise ValueError(
-                f"Hidden layers {layers} need arrays of {entries:.1e} entries, over the limit of {MAX_JACOBIAN:.0e}. "
-                'Use fewer units, `nodes` or `starts`, or optimiser="adam".'
-            )
-        budget = np.int32(steps or (150 if size <= _SMALL else 300))
-        fit = _fit(run, taylor, *target.samples(count, focus), center, radius, penalty, budget, goal, key)
-        if not wants_error or not surely(~fit.ok):
-            return fit
-        if best is None or not float(best.error) <= float(fit.error):
-            best = fit
-        if max(layers) >= widest:
-            return best
+    fit = best = fit_with(layers)
+    while wants_error and surely(~fit.ok) and max(layers) < widest:
         layers = tuple(min(2 * width, widest) for width in layers)
+        if sized(layers).entries(optimiser) > MAX_JACOBIAN:
+            break
+        fit = fit_with(layers)
+        if fit.ok or not float(best.error) <= float(fit.error):
+            best = fit
+    return best
+
+
+class _Size(NamedTuple):
+    """How large the fit of some hidden layers is."""
+
+    widths: tuple[int, ...]  # the inputs, then the hidden layers
+    outputs: int
+    weights: int  # of the hidden layers, which are all that the optimiser sees
+    nodes: int
+    starts: int
+
+    @classmethod
+    def of(cls, target: Target, layers: tuple[int, ...], starts: int | None, nodes: int | None) -> "_Size":
+        widths = (target.inputs, *layers)
+        weights = sum(map(math.prod, layer_shapes(widths)))
+        nodes = nodes or max(_NODES_PER_WEIGHT * (weights + layers[-1]), _FEWEST_NODES)
+        return cls(widths, target.outputs, weights, nodes, starts or (_STARTS if weights <= _SMALL else 1))
+
+    @property
+    def is_small(self) -> bool:
+        return self.weights <= _SMALL
+
+    def entries(self, optimiser: Optimiser) -> int:
+        """Of the largest array: the Jacobian for Levenberg–Marquardt, and otherwise the units' values."""
+        layers = self.widths[1:]
+        if optimiser != "lm":
+            return self.starts * self.nodes * sum(layers)
+        jacobians = self.outputs if len(layers) > 1 else 1  # With one layer all outputs share a Jacobian.
+        return self.starts * max(self.nodes, self.weights) * self.weights * jacobians
 
 
 class _Goal(NamedTuple):
@@ -220,7 +249,7 @@ def _descend_by_gradient(
 ) -> tuple[Array, Array, Array]:
     if isinstance(optimiser, str):
         optimiser = optax.adam(optax.cosine_decay_schedule(0.03, steps), b2=0.95, eps=1e-14)
-    each = min(steps, 10)
+    each = min(steps, 10)  # The best weights are kept after every so many steps.
     result = train(start, lambda flat, data: data.cost(flat), optimiser, problem, epochs=steps // each, steps=each)
     return result.model, jnp.where(result.ok, result.loss, jnp.inf), result.history.epochs_run * each
 

@@ -19,6 +19,9 @@ from .targets import Samples
 
 MAX_TAYLOR_TERMS = 20_000
 
+_GAIN = 1.1  # of the starting weights: tanh then bends about once across the region
+_WIDE_ACTIVATIONS = ("sigmoid", "softplus", "silu")  # These bend over twice the distance that tanh does.
+
 Layers = list[Array]  # for each hidden layer, shape (units, inputs + 1); the bias is the last column
 
 
@@ -68,7 +71,7 @@ class Orthogonal(eqx.Module):
 
     def first_layers(self, draws: Layers) -> Layers:
         """Starting weights from draws in [−1, 1), scaled so that each unit bends within the region."""
-        gain = 2.2 if self.activation in ("sigmoid", "softplus", "silu") else 1.1
+        gain = 2 * _GAIN if self.activation in _WIDE_ACTIVATIONS else _GAIN
         return [gain * draws[0], *(gain * 2 / math.sqrt(draw.shape[1]) * draw for draw in draws[1:])]
 
     def network_weights(self, layers: Layers, mix: Array) -> tuple[tuple[Array, ...], tuple[Array, ...]]:

@@ -47,6 +47,8 @@ class Chart:
     def __init__(self, network: Network, x0s: Array, ys: Array, hold: Scalar | None) -> None:
         self.start, unravel = ravel_pytree(trained(network))
         self.rebuild = lambda flat: eqx.tree_at(trained, network, unravel(flat))
+
+        # The network and its derivatives in the weights, on a rule over its region and its parameters' ranges.
         extra, outputs = len(network.names), ys.shape[1]
         size = self.start.size - extra
         ball, weights = ball_rule(network.dim, max(64, 4 * size // outputs))
@@ -56,6 +58,7 @@ class Chart:
         self.values = network.apply(self.nodes)
         self.slopes = self._slopes(lambda net, node: net.apply(node), self.nodes)
 
+        # The sizes of the noise and of the outputs. They are taken on a scale of 1, so that no square overflows.
         residual = ys - network(x0s).reshape(ys.shape)
         magnitude = jnp.maximum(jnp.max(jnp.abs(self.values), 0), jnp.max(jnp.abs(ys), 0))
         magnitude, floor = jnp.where(magnitude == 0, 1, magnitude), 100 * jnp.finfo(ys.dtype).eps
@@ -63,6 +66,7 @@ class Chart:
         self.noise = rms(residual)
         spread = jnp.maximum(rms(self.values - jnp.mean(self.values, 0, keepdims=True)), self.noise)
 
+        # The prior is diagonal in the singular vectors of the derivatives on the region.
         scale = _step_sizes(network, spread)
         on_region = (self.roots[..., None] * self.slopes * scale[None, None] / self.noise[None, :, None]).reshape(
             -1, scale.size
@@ -72,9 +76,10 @@ class Chart:
         stride = -(-ys.size * scale.size // _MAX_DESIGN)
         design = self._slopes(lambda net, x: net(x).ravel(), x0s[::stride]) / self.noise[None, :, None]
         design, wanted = matmul(design.reshape(-1, scale.size), basis), (residual[::stride] / self.noise[None]).ravel()
-        signal = jnp.exp(jnp.mean(jnp.log(spread / self.noise)))  # the stiffness is relative to the outputs' spread
+        signal = jnp.exp(jnp.mean(jnp.log(spread / self.noise)))  # The stiffness is relative to this.
         deviation, factor, mean = _posterior(design, wanted, singular, signal, hold, ys.size / wanted.size)
 
+        # z whitens the posterior, except in directions where a unit step would move the weights too far.
         self.gain = jnp.maximum(jnp.sum(matmul(mean, factor) ** 2), floor)
         factor = linalg.cholesky(matmul(factor, factor.T) + self.gain * jnp.diag((deviation / _LONGEST_STEP) ** 2))
         inverse = linalg.solve_triangular(factor, jnp.eye(scale.size, dtype=ys.dtype), lower=True)

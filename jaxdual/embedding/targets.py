@@ -18,6 +18,9 @@ from .quadrature import box_rule, region_rule
 
 Embeddable = Expectation | Sequence[Expectation] | Callable[..., Expectation]
 
+# The error is measured on so many times the fit's nodes, and on no fewer than these with one input and with several.
+_FINER, _FEWEST_CHECKS = 3, (300, 1500)
+
 
 class Piece(NamedTuple):
     """One of the expectations that a network is fitted to."""
@@ -59,8 +62,8 @@ class Target:
             default = 8 if len(self.names) == 1 else 32 * len(self.names)
             solves = as_count(default if solves is None else solves, "solves", 2)
             self.fitted, self.checked = self._solve(u, solves, 0), self._solve(u, solves, 1)
-        self.expansions = [v for v, _, _ in self.fitted]
-        forms = {(v.dim, tuple(v.shape)) for v, _, _ in self.fitted + self.checked}
+        self.expansions = [piece.u for piece in self.fitted]
+        forms = {(piece.u.dim, tuple(piece.u.shape)) for piece in self.fitted + self.checked}
         if len(forms) != 1:
             raise ValueError(f"`u` needs expansions of one dimension and one output shape, got {sorted(forms)}.")
         self.dim, self.shape = forms.pop()
@@ -79,23 +82,18 @@ class Target:
 
     def samples(self, count: int, focus: float) -> tuple[Samples, Samples]:
         """A rule of about `count` nodes for the fit, and a finer one, uniform by volume, for its error."""
-        fine = max(3 * count, 300 if self.inputs == 1 else 1500)
-        rules = _rules(self.fitted, count, 0, focus), _rules(self.checked, fine, len(self.fitted), 0)
+        fine = max(_FINER * count, _FEWEST_CHECKS[self.inputs > 1])
+        fit_rules, check_rules = _rules(self.fitted, count, 0, focus), _rules(self.checked, fine, len(self.fitted), 0)
+        fit_values, check_values = [], []
         if self.names:
-            pieces = self.fitted + self.checked
-            values = [_values(v, nodes) for (v, _, _), (nodes, _, _) in zip(pieces, rules[0] + rules[1], strict=True)]
-            both = values[: len(self.fitted)], values[len(self.fitted) :]
-        else:  # one evaluation for both rules, since each new shape compiles
-            both = [], []
-            for v, (coarse, _, _), (nodes, _, _) in zip(self.expansions, *rules, strict=True):
-                value = _values(v, _join([coarse, nodes]))
-                both[0].append(value[: len(coarse)])
-                both[1].append(value[len(coarse) :])
-        fit, check = (
-            Samples(_join([inputs for _, inputs, _ in rule]), _join([weights for _, _, weights in rule]), _join(values))
-            for rule, values in zip(rules, both, strict=True)
-        )
-        return fit, check
+            fit_values = [_values(piece.u, rule.nodes) for piece, rule in zip(self.fitted, fit_rules, strict=True)]
+            check_values = [_values(piece.u, rule.nodes) for piece, rule in zip(self.checked, check_rules, strict=True)]
+        else:  # The pieces are the same, and one evaluation serves both rules, since each new shape compiles.
+            for u, fit_rule, check_rule in zip(self.expansions, fit_rules, check_rules, strict=True):
+                values = _values(u, _join([fit_rule.nodes, check_rule.nodes]))
+                fit_values.append(values[: len(fit_rule.nodes)])
+                check_values.append(values[len(fit_rule.nodes) :])
+        return _gathered(fit_rules, fit_values), _gathered(check_rules, check_values)
 
     def _solve(self, family: Callable[..., Expectation], count: int, variant: int) -> list[Piece]:
         nodes, shares = box_rule(len(self.names), count, variant)
@@ -115,6 +113,10 @@ def _rules(pieces: list[Piece], count: int, first_variant: int, focus: float) ->
         columns = np.tile(parameters, (len(nodes), 1)).astype(real_dtype())
         rules.append(_Rule(nodes, _join([nodes, columns], 1), share * weights))
     return rules
+
+
+def _gathered(rules: list[_Rule], values: list[AnyArray]) -> Samples:
+    return Samples(_join([rule.inputs for rule in rules]), _join([rule.weights for rule in rules]), _join(values))
 
 
 def _values(u: Expectation, nodes: Points) -> Float[AnyArray, "points outputs"]:

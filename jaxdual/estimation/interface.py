@@ -18,16 +18,16 @@ from ..model.sde import SDE, as_model
 from ..precision import in_float64
 from ..tracing.tracers import Mode, mode_of
 from .dates import TimeUnit
+from .dual_fit import as_plan, fit_and_plan, fit_with_plan
 from .fitting import FitProblem, Outcome, approach, fit
 from .gmm import MOST_CONDITIONS, count_conditions
 from .laws import CIR, Euler, closed_form
 from .outliers import Outliers, find_outliers
 from .parameters import Fixed, choose, is_real
 from .patches import Patches
-from .planning import as_plan, fit_and_plan, fit_with_plan
-from .reading import Rows, list_rows, read
 from .result import Estimate
 from .rounding import states_are_coarse, times_are_coarse
+from .rows import Rows, list_rows, read
 from .signs import with_signs_of
 from .status import CAUSES, Code, Status
 from .transitions import transitions
@@ -103,9 +103,8 @@ def estimate(
     rows = read(ts, xs, sde.dim, time_unit)
     data, status = transitions(rows, sde, unknowns + 1, interior=method == "exact")
     criterion = "gmm" if method == "gmm" else "density" if isinstance(law, CIR) else "gaussian"
-    problem = FitProblem(
-        sde.staged(), data, box, np.asarray(as_count(steps, "steps"), np.int32), layout, criterion, degree
-    )
+    most_steps = np.asarray(as_count(steps, "steps"), np.int32)
+    problem = FitProblem(sde.staged(), data, box, most_steps, layout, criterion, degree)
     status = _check_rounding(rows, problem, status)
 
     traced, guess = mode_of(problem) is not Mode.PLAIN, layout.pack(sde.params)
@@ -116,8 +115,10 @@ def estimate(
     else:
         with _naming_bad_rows(rows, problem):
             outcome, plan = fit_and_plan(problem, guess, rows, as_plan(plan, sde.dim))
-    if traced or np.any(np.asarray(outcome.vector) * guess < 0):
+    may_have_changed_sign = traced or np.any(np.asarray(outcome.vector) * guess < 0)
+    if may_have_changed_sign:
         outcome = with_signs_of(guess, problem, outcome)
+
     outliers = find_outliers(data, rows.xs, outcome.residuals, outcome.used)
     if not traced:
         outcome, outliers = jax.device_get((outcome, outliers))

@@ -3,6 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -45,6 +46,18 @@ class Criterion(eqx.Module):
         return found.cost, found.gradient, found.curvature
 
 
+class _Sums(NamedTuple):
+    """What `Gaussian` adds up over the transitions, in the notation of its docstring."""
+
+    cost: Float[Array, ""]
+    gradient: Float[Array, " free"]
+    mean_part: Float[Array, "free free"]  # aⱼᵀaₖ
+    noise_part: Float[Array, "free free"]  # ½ uⱼᵀuₖ
+    score_variance: Float[Array, "free free"]
+    expected: Float[Array, " free"]  # tr C⁻¹∂ⱼC, which is the mean of the next under the model
+    seen: Float[Array, " free"]  # zᵀuⱼ
+
+
 class Gaussian(Criterion):
     """½ Σ (zᵀz + log det C), where z = L⁻¹e is the innovation e whitened by its covariance C = L Lᵀ.
 
@@ -62,32 +75,30 @@ class Gaussian(Criterion):
         return found.cost, found.gradient, found.curvature + ((1 + spread) / (2 * spread**2) - 1) * noise_part
 
     def _scan(self, law: Law, model: Model, data: Transitions, vector: Free) -> tuple[Assessment, Array, Array]:
-        at = linearise(law, model, vector)
+        """The assessment, the part of its curvature that comes from the covariance, and the residuals' spread."""
+        at, dim = linearise(law, model, vector), len(data.start)
 
-        def step(block: Transitions) -> tuple[PyTree, Array]:
-            (e, covariance), (de, dcovariance) = at(block)
+        def step(block: Transitions) -> tuple[_Sums, Array]:
+            (e, covariance), (e_slopes, covariance_slopes) = at(block)
             root, log_det = whitening(covariance)
             z = block.masked(apply(root, e))
-            whitened = jax.vmap(lambda d: sandwich(root, d))(dcovariance)
-            a, u = block.masked(jax.vmap(apply, (None, 0))(root, de)), jax.vmap(apply, (0, None))(whitened, z)
-            expected, seen = (
-                block.masked(functools.reduce(jnp.add, (whitened[:, i, i] for i in range(len(z))))),
-                jnp.sum(z[None] * u, 1),
-            )
-            score = jnp.sum(z[None] * a, 1) + (expected - seen) / 2
+            whitened = jax.vmap(lambda slope: sandwich(root, slope))(covariance_slopes)
+            a, u = block.masked(jax.vmap(apply, (None, 0))(root, e_slopes)), jax.vmap(apply, (0, None))(whitened, z)
+            expected = block.masked(functools.reduce(jnp.add, (whitened[:, i, i] for i in range(dim))))
+            seen = jnp.sum(z[None] * u, 1)
+            scores = jnp.sum(z[None] * a, 1) + (expected - seen) / 2
             cost = block.total(jnp.sum(z**2, 0) + log_det) / 2
-            return (cost, score.sum(1), gram(a), gram(u) / 2, gram(score), expected.sum(1), seen.sum(1)), z
+            return _Sums(cost, scores.sum(1), gram(a), gram(u) / 2, gram(scores), expected.sum(1), seen.sum(1)), z
 
-        dim = len(data.start)
         sums, z = stream(step, data, law.block(dim, vector.size))
-        cost, gradient, mean_part, noise_part, variance, expected, seen = sums
         constant = (data.count * dim).astype(vector.dtype) * jnp.log(2 * jnp.pi) / 2
-        log_likelihood = law.log_jacobian(data) - cost - constant
-        found = Assessment(cost, gradient, mean_part + noise_part, variance, log_likelihood, z)
+        log_likelihood = law.log_jacobian(data) - sums.cost - constant
+        curvature = sums.mean_part + sums.noise_part
+        found = Assessment(sums.cost, sums.gradient, curvature, sums.score_variance, log_likelihood, z)
         # For a scale parameter, seen / expected is the residuals' variance. Others get little weight in this average.
-        weight = expected / jnp.where(jnp.diag(noise_part) > 0, jnp.diag(noise_part), 1)
-        ratio = jnp.sum(weight * seen) / jnp.sum(weight * expected)
-        return found, noise_part, jnp.sqrt(jnp.where(ratio > 0, ratio, 1))
+        weight = sums.expected / jnp.where(jnp.diag(sums.noise_part) > 0, jnp.diag(sums.noise_part), 1)
+        ratio = jnp.sum(weight * sums.seen) / jnp.sum(weight * sums.expected)
+        return found, sums.noise_part, jnp.sqrt(jnp.where(ratio > 0, ratio, 1))
 
 
 class Density(Criterion):

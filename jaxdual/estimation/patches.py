@@ -66,6 +66,7 @@ class Patchwork(Dual):
     def solve(self, sde: SDE) -> Shared:
         if self.gaps is None:
             return Shared()
+        # Only the patches that hold a transition are solved, one after the other.
         one, size = jax.jit(lambda k: self.patch(k).solve(sde).rest), len(self.corners)
         blank = jax.tree.map(lambda a: jnp.zeros((size, *a.shape), a.dtype), one.eval_shape(jnp.int32(0)))
         # All members of a `vmap` take the same patches, so that the loop is not batched.
@@ -148,7 +149,8 @@ def _cells(corners: Array, data: Transitions) -> Array:
 
 
 @jax.jit
-def _spans(corners: Array, data: Transitions) -> Array:
+def _spans(corners: Array, data: Transitions) -> Float[Array, "cells 2"]:
+    """`Patchwork.spans`."""
     size = len(corners)
     cell = _cells(corners, data)  # An entry that is not valid is a copy of one that is.
     spans = jnp.stack([jax.ops.segment_min(data.gap, cell, size), jax.ops.segment_max(data.gap, cell, size)], 1)

@@ -16,7 +16,7 @@ from ..tracing import tracers
 from . import diagnostics
 from .parameters import covers, is_real, name_of
 from .patches import Patches
-from .reading import list_rows
+from .rows import list_rows
 from .status import CAUSES, Code, Status
 
 _TITLES = {

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from ..arrays import AnyArray, Flag, namespace, real_dtype
 from .fitting import MOST_SHIFT, FitProblem
-from .reading import Rows
+from .rows import Rows
 
 _FLOAT64_EPS = float(np.finfo(np.float64).eps)  # There is no finer precision to ask for.
 

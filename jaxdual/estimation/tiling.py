@@ -33,14 +33,16 @@ _OVERFLOW = 1.5  # gaps longer than a cell's own by this factor are solved apart
 
 @dataclasses.dataclass(frozen=True)
 class _Cell:
+    """A box of starts and gaps, with its patch once that is solved."""
+
     corners: Float[np.ndarray, "2 dim+1"]
     members: Int[np.ndarray, " members"]  # the transitions of the sample that lie in it
     stretch: Float[np.ndarray, " dim"]  # of the widths that the library would choose
     placement: Frame | None = None
     errors: Float[np.ndarray, " members"] = dataclasses.field(default_factory=lambda: np.zeros(0))  # squared
     probed: bool = False  # whether a small enough cell is known to serve at these gaps
-    tuned: bool = False
-    final: bool = False
+    tuned: bool = False  # whether its widths have been searched
+    final: bool = False  # whether it has been given up
 
 
 class _Widths(NamedTuple):
@@ -57,7 +59,7 @@ def tile(judge: Judge, layout: SteppedPlan, enough: float) -> tuple[Patches | No
     cells = [tiler.solved(_Cell(np.full((2, dim + 1), np.inf) * [[-1], [1]], judge.sample, np.ones(dim)))]
     outputs = dim * (dim + 3) // 2 * (len(judge.law.gaps.nodes) if judge.law.gaps else 1)
     most = min(_MOST_CELLS, _MOST_COEFFICIENTS // (outputs * layout.lattice.size))
-    while True:
+    while True:  # Improve the cell that loses the most transitions.
         served = judge.served(np.concatenate([cell.errors for cell in cells]))
         parts = np.split(served, np.cumsum([len(cell.members) for cell in cells])[:-1])
         lost = [0 if cell.final else np.sum(~part) for cell, part in zip(cells, parts, strict=True)]
@@ -82,6 +84,8 @@ def _solution(problem: FitProblem, law: Dual, vector: Free) -> Shared:
 
 
 class _Tiler:
+    """Solves, tunes and cuts the cells of one layout."""
+
     def __init__(self, judge: Judge, layout: SteppedPlan) -> None:
         data = judge.problem.data
         self.judge, self.layout, self.points = judge, layout, coordinates(data)
@@ -92,19 +96,25 @@ class _Tiler:
         """What is to take the place of a cell that fails some of its transitions."""
         points = self.points[:, cell.members]
         low, high = points.min(1), points.max(1)
-        if low[-1] < _BAND * high[-1]:
-            return self.cut(dataclasses.replace(cell, probed=False), -1, _BAND * high[-1])
-        extents = (high - low)[:-1] / self.move
-        if not cell.probed and np.median(cell.errors) > self.judge.allowance and not self.promising(cell):
+        shortest, longest = low[-1], high[-1]
+        if shortest < _BAND * longest:
+            return self.cut(dataclasses.replace(cell, probed=False), -1, _BAND * longest)
+
+        mostly_fails = np.median(cell.errors) > self.judge.allowance
+        if not cell.probed and mostly_fails and not self.promising(cell):
             return [dataclasses.replace(cell, final=True)]
+        extents = (high - low)[:-1] / self.move  # on each axis, in moves of a path
         if extents.max() < _TUNED_BELOW and not cell.tuned:
             return [self.tuned(dataclasses.replace(cell, probed=True))]
-        if extents.max() < 1 or (cell.tuned and cell.errors.min() > _HOPELESS * self.judge.allowance):
+        is_smaller_than_a_move = extents.max() < 1
+        is_hopeless = cell.tuned and cell.errors.min() > _HOPELESS * self.judge.allowance
+        if is_smaller_than_a_move or is_hopeless:
             return [dataclasses.replace(cell, final=True)]
         axis = int(np.argmax(extents))
         return self.cut(dataclasses.replace(cell, probed=True), axis, (low[axis] + high[axis]) / 2)
 
     def cut(self, cell: _Cell, axis: int, position: Scalar) -> list[_Cell]:
+        """The two parts of the cell on either side of this position."""
         low, high, below = cell.corners.copy(), cell.corners.copy(), self.points[axis, cell.members] < position
         low[1, axis] = high[0, axis] = position
         halves = (low, cell.members[below]), (high, cell.members[~below])

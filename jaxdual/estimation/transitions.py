@@ -14,8 +14,9 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from ..arrays import AnyArray, beside, namespace, real_dtype
 from ..model.sde import SDE
+from ..tracing import tracers
 from ..tracing.tracers import either
-from .reading import Rows, place
+from .rows import Rows, place
 from .status import Code, Status
 
 BLOCK = 1024  # transitions in one step of a pass: its intermediates stay in cache
@@ -86,7 +87,8 @@ def transitions(rows: Rows, sde: SDE, least: int, interior: bool) -> tuple[Trans
         least: the fewest transitions that will do.
         interior: whether an observation on a face of the domain counts as outside it.
     """
-    either(lambda _: _check_order(rows), lambda _: None)(rows.ts)
+    if not tracers.is_traced(rows.ts):  # Known times raise, even beside traced observations.
+        _check_order(rows)
     coarse = rows.ts.astype(real_dtype())
     remainder = rows.ts - coarse.astype(rows.ts.dtype)  # It keeps the gaps exact in float32.
     rules = _Rules(rows.lengths, sde.domain, least, interior)
@@ -97,9 +99,8 @@ def transitions(rows: Rows, sde: SDE, least: int, interior: bool) -> tuple[Trans
         _refuse(rows, sde, data, faults, least)
         return data, np.int32(Status.CONVERGED)
 
-    return either(raising, functools.partial(_with_status, rules=rules))(
-        (coarse, remainder.astype(real_dtype())), rows.xs
-    )
+    times = coarse, remainder.astype(real_dtype())
+    return either(raising, functools.partial(_with_status, rules=rules))(times, rows.xs)
 
 
 _Times = tuple[Float[AnyArray, " rows"], Float[AnyArray, " rows"]]  # in the working precision, and what that leaves

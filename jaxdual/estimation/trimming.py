@@ -149,7 +149,8 @@ def _reviewed(problem: FitProblem, state: _Round, outcome: Outcome, errors: Arra
     outcome = _vouched(problem, dataclasses.replace(outcome, steps=spent), errors)
     far = jnp.any(move > _FAR * jnp.sqrt(jnp.diag(outcome.covariance)))
     gain = jnp.sum(data.valid & within(errors, BUDGET)) - outcome.used.sum()
-    wanted = (outcome.status == int(Status.INACCURATE)) & jnp.any(move > 0)
-    wanted |= cut_short & (outcome.status != int(Status.CONVERGED))
-    wanted |= far & (_share(gain, problem) > (_WORTH_A_ROUND if problem.sde.dim > 1 else 0))
+    has_outrun_its_choice = (outcome.status == int(Status.INACCURATE)) & jnp.any(move > 0)
+    is_unfinished = cut_short & (outcome.status != int(Status.CONVERGED))
+    could_keep_more = far & (_share(gain, problem) > (_WORTH_A_ROUND if problem.sde.dim > 1 else 0))
+    wanted = has_outrun_its_choice | is_unfinished | could_keep_more
     return _Round(wanted & (state.number + 1 < _ROUNDS), state.number + 1, spent, outcome.vector, outcome)

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..arguments import as_real
 from ..arrays import AnyArray, real_dtype
+from ..tracing import tracers
 from ..tracing.program import Program, trace
 from ..tracing.tracers import either
 from .dynamics import State
@@ -63,15 +64,13 @@ def start_and_ends(
     start, ends = unrounded(t0, "t0"), unrounded(t, "t", finite=finite)
     if ends.ndim > 1 or ends.size == 0 or start.ndim:
         raise ValueError(f"`t` must be a number or a 1-D array, and `t0` a number; got {ends.shape} and {start.shape}.")
-    return either(_checked_start, lambda start, _: start)(start, ends), ends
-
-
-def _checked_start(start: Float[np.ndarray, ""], ends: Float[np.ndarray, " *times"]) -> Float[AnyArray, ""]:
+    if tracers.is_traced(start, ends):
+        return start, ends
     if np.any(ends == start.astype(ends.dtype)):  # A float32 `t` may repeat `t0`.
         start = start.astype(ends.dtype)
     if not np.all(ends >= start):
         raise ValueError(f"`t` must not be NaN or before `t0` = {start} (a negative time), got {ends}.")
-    return start
+    return start, ends
 
 
 def unrounded(value: ArrayLike, name: str, *, finite: bool = True) -> Float[AnyArray, "..."]:

@@ -71,8 +71,8 @@ class Source(eqx.Module):
         for parts in (4, 32, _MOST_PARTS):
             paths = self.draw(params, starts, streams, gap / parts)
             if np.isfinite(paths).all():
-                pace = np.mean(np.diff(paths, axis=1) ** 2, (0, 1)) / np.maximum(paths.var((0, 1)), 1e-30)
-                return gap / np.clip(np.ceil(100 * pace.max()), parts, _MOST_PARTS)
+                squared_move = np.mean(np.diff(paths, axis=1) ** 2, (0, 1)) / np.maximum(paths.var((0, 1)), 1e-30)
+                return gap / np.clip(np.ceil(100 * squared_move.max()), parts, _MOST_PARTS)
         return gap / _MOST_PARTS
 
 

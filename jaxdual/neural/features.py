@@ -12,6 +12,9 @@ from jaxtyping import Bool, Float
 
 from ..arrays import AnyArray, matmul
 
+_TAME = 4  # standard deviations
+_MOST_COUPLED = 4  # axes. With more, each is paired only with its two neighbours, or there would be too many features.
+
 
 class Summary(eqx.Module):
     """Time averages of basis functions times powers of the scaled increments. Positive axes are read as logarithms."""
@@ -56,19 +59,21 @@ class Summary(eqx.Module):
         states, steps = self.scaled(paths)
         weights = jnp.sqrt(gaps / gaps.mean()).astype(jnp.float32)[None]
         clock = (2 * (self.times[:-1] - self.times[0]) / gaps.sum() - 1).astype(jnp.float32)[None]
-        z = [4 * (s := states[:, :-1, i] / 4) * (1 + s * s) ** -0.5 for i in range(dim)]  # Bounded, so powers are tame.
+        # The states are squashed smoothly to within ±`_TAME`, so that their powers stay tame too.
+        z = [_TAME * (s := states[:, :-1, i] / _TAME) * (1 + s * s) ** -0.5 for i in range(dim)]
         u, columns = [steps[..., i] for i in range(dim)], []
         mean = lambda values: matmul(values, np.full(len(gaps), 1 / len(gaps), np.float32))
         for i in range(dim):
-            others = [j for j in range(dim) if j != i and (dim <= 4 or (j - i) % dim in (1, dim - 1))]
-            basis: list[Array | float] = [1.0, z[i], z[i] ** 2, z[i] ** 3, clock]
-            basis += [term for j in others for term in (z[j], z[j] ** 2, z[i] * z[j], z[i] * z[j] ** 2)]
+            is_neighbour = lambda j, i=i: (j - i) % dim in (1, dim - 1)
+            others = [j for j in range(dim) if j != i and (dim <= _MOST_COUPLED or is_neighbour(j))]
+            own = [z[i], z[i] ** 2, z[i] ** 3]
+            mixed = [term for j in others for term in (z[j], z[j] ** 2, z[i] * z[j], z[i] * z[j] ** 2)]
             power = mean(u[i] ** 2) + 1e-12
             columns += [jnp.log(power), states[:, 0, i], states[:, -1, i]]
-            columns += [mean(g * weights * u[i]) for g in basis]
-            columns += [mean(g * u[i] ** 2) / power for g in basis[1:]]
-            columns += [mean(g * weights**2) for g in basis[1:4] + basis[5:]]
-            columns += [mean(u[i] * u[j]) for j in others if j > i]
+            columns += [mean(g * weights * u[i]) for g in (1.0, *own, clock, *mixed)]  # for the drift
+            columns += [mean(g * u[i] ** 2) / power for g in (*own, clock, *mixed)]  # for the noise
+            columns += [mean(g * weights**2) for g in (*own, *mixed)]  # for where the path has been
+            columns += [mean(u[i] * u[j]) for j in others if j > i]  # for correlated noise
         return jnp.stack(columns, -1)
 
 

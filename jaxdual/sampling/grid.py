@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ..arguments import as_real
 from ..arrays import AnyArray, namespace, real_dtype, surely
 from ..model.question import unrounded
-from ..tracing.tracers import either
+from ..tracing import tracers
 
 MAX_STEPS = 10**9
 # Traced times were rounded before they could be subtracted. They are refused if that blurs more than this share of the
@@ -71,7 +71,7 @@ def make_grid(times: Float[AnyArray, " intervals+1"], longest: ArrayLike, *, fix
     taken = xp.cumsum(xp.pad(xp.where(ok, counts, 1), (1, 0)).astype(np.int32), dtype=np.int32)
 
     tick, span = float(np.finfo(dtype).eps) * xp.abs(times).max(), gaps.sum()
-    blur = either(lambda _: 0, lambda _: tick / xp.maximum(span, dt))(times)
+    blur = tick / xp.maximum(span, dt) if tracers.is_traced(times) else 0
     ticks = (TICKS_PER_STEP * tick <= xp.minimum(dt, span)) | (span == 0)
     return Grid(
         times=times.astype(dtype),

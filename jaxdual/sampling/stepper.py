@@ -4,6 +4,7 @@ Normals are drawn for a block of steps at once. That kernel is most of the work,
 over the cores.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -26,6 +27,10 @@ from .noise import normals_of_steps
 
 Carry = TypeVar("Carry")
 Rate = Callable[..., Float[Array, ""]]
+
+# Normals come in pairs, for two steps. A block holds so many for each state variable of a full chunk, which is enough
+# to be shared among the cores; and at most so many for each path.
+_PAIRS_PER_STATE, _MOST_PAIRS = 16, 128
 
 
 class Scheme(NamedTuple):
@@ -126,9 +131,10 @@ def march(
 
     Returns the last carry, and its `record` at the end of each interval, stacked along a new first axis.
     """
-    block = 2 * int(np.clip(budget() * 16 // (len(streams) * width), 1, 128))
-    if fixed := isinstance(grid.total, int):
-        block = 2 * -(-grid.total // (2 * -(-grid.total // block)))
+    block = 2 * int(np.clip(_PAIRS_PER_STATE * budget() // (len(streams) * width), 1, _MOST_PAIRS))
+    if fixed := isinstance(grid.total, int):  # Every block then runs in full, so they are made equal and no longer.
+        blocks = math.ceil(grid.total / block)
+        block = 2 * math.ceil(grid.total / (2 * blocks))
     intervals = len(grid.gaps)
     at = lambda array, i: jax.lax.dynamic_index_in_dim(array, i, 0, False, allow_negative_indices=False)
 

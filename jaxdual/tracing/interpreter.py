@@ -169,7 +169,7 @@ class Interpreter:
             return a * self._power(rest[0], -1, "division by the state")
         if name in ("integer_pow", "square", "sqrt", "rsqrt"):
             return self._power(a, {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(name) or params["y"], name)
-        if name == "pow" and rest[0].fixed and rest[0].is_constant and np.ptp(rest[0].dense()) == 0:
+        if name == "pow" and _is_one_fixed_number(rest[0]):
             return self._power(a.broadcast(shape), rest[0].dense().ravel().item(0), "a fractional power")
         if name in ("pow", "log") and not a.is_constant:
             self._assume_positive(self.reduced(a))
@@ -177,15 +177,9 @@ class Interpreter:
         if name == "dot_general" and isinstance(params["precision"], tuple | None):
             return _dot(a, rest[0], params["dimension_numbers"], shape)
         if name in ("reduce_sum", "reduce_prod"):
-            places = np.moveaxis(np.arange(a.size).reshape(a.shape), params["axes"], range(len(params["axes"])))
-            if name == "reduce_prod":
-                return functools.reduce(operator.mul, map(a.gather, places.reshape(-1, *shape)))
-            return a.scatter(np.argsort(places.ravel()) % math.prod(shape), shape)
+            return _reduce(name, a, params["axes"], shape)
         if name == "cumsum" and not params["reverse"]:
-            places = np.arange(a.size).reshape(a.shape)
-            steps = np.indices(a.shape)[params["axis"]]
-            sources = [np.where(steps >= k, np.roll(places, k, params["axis"]), -1) for k in range(steps.max() + 1)]
-            return Polynomials.total(shape, [a.gather(source) for source in sources])
+            return _running_sum(a, params["axis"])
         if name in _BRANCHES:
             return self._follow(name, operands, shape)
         if name == "sign":
@@ -193,13 +187,16 @@ class Interpreter:
         raise NotPolynomial("a power with a parameter as its exponent" if name == "pow" else name)
 
     def _power(self, base: Polynomials, power: float, name: str) -> Polynomials:
+        """A whole power, or a half one as a power of the base's square root. `name` is the reason if it is neither."""
         if power >= 0 and power % 1 == 0:
             return base ** int(power)
-        single = len(set(base.elements.tolist())) == len(base.elements)
-        if single and base.is_constant and (power > 0 or len(base.elements) == base.size):
+        has_no_sums = len(set(base.elements.tolist())) == len(base.elements)
+        has_no_zeros = len(base.elements) == base.size
+        if has_no_sums and base.is_constant and (power > 0 or has_no_zeros):
             return dataclasses.replace(base, values=base.values**power)
         if power % 1 == 0:  # Only a product of square roots has a reciprocal, which a Stratonovich drift cancels.
-            if not single or len(base.elements) < base.size or any(v < self.dim for m in base.monomials for v, _ in m):
+            has_only_roots = all(variable >= self.dim for monomial in base.monomials for variable, _ in monomial)
+            if not (has_no_sums and has_no_zeros and has_only_roots):
                 raise NotPolynomial(name)
             monomials = [tuple((v, p * int(power)) for v, p in monomial) for monomial in base.monomials]
             return dataclasses.replace(base, monomials=monomials, values=base.values**power)
@@ -307,6 +304,10 @@ def _array(stateless: Any) -> AnyArray:
     return stateless.value if isinstance(stateless, Dense) else stateless.dense()
 
 
+def _is_one_fixed_number(value: Polynomials) -> bool:
+    return value.fixed and value.is_constant and bool(np.ptp(value.dense()) == 0)
+
+
 def _has_zeros(stateless: Stateless) -> bool:
     """Whether some element is 0 whatever the parameters."""
     if isinstance(stateless, Polynomials):
@@ -327,6 +328,7 @@ def _of_empty(name: str, shape: tuple[int, ...]) -> Polynomials:
 
 
 def _select(which: Value, cases: Sequence[Value]) -> Polynomials:
+    """For each element, the case that `which` names. A choice that a parameter makes keeps the terms of all cases."""
     if not isinstance(which, Dense):
         raise which if isinstance(which, NotPolynomial) else NotPolynomial("where")
     parts = []
@@ -342,7 +344,24 @@ def _select(which: Value, cases: Sequence[Value]) -> Polynomials:
     return Polynomials.total(parts[0].shape, parts)
 
 
+def _reduce(name: str, a: Polynomials, axes: Sequence[int], shape: tuple[int, ...]) -> Polynomials:
+    """The sum or the product over these axes."""
+    places = np.moveaxis(np.arange(a.size).reshape(a.shape), axes, range(len(axes)))
+    if name == "reduce_prod":
+        return functools.reduce(operator.mul, map(a.gather, places.reshape(-1, *shape)))
+    return a.scatter(np.argsort(places.ravel()) % math.prod(shape), shape)
+
+
+def _running_sum(a: Polynomials, axis: int) -> Polynomials:
+    """The sum of the array's copies, shifted along the axis by 0, 1, 2, … places."""
+    places, steps = np.arange(a.size).reshape(a.shape), np.indices(a.shape)[axis]
+    sources = [np.where(steps >= shift, np.roll(places, shift, axis), -1) for shift in range(a.shape[axis])]
+    return Polynomials.total(a.shape, [a.gather(source) for source in sources])
+
+
 def _dot(a: Polynomials, b: Polynomials, numbers: jax.lax.DotDimensionNumbers, shape: tuple[int, ...]) -> Polynomials:
+    """`jax.lax.dot_general`. Two terms are multiplied if they agree along the batch axes and the summed ones."""
+
     def flat(side: Polynomials, axes: Sequence[int]) -> tuple[np.ndarray, int]:
         """Each term's position along `axes`, flattened, and the number of such positions."""
         position, size = 0 * side.elements, 1

@@ -83,7 +83,7 @@ def test_rare_events_and_few_paths_are_answered(paths, at_most):
     mc = jd.monte_carlo(OU(), f, 1.0, 0.0, key=KEY, paths=paths, dt=0.01)
     assert_covers(mc, np.array(truth), 2 * at_most)
     ends = jd.simulate(OU(), 0.0, [0.0, 1.0], key=KEY, paths=paths, dt=0.01)[:, 1]
-    np.testing.assert_allclose(mc.value, jax.vmap(f)(ends).mean(0), atol=1e-12)
+    np.testing.assert_allclose(mc.value, np.mean(jax.vmap(f)(ends), 1), atol=1e-12)
 
 
 def test_a_large_payoff_that_no_path_reaches_is_in_the_error():

@@ -6,7 +6,6 @@ from typing import NamedTuple, NoReturn
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from ..arrays import Scalar
 from ..bases import basis_of
@@ -14,7 +13,8 @@ from ..bases.plan import Placement, Plan, Wishes
 from ..errors import AccuracyError, float64_advice
 from ..model.region import Vector
 from ..planning.candidates import untried_plan
-from ..tracing.tracers import either, in_any_member
+from ..tracing import tracers
+from ..tracing.tracers import in_any_member
 from .candidates import best_plan, enough
 from .conditional import Dual, closes, ellipsoid
 from .fitting import MOST_SHIFT, FitProblem, Outcome, approach, closer
@@ -22,7 +22,7 @@ from .gaps import NODES, Gaps, choose_gaps, distinct_gaps
 from .parameters import Free
 from .patches import Patches, patchwork
 from .pins import Pins, pin
-from .reading import Rows
+from .rows import Rows
 from .status import Status
 from .transitions import Transitions
 from .trimming import MOST_OMITTED, TOLERATED, fit_in_loop, fit_in_rounds
@@ -148,7 +148,7 @@ def _closed_plan(problem: FitProblem, law: Dual, vector: Free) -> Plan | None:
 
 def fit_with_plan(problem: FitProblem, guess: Free, rows: Rows, plan: Plan | Patches | None) -> Outcome:
     """The fit where values are traced. Without a `plan` it takes the one that needs no trial."""
-    regular = either(_count_gaps, lambda *_: 1)(rows.ts, rows.resolution, rows.lengths)  # Traced times count as even.
+    regular = 1 if tracers.is_traced(rows.ts) else _count_gaps(rows)  # Traced times are expected to be even.
     return _fit_traced(problem, approach(problem, guess), rows.resolution, pin(problem.sde), plan, regular)
 
 
@@ -179,10 +179,10 @@ def _fit_traced(
     return jax.lax.cond(in_any_member(~complete), general, lambda: fit_with(Gaps(nodes, nodes[0], complete)))
 
 
-def _count_gaps(ts: Float[np.ndarray, " rows"], resolution: Scalar, lengths: tuple[int, ...]) -> int:
+def _count_gaps(rows: Rows) -> int:
     """How many distinct gaps the times have if no row is missing."""
-    gaps = np.delete(np.diff(ts), np.cumsum(lengths)[:-1] - 1)
-    return len(distinct_gaps(gaps, gaps > 0, resolution, NODES)[0]) if np.any(gaps > 0) else 1
+    gaps = np.delete(np.diff(rows.ts), np.cumsum(rows.lengths)[:-1] - 1)
+    return len(distinct_gaps(gaps, gaps > 0, rows.resolution, NODES)[0]) if np.any(gaps > 0) else 1
 
 
 def _region(data: Transitions) -> tuple[Vector, Vector]:
