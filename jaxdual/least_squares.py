@@ -125,7 +125,7 @@ def levenberg_marquardt(
         stalled = ~jnp.isfinite(cost) | (~accept & (jnp.all(move == 0) | (damping > 1 / eps)))
         beaten = race is not None and jax.lax.pmin(cost, race) <= target
         best = Minimum(x, cost, gradient, curvature, decrement, best.steps + 1, converged)
-        done = converged | stalled | beaten | (best.steps >= steps)
+        done = converged | stalled | beaten | (best.steps >= jnp.asarray(steps, jnp.int32))
         return _State(best, trial, promised, damping, growth, diagonal, done)
 
     zeros, no = jnp.zeros_like(start), jnp.array(False)

@@ -58,7 +58,7 @@ class Perceptron(eqx.Module):
 
     weights: tuple[Float[AnyArray, "outputs inputs"], ...]
     biases: tuple[Float[AnyArray, " outputs"], ...]
-    activation: Activation = eqx.field(static=True)
+    activation: eqx.AbstractVar[Activation]
 
     @property
     def hidden(self) -> tuple[int, ...]:

@@ -233,7 +233,7 @@ def _fit(
     mix, residual, _ = problem.solve(ends[best])
     weights, biases = match.network_weights(problem.layers(ends[best]), mix)
     dim = len(center) - len(run.names)
-    network = Network(weights, biases, run.activation, center, radius, center[dim:], run.names, run.shape)
+    network = Network(weights, biases, center, radius, center[dim:], run.names, run.shape, run.activation)
 
     inputs, shares, values = map(jnp.asarray, (check.inputs, check.weights, check.values))
     error, relative_error = error_measures(network.apply(inputs) - values, values, shares)

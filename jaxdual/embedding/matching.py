@@ -140,7 +140,7 @@ class Taylor(eqx.Module):
 def _scaled_powers(x: Array, order: int) -> Array:
     """xᵏ/k! for k = 0 to `order`, along a new last axis. Its derivative is itself, shifted by one place."""
     k = np.arange(order + 1)
-    return x[:, None] ** k[None] * np.array([[1 / math.factorial(n) for n in k]], x.dtype)
+    return jax.lax.pow(x[:, None], k[None]) * np.array([[1 / math.factorial(n) for n in k]], x.dtype)
 
 
 @_scaled_powers.defjvp

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ..arguments import as_points, as_real
 from ..arrays import beside, is_single
-from ..perceptron import Perceptron
+from ..perceptron import Activation, Perceptron
 
 
 class Network(Perceptron):
@@ -39,6 +39,7 @@ class Network(Perceptron):
     parameters: Float[Array, " names"]
     names: tuple[str, ...] = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True)
+    activation: Activation = eqx.field(static=True)
 
     @property
     def dim(self) -> int:

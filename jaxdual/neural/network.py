@@ -23,6 +23,7 @@ class ShortcutNetwork(Perceptron):
     """A perceptron, plus an optional linear `shortcut` from its input to its output."""
 
     shortcut: Float[AnyArray, "inputs outputs"] | None
+    activation: Activation = eqx.field(static=True)
 
     @classmethod
     def random(
@@ -34,7 +35,7 @@ class ShortcutNetwork(Perceptron):
         if shortcut is not None:
             layers[-1] = 0 * layers[-1][0], 0 * layers[-1][1]
         weights, biases = zip(*layers, strict=True)
-        return cls(weights, biases, activation, shortcut)
+        return cls(weights, biases, shortcut, activation)
 
     def __call__(self, inputs: Float[Array, "series inputs"]) -> Float[Array, "series outputs"]:
         outputs = self.apply(inputs)

@@ -59,7 +59,7 @@ _PLAN = "basis lattice depth dense placement checked"
 RESULTS = {
     "expectation": _kind(Expectation, _EXPANSION),
     "moments": _kind(Moments, _EXPANSION),
-    "network": _kind(Network, "weights biases activation center radius parameters names shape"),
+    "network": _kind(Network, "weights biases center radius parameters names shape activation"),
     "network fit": _kind(Fit, "network error relative_error cost steps ok"),
     "estimate": _kind(
         Estimate,
@@ -88,7 +88,7 @@ _PARTS = {
     "time averages": _kind(Summary, "times logged center spread pace"),
     "raw values": _kind(Values, ""),
     "scaling": _kind(Scaling, "center matrix"),
-    "network with shortcut": _kind(ShortcutNetwork, "weights biases activation shortcut"),
+    "network with shortcut": _kind(ShortcutNetwork, "weights biases shortcut activation"),
     "familiar ranges": _kind(Familiar, "summary whitening slope low high"),
     "history": _kind(History, "training validation epochs_run best_epoch"),
 }

@@ -244,10 +244,11 @@ class Case:
         family, seen = self.family, lambda y: self.unit * (y + self.offset)
         with jax.enable_x64(self.double):
             unit, offset = (np.asarray(a, "float64" if self.double else "float32") for a in (self.unit, self.offset))
-            own = lambda x: x / unit - offset
+            own = lambda x: x / unit.astype(x.dtype) - offset.astype(x.dtype)
+            speed, spread = unit / self.clock, unit[:, None] / self.clock**0.5
             sde = jd.SDE(
-                lambda t, x, p: unit / self.clock * jnp.array(family.drift(jnp, t / self.clock, own(x), p["a"])),
-                lambda t, x, p: unit[:, None] / self.clock**0.5 * jnp.array(family.noise(jnp, own(x), p["s"])),
+                lambda t, x, p: speed.astype(x.dtype) * jnp.array(family.drift(jnp, t / self.clock, own(x), p["a"])),
+                lambda t, x, p: spread.astype(x.dtype) * jnp.array(family.noise(jnp, own(x), p["s"])),
                 family.dim,
                 {"a": self.a, "s": self.s},
                 calculus="stratonovich" if family.ito_drift else "ito",

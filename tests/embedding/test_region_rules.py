@@ -1,10 +1,9 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from scipy.special import gammaln
 
 from jaxdual.embedding.quadrature import ball_rule, box_rule, region_rule
+from jaxdual.model.region import Region
 
 
 def ball_moment(powers):
@@ -30,7 +29,7 @@ def test_box_rules(dim, rtol):
 @pytest.mark.parametrize("lower", [[0, -np.inf], [0, 0], [1.5, -np.inf], [-1, 0.01, 0.0]])
 def test_a_cut_ellipsoid_against_rejection_sampling(lower):
     dim, radius = len(lower), np.array([2, 0.1, 1][: len(lower)])
-    region = SimpleNamespace(center=np.zeros(dim), radius=radius, lower=np.array(lower), upper=np.full(dim, np.inf))
+    region = Region(center=np.zeros(dim), radius=radius, lower=np.array(lower), upper=np.full(dim, np.inf))
     inside = lambda x: (np.sum((x / radius) ** 2, 1) <= 1) & np.all(x >= lower, 1)
     draws = radius * np.random.default_rng(0).uniform(-1, 1, (10**6, dim))
     nodes, weights = region_rule(region, 3000, 0, 0)
