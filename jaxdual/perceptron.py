@@ -58,7 +58,7 @@ class Perceptron(eqx.Module):
 
     weights: tuple[Float[AnyArray, "outputs inputs"], ...]
     biases: tuple[Float[AnyArray, " outputs"], ...]
-    activation: eqx.AbstractVar[Activation]
+    activation: eqx.AbstractVar[Activation]  # A subclass puts it among its own fields.
 
     @property
     def hidden(self) -> tuple[int, ...]:

@@ -36,6 +36,7 @@ def test_values_and_derivatives_are_those_of_jax_under_nested_vmaps(name):
         np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-8 * np.abs(theirs).max())
 
 
+@pytest.mark.slow
 def test_independent_batches_of_large_solves_do_not_wait_on_each_other():
     """With `jnp.linalg.solve` in its place, this program hangs on 2 cores."""
     program = """

@@ -44,6 +44,7 @@ def test_many_models_stay_within_the_limit_and_spare_the_users_programs(room, co
     assert not names
 
 
+@pytest.mark.slow
 def test_the_users_programs_are_dropped_only_if_they_fill_the_room(room):
     limit = room(200)
     functions = []

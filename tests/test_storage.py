@@ -178,6 +178,7 @@ class Rates(NamedTuple):
     kappa: float
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [dict, Rates])
 def test_an_estimate_loads_without_its_model(tmp_path, kind):
     get = lambda p, name: p[name] if kind is dict else getattr(p, name)

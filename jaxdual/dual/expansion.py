@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..analysis.facts import Facts
 from ..arguments import as_points
-from ..arrays import AnyArray, Flag, each, is_single, namespace, on_host, surely, when
+from ..arrays import AnyArray, Flag, each, fetched, is_single, namespace, on_host, surely, when
 from ..bases import basis_of
 from ..bases.plan import Placement, Plan, frozen
 from ..bases.series import Series
@@ -152,7 +152,7 @@ class Expansion(eqx.Module):
 
     def _values(self, x: Float[AnyArray, "*points dim"]) -> PyTree:
         values, passed = self._read(_checked, x)
-        if is_single(self.ok) and self.ok and (failed := surely(~passed)).any():
+        if is_single(self.ok) and self.ok and (failed := surely(~fetched(passed))).any():
             point = np.asarray(known_values(x)).reshape(-1, self.dim)[np.argmax(failed)]
             where = "the region, and its error estimate there misses the tolerance. Widen `radius` or move `center`."
             if not jax.device_get(self.region).in_domain(point):

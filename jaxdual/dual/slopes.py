@@ -17,7 +17,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Bool, Float, PyTree
 
-from ..arrays import AnyArray, each, namespace, real_dtype, surely, when
+from ..arrays import AnyArray, each, fetched, namespace, real_dtype, surely, when
 from ..errors import AccuracyError, float64_advice
 from ..model.region import Points, unit_ball
 from ..tracing.tracers import eagerly, known_values
@@ -77,7 +77,7 @@ def _zero(order: int) -> Callable[["Expansion", Starts], Starts]:
         if isinstance(change, SymbolicZero):
             return zero(u, x), jnp.zeros_like(x)
         passed = _passes(*known_values(primals), order)
-        if surely(~passed.all()):
+        if surely(~fetched(passed)).any():
             raise AccuracyError(
                 f"The derivative of order {order} in the starting point can't be vouched for, although the values "
                 "can. Solve again on a region that holds the point: without `plan` and `order`, or with the `plan` of "

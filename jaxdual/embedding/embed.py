@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 from ..arguments import as_count, as_key, check_choice, non_negative
-from ..arrays import Scalar, real_dtype, surely
+from ..arrays import Scalar, fetched, real_dtype, surely
 from ..errors import nan_unless
 from ..least_squares import levenberg_marquardt
 from ..perceptron import Activation, as_activation
@@ -137,7 +137,7 @@ def embed(
             'Use fewer units, `nodes` or `starts`, or optimiser="adam".'
         )
     fit = best = fit_with(layers)
-    while wants_error and surely(~fit.ok) and max(layers) < widest:
+    while wants_error and surely(~fetched(fit.ok)) and max(layers) < widest:
         layers = tuple(min(2 * width, widest) for width in layers)
         if sized(layers).entries(optimiser) > MAX_JACOBIAN:
             break
@@ -233,7 +233,16 @@ def _fit(
     mix, residual, _ = problem.solve(ends[best])
     weights, biases = match.network_weights(problem.layers(ends[best]), mix)
     dim = len(center) - len(run.names)
-    network = Network(weights, biases, center, radius, center[dim:], run.names, run.shape, run.activation)
+    network = Network(
+        weights,
+        biases,
+        center=center,
+        radius=radius,
+        parameters=center[dim:],
+        names=run.names,
+        shape=run.shape,
+        activation=run.activation,
+    )
 
     inputs, shares, values = map(jnp.asarray, (check.inputs, check.weights, check.values))
     error, relative_error = error_measures(network.apply(inputs) - values, values, shares)

@@ -35,7 +35,7 @@ class ShortcutNetwork(Perceptron):
         if shortcut is not None:
             layers[-1] = 0 * layers[-1][0], 0 * layers[-1][1]
         weights, biases = zip(*layers, strict=True)
-        return cls(weights, biases, shortcut, activation)
+        return cls(weights, biases, shortcut=shortcut, activation=activation)
 
     def __call__(self, inputs: Float[Array, "series inputs"]) -> Float[Array, "series outputs"]:
         outputs = self.apply(inputs)

@@ -1,7 +1,8 @@
 """Questions about one equation of a jaxpr, which is JAX's record of a traced function."""
 
+import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ Jaxpr = Any
 Equation = Any
 Atom = Any  # a variable or a literal
 
-CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
+_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 CUSTOM_RULES = {"custom_jvp_call", "custom_vjp_call"}
 BODIES = {"cond", "scan", "while", *CUSTOM_RULES}  # operations that hold a function and, unlike calls, stay whole
 
@@ -40,9 +41,41 @@ def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, list[AnyArray]]:
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
+def is_call(eqn: Equation) -> bool:
+    """Whether the equation only evaluates its `callee`, and has that function's own derivatives."""
+    return eqn.primitive.name in _CALLS or _is_composite(eqn)
+
+
 def callee(eqn: Equation) -> Jaxpr:
-    """The function that one of `CALLS` or `CUSTOM_RULES` evaluates."""
+    """The function that a call, or one of `CUSTOM_RULES`, evaluates."""
+    if _is_composite(eqn):
+        return _spelt_out(eqn.primitive, eqn.params["_prim"], tuple(atom.aval for atom in eqn.invars))
     return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+
+
+def bodies(eqn: Equation) -> list[Jaxpr]:
+    """The functions, branches and loop bodies that the equation holds."""
+    return [opened(callee(eqn))[0]] if _is_composite(eqn) else list(core.jaxprs_in_params(eqn.params))
+
+
+def scan_counts(eqn: Equation) -> tuple[int, int]:
+    """How many of a scan's first operands are fixed, and how many of the next are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    fixed, carried, _ = eqn.params["ft_in"].unpack()  # This is how newer releases of JAX keep them.
+    return len(fixed), len(carried)
+
+
+def _is_composite(eqn: Equation) -> bool:
+    """Newer releases of JAX record `searchsorted`, `einsum` and a few more of NumPy's functions as one operation."""
+    return type(eqn.params.get("_prim")).__module__.startswith("jax._src.numpy")
+
+
+@functools.lru_cache(256)
+def _spelt_out(primitive: Any, operation: Hashable, operands: tuple[Any, ...]) -> Jaxpr:
+    """A composite operation in terms of the elementary ones, whose comparisons and products can be read."""
+    shapes = (jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands)
+    return jax.make_jaxpr(functools.partial(primitive.to_lojax, _prim=operation))(*shapes)
 
 
 def nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:

@@ -22,7 +22,6 @@ from jaxtyping import Float
 
 from ..arrays import AnyArray, Flag, Scalar, namespace
 from ..tracing.equations import (
-    CALLS,
     CUSTOM_RULES,
     Atom,
     Equation,
@@ -33,6 +32,7 @@ from ..tracing.equations import (
     is_real,
     opened,
 )
+from .equations import is_call
 from .moves import MOVES, move
 from .polynomials import NotPolynomial, Polynomials, add_at, degree, multiply
 from .program import Program
@@ -42,12 +42,23 @@ _SAME = {"convert_element_type", "copy", "copy_p", "real", "optimization_barrier
 _ARITHMETIC = {"add": operator.add, "add_any": operator.add, "sub": operator.sub, "mul": operator.mul}
 _COMPARISONS = {"gt", "ge", "lt", "le"}
 _BRANCHES = {"max", "min", "abs", *_COMPARISONS}
-_ROOTS = {"sqrt", "rsqrt", "pow", "log"}
+_ROOTS = {"sqrt", "rsqrt", "pow", "log", "log2"}
 _ALGEBRA = {"neg", "div", "integer_pow", "square", "dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"}
 _TRIGONOMETRIC = {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 _SPECIAL = {"exp", "exp2", "expm1", "log1p", "logistic", "erf", "erfc", "erf_inv", "lgamma", "digamma", "polygamma"}
 _LINEAR = {"conv_general_dilated", "reduce_window_sum", "stop_gradient", "select_n"}  # in their real operands
-_SMOOTH = {*MOVES, *_SAME, *_ARITHMETIC, *_ROOTS, *_ALGEBRA, *_TRIGONOMETRIC, *_SPECIAL, *_LINEAR, "scatter-mul"}
+_SMOOTH = {
+    "one_minus_square",
+    *MOVES,
+    *_SAME,
+    *_ARITHMETIC,
+    *_ROOTS,
+    *_ALGEBRA,
+    *_TRIGONOMETRIC,
+    *_SPECIAL,
+    *_LINEAR,
+    "scatter-mul",
+}
 
 
 Result = TypeVar("Result")
@@ -113,7 +124,7 @@ class Interpreter:
             zeros = [np.zeros(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars[:count]]
             extras = evaluate(jaxpr, eqn, [*zeros, *map(_array, args[count:])])[:-count]
             return [*(Dense(extra, False) for extra in extras), *args[:count]]
-        if name in CALLS:
+        if is_call(eqn):
             return self.call(callee(eqn), args)
         if name in CUSTOM_RULES:
             outputs = self.call(callee(eqn), args)
@@ -131,7 +142,7 @@ class Interpreter:
     def _without_state(self, jaxpr: Jaxpr, eqn: Equation, args: list[Any]) -> Results:
         name, fixed = eqn.primitive.name, all(arg.fixed for arg in args)
         # Keep track of the zeros in an array of parameters, as in `sigma * eye(n)`.
-        if not fixed and name in CALLS and not guarded_operands(eqn):
+        if not fixed and is_call(eqn) and not guarded_operands(eqn):
             return self.call(callee(eqn), args)
         if not fixed and name in _SMOOTH and any(map(_has_zeros, args)):
             result = _attempt(self._rule, jaxpr, eqn, args)
@@ -165,13 +176,15 @@ class Interpreter:
             return operands
         if name == "neg":
             return -a
+        if name == "one_minus_square":
+            return Polynomials.constant(1.0, True) - a * a
         if name == "div":
             return a * self._power(rest[0], -1, "division by the state")
         if name in ("integer_pow", "square", "sqrt", "rsqrt"):
             return self._power(a, {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(name) or params["y"], name)
         if name == "pow" and _is_one_fixed_number(rest[0]):
             return self._power(a.broadcast(shape), rest[0].dense().ravel().item(0), "a fractional power")
-        if name in ("pow", "log") and not a.is_constant:
+        if name in ("pow", "log", "log2") and not a.is_constant:
             self._assume_positive(self.reduced(a))
         # A `precision` of another type names an algorithm, which may round its operands.
         if name == "dot_general" and isinstance(params["precision"], tuple | None):

@@ -10,7 +10,7 @@ import jax.extend.core as core
 import numpy as np
 
 from ..arrays import AnyArray
-from .equations import CALLS, Atom, Equation, Jaxpr, callee, is_library_code, nested, source
+from .equations import Atom, Equation, Jaxpr, callee, is_call, is_library_code, nested, source
 
 # The first that fits is used, and a failed conversion to `bool` is a kind of `ConcretizationTypeError`.
 _MENDS: dict[type[Exception], str] = {
@@ -60,7 +60,7 @@ def _users_parts(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
     """`jaxpr` and the branches and loop bodies within it, but not the functions of JAX or ours that it calls."""
     yield jaxpr
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name not in CALLS or not is_library_code(source(callee(eqn))):
+        if not is_call(eqn) or not is_library_code(source(callee(eqn))):
             for inner in core.jaxprs_in_params(eqn.params):
                 yield from _users_parts(inner)
 

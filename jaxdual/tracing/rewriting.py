@@ -13,7 +13,6 @@ from jaxtyping import PyTree
 
 from ..arrays import AnyArray
 from .equations import (
-    CALLS,
     Atom,
     Equation,
     Jaxpr,
@@ -21,6 +20,7 @@ from .equations import (
     callee,
     differentiable_part,
     guarded_operands,
+    is_call,
     is_key,
     is_library_code,
     is_real,
@@ -102,7 +102,7 @@ class _Writer:
 
 
 def _is_users_call(eqn: Equation) -> bool:
-    if eqn.primitive.name not in CALLS or eqn.effects or guarded_operands(eqn):
+    if not is_call(eqn) or eqn.effects or guarded_operands(eqn):
         return False
     return eqn.primitive.name not in ("jit", "pjit") or not is_library_code(source(callee(eqn)))
 

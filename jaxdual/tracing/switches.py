@@ -5,7 +5,7 @@ integral. A *switch* is a number whose sign chooses a branch: `x - K` in `maximu
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.extend.core as core
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
-from .equations import Equation, Jaxpr, opened
+from .equations import CUSTOM_RULES, Equation, Jaxpr, bodies, callee, is_call, opened, scan_counts
 from .program import Program, numbers
 
 # A crossing is narrowed to 2⁻²⁴ of the distance between two points of the path. Newton's method can do the rest.
@@ -121,8 +121,7 @@ def _matches(rules: Rules, eqn: Equation) -> bool:
 
 
 def _holds_match(rules: Rules, eqn: Equation) -> bool:
-    inner = core.jaxprs_in_params(eqn.params)
-    return _matches(rules, eqn) or any(_holds_match(rules, each) for jaxpr in inner for each in jaxpr.eqns)
+    return _matches(rules, eqn) or any(_holds_match(rules, each) for jaxpr in bodies(eqn) for each in jaxpr.eqns)
 
 
 def _of_jaxpr(rules: Rules, jaxpr: Jaxpr, args: Sequence[Array]) -> Float[Array, " records"]:
@@ -142,19 +141,19 @@ def _of_equation(rules: Rules, eqn: Equation, operands: list[Array]) -> Iterator
     elif name == "cond":
         yield from (_of_jaxpr(rules, branch, operands[1:]) for branch in params["branches"])
     elif name == "scan":
-        yield _of_scan(rules, params, operands)
+        yield _of_scan(rules, eqn, operands)
     elif name == "while":  # The number of turns is unknown, so only the first is looked into.
         yield _of_jaxpr(rules, params["body_jaxpr"], operands[params["cond_nconsts"] :])
-    elif body := params.get("jaxpr", params.get("call_jaxpr")):
-        yield _of_jaxpr(rules, body, operands)
+    elif is_call(eqn) or name in CUSTOM_RULES:
+        yield _of_jaxpr(rules, callee(eqn), operands)
 
 
-def _of_scan(rules: Rules, params: dict[str, Any], operands: list[Array]) -> Array:
-    body, fixed, carried = params["jaxpr"], params["num_consts"], params["num_carry"]
+def _of_scan(rules: Rules, eqn: Equation, operands: list[Array]) -> Array:
+    body, (fixed, carried) = eqn.params["jaxpr"], scan_counts(eqn)
 
     def turn(carry: list[Array], row: list[Array]) -> tuple[list[Array], Array]:
         args = [*operands[:fixed], *carry, *row]
         return core.jaxpr_as_fun(body)(*args)[:carried], _of_jaxpr(rules, body, args)
 
     start, rows = operands[fixed : fixed + carried], operands[fixed + carried :]
-    return jax.lax.scan(turn, start, rows, params["length"], params["reverse"])[1]
+    return jax.lax.scan(turn, start, rows, eqn.params["length"], eqn.params["reverse"])[1]

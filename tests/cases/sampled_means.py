@@ -39,7 +39,7 @@ def choose(rng, options):
     names = list(options)
     chosen = rng.integers(len(names))
     mask = np.arange(len(names)) == chosen
-    f = lambda x: jnp.where(mask, jnp.stack([1.0 * options[name][0](x[0]) for name in names]), 0).sum()
+    f = lambda x: jnp.where(mask, jnp.stack([jnp.asarray(options[name][0](x[0]), x.dtype) for name in names]), 0).sum()
     return f, float(options[names[chosen]][1]), names[chosen]
 
 

@@ -43,6 +43,7 @@ def test_a_late_start(t0, elapsed):
     assert np.isnan(jax.jit(value)(1.0, t0 + elapsed))  # The end was rounded on its way in.
 
 
+@pytest.mark.slow
 def test_a_model_that_reads_a_late_time():
     def mean(amplitude):
         sde = jd.SDE(lambda t, x, p: amplitude * jnp.cos(2 * np.pi * t) + 0 * x, lambda t, x, p: 1.0, 1)

@@ -90,7 +90,8 @@ def test_terms_are_found_however_they_are_written(name):
     generator = jd.generator(sde, order=5, truncation="total", center=center)
     indices = generator.indices
     c = rng.normal(size=len(indices)) * (indices.sum(1) <= 2)
-    value = lambda c, x: c @ jnp.prod((x - center)[None] ** indices, 1)
+    powers = lambda y: jnp.stack([y**n for n in range(6)])
+    value = lambda c, x: c @ jnp.prod(powers(x - center)[indices, np.arange(3)], 1)
 
     @jax.jit
     def backward(x):

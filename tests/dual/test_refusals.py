@@ -8,6 +8,8 @@ import scipy.integrate
 
 import jaxdual as jd
 from jaxdual import models
+from jaxdual.analysis.reading import read
+from jaxdual.model.equation import pose
 
 first, square = lambda x: x[0], lambda x: x[0] ** 2
 scalar = lambda drift, noise, **options: jd.SDE(lambda t, x, p: drift(x), lambda t, x, p: noise(x), 1, **options)
@@ -31,6 +33,7 @@ def test_a_point_outside_the_region_needs_its_own_estimate():
     np.testing.assert_allclose(jax.jit(lambda x: u(x))(jnp.array([0.0, 30.0])), [0.108345091, np.nan], atol=4e-5)
 
 
+@pytest.mark.slow
 def test_a_clamp_that_paths_cross_is_kept():
     _, covariance = jd.moments(scalar(lambda x: 1 - x, lambda x: jnp.sqrt(1 + jnp.maximum(x, 0))), jnp.inf)(0.5)
     np.testing.assert_allclose(covariance, 1.022, atol=5e-4)
@@ -92,7 +95,8 @@ def test_float32_is_right_or_says_how_to_turn_float64_on():
     ],
 )
 def test_mistakes_are_named_before_anything_compiles(call, cause, compilations):
-    jd.generator(models.lorenz96(), 0)  # The first reading of a model compiles some of its operations, one by one.
+    # The first reading of a function compiles some of its operations, one by one.
+    read(pose(models.lorenz96(), first, 1.0)[0])
     with compilations() as names, pytest.raises((ValueError, TypeError), match=cause):
         call()
     assert not names

@@ -156,6 +156,7 @@ def test_a_spike_between_the_nodes_is_not_overlooked(sde, f):
         jd.expectation(sde, f, 1.0)
 
 
+@pytest.mark.slow
 def test_a_spike_is_answered_if_it_is_wide_or_its_edges_are_marked():
     def density(width, edge=100.0):
         f = lambda x: jnp.where((x[0] > 0.3 - edge) & (x[0] < 0.3 + edge), bump(x[0] - 0.3, width), 0)

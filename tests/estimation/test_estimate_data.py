@@ -47,7 +47,7 @@ def changed(array, index, value):
         (DATES.as_unit("ns") + pd.Timedelta(1, "ns"), XS, "day"),
         (pd.Series(DATES.strftime("%Y%m%dT%H%M")), XS, "day"),
         (list(pd.date_range("2020-01-31", periods=1000).strftime("%Y%m%d")), XS, datetime.timedelta(days=2)),
-        (np.datetime64("2020", "ns") + 7 * np.arange(1000), XS, np.timedelta64(14, "ns")),
+        (np.datetime64("2020", "ns") + np.timedelta64(7, "ns") * np.arange(1000), XS, np.timedelta64(14, "ns")),
         (datetime.timedelta(hours=12), XS, "day"),
         ([DATES[:300], DATES[299:]], [XS[:300], XS[299:]], "day"),
     ],
@@ -76,7 +76,7 @@ def test_a_mask_holds_in_any_series_of_a_list():
 
 @pytest.mark.parametrize("form", [np.asarray, pd.DatetimeIndex, lambda dates: list(map(str, dates))])
 def test_dates_may_span_centuries(form):
-    dates = (np.datetime64("1700-01-01") + 180 * np.arange(1000)).astype("datetime64[ns]")
+    dates = (np.datetime64("1700-01-01") + np.timedelta64(180, "D") * np.arange(1000)).astype("datetime64[ns]")
     assert fit(form(dates), time_unit=datetime.timedelta(days=360)).params == pytest.approx(fit().params, rel=1e-9)
 
 

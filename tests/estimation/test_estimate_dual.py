@@ -65,6 +65,7 @@ def well():
     return ts, np.asarray(jd.simulate(sde, 1.0, ts, key=jax.random.key(0), paths=20, dt=0.002))
 
 
+@pytest.mark.slow
 def test_the_double_well_is_recovered_where_euler_fails(well):
     guess = jd.models.double_well(a=5.0, b=0.2, sigma=5.0)
     est = jd.estimate(guess, *well)

@@ -61,6 +61,7 @@ def test_a_traced_fit_is_right_or_names_float32(method):
     assert answered >= 5
 
 
+@pytest.mark.slow
 def test_traced_whole_numbers_keep_their_gaps():
     est = jax.jit(lambda ts: jd.estimate(OU, ts, XS, "exact"))(1_700_000_000 + 60 * STEPS)
     assert_near(est, autoregression(60, XS), 0.1)

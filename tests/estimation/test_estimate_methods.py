@@ -71,6 +71,7 @@ def test_euler_is_least_squares_with_robust_errors():
     assert est.log_likelihood == pytest.approx(regression.llf)
 
 
+@pytest.mark.slow
 def test_euler_with_correlated_noise_time_and_stratonovich_drift():
     rng, ts = np.random.default_rng(0), 0.1 * np.arange(300)
     xs = np.exp(0.1 * rng.normal(size=(300, 2)).cumsum(0))

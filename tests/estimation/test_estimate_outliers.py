@@ -37,6 +37,7 @@ def test_a_code_for_a_missing_value_is_named_and_fails_the_fit(method):
     assert mended.ok and abs(mended.params["kappa"] - 1) < 3 * mended.stderr["kappa"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rows", [[0], [1], [1999], range(10), range(1990, 2000), range(700, 720), range(3, 2000, 20), range(1, 2000, 3)]
 )

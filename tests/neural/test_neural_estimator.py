@@ -35,6 +35,7 @@ def test_the_papers_network_learns():
     assert jd.metrics.r_squared(MU, fitted(XS).params["mu"]) > LIMIT - 0.06
 
 
+@pytest.mark.slow
 def test_intervals_hold_after_training_on_a_few_wiener_paths():
     answer = jd.train_estimator(SDE, PRIOR, 1.0, TS, key=KEY, grid=200, wiener_paths=20)(XS)
     assert np.mean((answer.lower["mu"] <= MU) & (answer.upper["mu"] >= MU)) > 0.87 and answer.ok.mean() > 0.98

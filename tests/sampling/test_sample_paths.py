@@ -51,6 +51,7 @@ def test_weak_order_is_one():
     assert np.log2(bias(1 / 16) / bias(1 / 32)) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.slow
 def test_streaming_equals_stored_paths_and_vmap_equals_single_calls():
     run = lambda mu: jd.monte_carlo(GBM.replace(mu=mu), lambda x: x[0], [1, 0.3], [1, 2], key=KEY, paths=5001, dt=0.1)
     xs = np.asarray(jd.simulate(GBM, [1, 2], [0, 0.3, 1], key=KEY, paths=5001, dt=0.1))[:, :, :0:-1, 0]

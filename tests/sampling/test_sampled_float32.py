@@ -68,6 +68,7 @@ def test_traced_times_that_rounding_has_blurred_are_refused():
     assert np.all(abs(mc.value[:2] - 0.5) < mc.error[:2])
 
 
+@pytest.mark.slow
 def test_a_clock_too_fine_for_float32_is_right_eagerly_and_refused_when_traced():
     def run(size, start=1.7e9):
         sde = jd.SDE(lambda t, x, p: size * jnp.cos(t - start), lambda t, x, p: 0.0, 1)
