@@ -24,43 +24,56 @@ MAX_DENSE = 10_000  # states, whose matrix takes 800 MB
 _MOST_SLICED = 96  # bands. More than these take too long to compile one by one.
 
 
-class Bands(NamedTuple):
-    """The entries of a generator, up to its terms' coefficients. A *band* is one jump of one term."""
+class Band(NamedTuple):
+    """The entries that one jump of one term contributes, up to the term's coefficient."""
 
-    terms: Int[np.ndarray, " bands"]
-    first_entries: Int[np.ndarray, " bands"]
-    band: Int[np.ndarray, " entries"]  # The entries are sorted by row.
+    term: int
     rows: Int[np.ndarray, " entries"]
     columns: Int[np.ndarray, " entries"]
     rates: Float[np.ndarray, " entries"]
 
-    def values(self, weights: Float[AnyArray, " bands"]) -> Float[Array, " entries"]:
-        """The entries, when each band is multiplied by its weight."""
-        return weights[self.band] * self.rates.astype(weights.dtype)
+
+class Entries(NamedTuple):
+    """The entries of several bands together, sorted by row."""
+
+    band: Int[np.ndarray, " entries"]
+    rows: Int[np.ndarray, " entries"]
+    columns: Int[np.ndarray, " entries"]
+    values: Float[AnyArray, " entries"]
 
 
 @functools.lru_cache(64)
-def bands(stencil: Stencil, lattice: Lattice, family: Family, columns: int | None = None) -> Bands:
+def bands(stencil: Stencil, lattice: Lattice, family: Family, columns: int | None = None) -> list[Band]:
     """The matrix of each term on the first `columns` states. A jump off the lattice is dropped."""
     marks = fingerprints(lattice.indices)
     by_mark = np.argsort(marks)
-    sorted_marks, count = marks[by_mark], 0
-    terms: list[int] = []
-    parts = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0, int), np.zeros(0))]
+    sorted_marks, found, count = marks[by_mark], [], 0
     for number, term in enumerate(stencil):
         for step, sources, rates in jumps(term, lattice.indices[:columns], lattice.order, family):
             wanted = marks[sources] + fingerprints(step)
             targets = by_mark[np.minimum(np.searchsorted(sorted_marks, wanted), len(marks) - 1)]
             if (inside := marks[targets] == wanted).any():
-                parts.append((np.full(inside.sum(), len(terms)), targets[inside], sources[inside], rates[inside]))
-                terms.append(number)
+                found.append(Band(number, targets[inside], sources[inside], rates[inside]))
                 count += inside.sum()
         if count > MAX_ENTRIES:
             raise ValueError(f"The generator is too large for memory: over {MAX_ENTRIES:,} entries. Lower `order`.")
-    band, rows, sources, rates = map(np.concatenate, zip(*parts, strict=True))
+    return found
+
+
+def terms_of(found: list[Band]) -> Int[np.ndarray, " bands"]:
+    """The number of each band's term."""
+    return np.array([band.term for band in found], np.int32)
+
+
+def entries(found: list[Band], weights: Float[AnyArray, " bands"]) -> Entries:
+    """The entries, with each band multiplied by its weight."""
+    none = np.zeros(0, np.int32)
+    band = np.repeat(np.arange(len(found), dtype=np.int32), [len(band.rows) for band in found])
+    rows = np.concatenate([none, *(band.rows for band in found)], dtype=np.int32)
+    columns = np.concatenate([none, *(band.columns for band in found)], dtype=np.int32)
+    rates = np.concatenate([none, *(band.rates for band in found)], dtype=weights.dtype)
     by_row = np.argsort(rows, kind="stable")
-    band, rows, sources = (part[by_row].astype(np.int32) for part in (band, rows, sources))
-    return Bands(np.array(terms, np.int32), np.unique(band, return_index=True)[1], band, rows, sources, rates[by_row])
+    return Entries(band[by_row], rows[by_row], columns[by_row], weights[band[by_row]] * rates[by_row])
 
 
 def rescaled(terms: Terms, scale: Vector) -> Terms:
@@ -88,10 +101,10 @@ class Generator(Operator):
     @classmethod
     def of(cls, terms: Terms, lattice: Lattice, family: Family) -> "Generator":
         """These terms, acting on that family of polynomials along every axis."""
-        return cls(pick(terms.values, bands(terms.stencil, lattice, family).terms), terms.stencil, lattice, family)
+        return cls(pick(terms.values, terms_of(bands(terms.stencil, lattice, family))), terms.stencil, lattice, family)
 
     @property
-    def bands(self) -> Bands:
+    def bands(self) -> list[Band]:
         return bands(self.stencil, self.lattice, self.family)
 
     @property
@@ -111,15 +124,14 @@ class Generator(Operator):
     @jax.jit
     def apply(self, v: Vectors) -> Vectors:
         found, size = self.bands, self.lattice.size
-        if self.lattice.truncation != "axis" or len(found.terms) > _MOST_SLICED:
-            products = beside(v, found.values(self.weights)) * v[..., found.columns]
-            return jnp.zeros_like(v).at[..., found.rows].add(products, indices_are_sorted=True)
+        if self.lattice.truncation != "axis" or len(found) > _MOST_SLICED:
+            _, rows, columns, values = entries(found, self.weights)
+            return jnp.zeros_like(v).at[..., rows].add(beside(v, values) * v[..., columns], indices_are_sorted=True)
         # On a full grid each jump is a constant offset, and shifted slices are several times faster than gathers.
         diagonals: dict[int, AnyArray] = {}
-        for band, first in enumerate(found.first_entries):
-            offset, own = int(found.columns[first] - found.rows[first]), found.band == band
-            rates = np.bincount(found.rows[own], found.rates[own], size).astype(v.dtype)
-            diagonals[offset] = diagonals.get(offset, 0) + self.weights[band] * rates
+        for number, band in enumerate(found):
+            offset, rates = int(band.columns[0] - band.rows[0]), np.bincount(band.rows, band.rates, size)
+            diagonals[offset] = diagonals.get(offset, 0) + self.weights[number] * rates.astype(v.dtype)
         margin = max(map(abs, diagonals), default=0)
         padded = jnp.pad(v, [(0, 0)] * (v.ndim - 1) + [(margin, margin)])
         shifted = (beside(v, diagonal) * padded[..., margin + k :][..., :size] for k, diagonal in diagonals.items())
@@ -129,8 +141,8 @@ class Generator(Operator):
     def dense(self) -> Float[Array, "states states"]:
         if self.lattice.size > MAX_DENSE:
             raise ValueError(f"A dense matrix of {self.lattice.size:,} states is too large (limit {MAX_DENSE:,}).")
-        found = self.bands
-        return jnp.zeros(self.shape, self.weights.dtype).at[found.rows, found.columns].add(found.values(self.weights))
+        _, rows, columns, values = entries(self.bands, self.weights)
+        return jnp.zeros(self.shape, values.dtype).at[rows, columns].add(values)
 
     def __repr__(self) -> str:
         return f"Generator(order {self.lattice.order} ({self.lattice.truncation}), {self.lattice.size} states)"

@@ -24,7 +24,7 @@ from ..arrays import AnyArray, Flag, namespace
 from ..model.region import Vector
 from ..search import Position, compass
 from .basis import Candidates, Turn
-from .generator import Generator
+from .generator import Generator, terms_of
 from .plan import Plan, Wishes, frozen
 from .polynomial import PolynomialBasis
 from .series import Frame, Series, orthonormal_recurrence
@@ -63,8 +63,8 @@ def monic_generator(terms: Terms, lattice: Lattice, width: Vector) -> Generator:
     generator = Generator.of(terms, lattice, monic_hermite)
     found, indices = generator.bands, lattice.indices
     powers, derivatives = (as_indices(tuple(term[k] for term in terms.stencil), lattice.dim) for k in (0, 1))
-    steps = indices[found.rows[found.first_entries]] - indices[found.columns[found.first_entries]]
-    exponents = (powers - derivatives)[found.terms] - steps
+    steps = np.reshape([indices[band.rows[0]] - indices[band.columns[0]] for band in found], (-1, lattice.dim))
+    exponents = (powers - derivatives)[terms_of(found)] - steps
     # 0⁰ would have a derivative of NaN.
     factors = namespace(width).where(exponents > 0, width[None], 1) ** exponents.astype(width.dtype)
     return dataclasses.replace(generator, weights=generator.weights * factors.prod(1))

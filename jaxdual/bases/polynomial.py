@@ -30,7 +30,7 @@ from ..propagators.varying import Clock, runge_kutta
 from ..tracing.polynomials import Polynomials, add_at, pick
 from ..tracing.program import Program, trace
 from .basis import MAX_NUMBERS, Basis, Expansions, Setup, check_size, only_constant
-from .generator import Generator, bands, rescaled
+from .generator import Generator, bands, entries, rescaled, terms_of
 from .plan import Plan, Wishes
 from .series import Frame, Series
 
@@ -61,11 +61,12 @@ class PolynomialBasis(Basis[Frame]):
     def project(self, f: Polynomials, lattice: Lattice, scale: Vector) -> Float[AnyArray, "outputs states"]:
         """Equation (14) for any polynomial: f is the operator "multiply by f" applied to the constant function."""
         stencil = tuple((monomial, ()) for monomial in f.monomials)
-        if len(bands(stencil, lattice, powers_of_z, 1).terms) < len(stencil):
+        if len(bands(stencil, lattice, powers_of_z, 1)) < len(stencil):
             raise ValueError(f"`f` has degree {f.degree}, which a lattice of `order` {lattice.order} can't hold.")
         found = bands(stencil, lattice, type(self).family, 1)
-        values = found.values(pick(rescaled(Terms(stencil, f.values), scale).values, found.terms))
-        places = f.elements[found.terms[found.band]] * lattice.size + found.rows
+        terms = terms_of(found)
+        band, rows, _, values = entries(found, pick(rescaled(Terms(stencil, f.values), scale).values, terms))
+        places = f.elements[terms[band]] * lattice.size + rows
         return add_at(f.size * lattice.size, places, values).reshape(f.size, -1).astype(real_dtype())
 
     def obstacle(self, facts: Facts) -> str | None:
@@ -233,7 +234,8 @@ def _propagate(shape: _Shape, values: Array | Program, solves: _Solves, origin: 
         shares = np.linspace(1, 0.6, len(v), dtype=v.dtype)  # The checks stop sooner, to show that it has settled.
         solved = jax.vmap(by_squaring, out_axes=1)(operators(values), v, masks, shares)
     else:
-        work_per_step = 16 * v[..., 0].size * len(bands(shape.stencil, lattice, type(basis).family).rows) + 1
+        count = sum(len(band.rows) for band in bands(shape.stencil, lattice, type(basis).family))
+        work_per_step = 16 * v[..., 0].size * count + 1  # A step has 16 products.
         solved = taylor(product(values), v, spans, int(np.clip(_TAYLOR_WORK / work_per_step, 100, 20_000)))
 
     solved, scales = basis.on_common_scale(solved, jnp.asarray(scales), lattice)

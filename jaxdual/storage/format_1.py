@@ -6,7 +6,7 @@ Each is turned into the fields of a kind of format 2. The parts of an object hav
 from collections.abc import Callable, Sequence
 
 from ..analysis.lattice import powers_of_z
-from ..bases.generator import bands
+from ..bases.generator import bands, terms_of
 from ..perceptron import as_activation
 from .kinds import CONSTANTS, KINDS, Fields
 from .kinds import build as build_kind
@@ -74,7 +74,7 @@ def _series(fields: Fields) -> Fields:
 def _generator(fields: Fields) -> Fields:
     """It acted on monomials, and had a coefficient for each term where there is now a weight for each band."""
     stencil, lattice = fields["stencil"], fields["lattice"]
-    weights = fields["coefficients"][..., bands(stencil, lattice, powers_of_z).terms]
+    weights = fields["coefficients"][..., terms_of(bands(stencil, lattice, powers_of_z))]
     return {"weights": weights, "stencil": stencil, "lattice": lattice, "family": powers_of_z}
 
 
