@@ -17,6 +17,7 @@ FUNCTIONS = {
     "square wave": (lambda x: x % 0.8 < 0.5, [0.5, 0.8, 1.3, 1.6]),
     "table": (lambda x: jnp.interp(x, KNOTS, KNOTS**2), KNOTS),
     "best of": (lambda x: jnp.array([x, 0.4]).max(), [0.4]),
+    "loop": (lambda x: jax.lax.scan(lambda total, k: (total + jnp.abs(x - k), None), 0 * x, KNOTS)[0], KNOTS),
     "cond": (lambda x: jax.lax.cond(x > 1, lambda: jax.nn.relu(x - 1.5), lambda: x), [1, 1.5]),
 }
 

@@ -20,6 +20,8 @@ from ..model.equation import BackwardEquation
 # its polynomials can't tell a path that stays from one that is reflected.
 _LEAST_POWER = 0.45
 _STEP_RATIO = 3  # A step changes a function this many times more than the stretches on either side of it do.
+_NEAR_SHARE = 0.02  # of the way to the region. Further from a face than this, a box resolves any smooth change.
+_NEGLIGIBLE = 1e-6  # A change of `f` by this share of its size is no step.
 _RUNGS = 24  # distances from a face, evenly spaced in their logarithm, at which `f` is read
 _POWER_SLACK = 0.05  # by which a power that is read from two distances may fall short of the true one
 _BEYOND = np.array([3, 10])  # multiples of a sliver, so that a step at its edge has something to be compared with
@@ -110,7 +112,7 @@ def hidden_values(equation: BackwardEquation) -> Flags:
         on_face, inside = values[0], values[1:]
         size = jnp.nan_to_num(jnp.abs(inside), posinf=0).max(0)
         # A box resolves a function that leaves its value on the face no faster than a square root does.
-        allowed = jnp.where(shares < 0.02, 2 * jnp.sqrt(shares) + 1e-6, jnp.inf)
+        allowed = jnp.where(shares < _NEAR_SHARE, 2 * jnp.sqrt(shares) + _NEGLIGIBLE, jnp.inf)
         return jnp.any(jnp.abs(inside - on_face[None]) > allowed[:, None, None] * size[None])
 
     return _each_face(differs, equation, equation.region.faces)
@@ -133,7 +135,7 @@ def hidden_steps(equation: BackwardEquation, slivers: Float[Array, "2 dim"]) -> 
         )
         changes = jnp.abs(jnp.diff(values, axis=0))
         around = jnp.maximum(changes[:-4], changes[4:])
-        return jnp.any(changes[2:-2] > _STEP_RATIO * around + 1e-6 * jnp.abs(values).max(0, keepdims=True))
+        return jnp.any(changes[2:-2] > _STEP_RATIO * around + _NEGLIGIBLE * jnp.abs(values).max(0, keepdims=True))
 
     return _each_face(has_step, equation, equation.region.faces)
 

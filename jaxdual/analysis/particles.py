@@ -28,9 +28,17 @@ _GROUP = 96  # particles
 _QUANTILE_RANKS = (15, 48, 80)  # in a group, for 16%, 50% and 84%
 _ROWS, _ROW_SHIFT = 67, 7  # The table has this many steps. Each pass through it is shifted by so many particles.
 _MOST_STEPS, _FEWEST_STEPS = 1200, 24
+# A tail that falls like a power throws single particles absurdly far, so each group is cut at so many widths of the
+# bulk. A louder survey is meant to reach much further, and multiplies these by a high power of its loudness.
+_FARTHEST, _LOUDNESS_POWER = np.array([1e2, 1e3, 3e4]), 10
 _STRAGGLERS = 0.02  # The survey ends once no more than this share of the particles is still under way.
 _GAIN_STEPS = 50  # The gains are right for about this many steps.
 _TARGET_ERROR, _LEAST_FACTOR, _MOST_FACTOR = 0.15, 0.2, 1.6  # of the step size control, whose tolerance is 1
+# A step may be wrong by a share of the cloud's width. That width counts as at least a share of the radius, and as more
+# for a particle that is far out, by a share of its distance.
+_LEAST_WIDTH, _OUTLIER_SHARE = 0.02, 0.3
+_FIRST_MOVE = 0.3  # radii, by which the first step moves the fastest particle
+_FARTHEST_START = 1e6  # radii from the centre, for Newton's method
 _NEWTON_STARTS, _NEWTON_STEPS = 256, 100  # From a million radii away, a cubic drift takes about 40 steps.
 
 
@@ -67,13 +75,9 @@ class Survey(NamedTuple):
     def reach(self, probes: Points, loudness: float = 1.0) -> tuple[Float[AnyArray, "gains dim"], ...]:
         """The lowest and the highest positions that a box should hold, for each gain."""
         xp, median = namespace(self, probes), self.median[None]
-        farthest = self.bulk_width(probes)[None] * _FARTHEST[:, None] * loudness**10
+        farthest = self.bulk_width(probes)[None] * _FARTHEST[:, None] * loudness**_LOUDNESS_POWER
         low, high = xp.maximum(self.lowest, median - farthest), xp.minimum(self.highest, median + farthest)
         return xp.minimum(low, probes.min(0)[None]), xp.maximum(high, probes.max(0)[None])
-
-
-# A tail that falls like a power throws single particles absurdly far, so each group is cut at so many bulk widths.
-_FARTHEST = np.array([1e2, 1e3, 3e4])
 
 
 class _Particles(NamedTuple):
@@ -116,9 +120,9 @@ def run_particles(equation: BackwardEquation, loudness: Float[Array, ""]) -> Sur
         # The added noise is of Stratonovich's kind, so that it doesn't drag a multiplicative model toward 0.
         moved = x + h * (drift + next_drift) / 2 + kick + (next_kick - kick) * (1 - gain**-2) / 2
 
-        # A step may be wrong by a share of the cloud's width, and by more for a particle that is far out.
         plain = x[:_GROUP]
-        spread = jnp.maximum(jnp.std(plain, 0)[None], 0.02 * radius) + 0.3 * jnp.abs(x - jnp.mean(plain, 0)[None])
+        width, distance = jnp.std(plain, 0)[None], jnp.abs(x - jnp.mean(plain, 0)[None])
+        spread = jnp.maximum(width, _LEAST_WIDTH * radius) + _OUTLIER_SHARE * distance
         # The change of the noise counts against the noise itself, so that a path doesn't jump over a zero of it.
         change = jnp.abs(next_kick - kick) / (jnp.abs(kick) + 1e-3 * spread)
         error = jnp.max(2 * h * jnp.abs(next_drift - drift) / spread + change**2, -1, keepdims=True)
@@ -141,7 +145,7 @@ def run_particles(equation: BackwardEquation, loudness: Float[Array, ""]) -> Sur
     drift, variance = dynamics.marginals(equation.t0, start[:_GROUP])
     fastest = jnp.max(jnp.nan_to_num(jnp.abs(drift) / radius + variance / radius**2, posinf=0))  # in radii per time
     zeros = jnp.zeros((len(start), 1), dtype)
-    first_step = zeros + jnp.minimum(horizon / _FEWEST_STEPS, 0.3 / fastest)
+    first_step = zeros + jnp.minimum(horizon / _FEWEST_STEPS, _FIRST_MOVE / fastest)
     end = jax.lax.while_loop(is_running, step, _Particles(jnp.zeros((), int), start, zeros, first_step, start, start))
     by_group = (len(GAINS), _GROUP, equation.dim)
     return Survey(
@@ -180,7 +184,7 @@ def equilibria(equation: BackwardEquation) -> Float[Array, "2 dim"]:
     """
     region, dim, t0 = equation.region, equation.dim, equation.t0
     on_rim = unit_ball(dim, 2)[::2] if dim == 1 else unit_ball(dim, 96)[64:]
-    offsets = np.resize(on_rim, (_NEWTON_STARTS, dim)) * np.geomspace(0.5, 1e6, _NEWTON_STARTS)[:, None]
+    offsets = np.resize(on_rim, (_NEWTON_STARTS, dim)) * np.geomspace(0.5, _FARTHEST_START, _NEWTON_STARTS)[:, None]
     newton_move = jax.vmap(lambda x: linalg.solve(equation.drift_jacobian(t0, x), equation.dynamics.at(t0, x).drift))
 
     def newton(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

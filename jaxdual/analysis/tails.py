@@ -20,6 +20,9 @@ TIME_SAMPLES = 8192  # intervals at which `longest_step` reads a model
 
 _RATIO = 1e3  # Powers are read between two distances that differ by this factor.
 _FAR = {"float64": 1e15, "float32": 1e7}  # in units of the region. Low powers of this distance don't overflow.
+# A power that is read from two distances is not exact, so each test has a margin. The drift, the variance and
+# log f must pass their limits by so much. A tail is heavy from just short of its limit, where the moment diverges too.
+_DRIFT_MARGIN, _VARIANCE_MARGIN, _GROWTH_MARGIN, _TAIL_MARGIN = 0.1, 0.04, 0.2, 0.05
 _SEEN_SHARE = 0.8  # Samples of a coefficient see it if they show this share of its total variation.
 
 
@@ -46,7 +49,7 @@ def hazards(equation: BackwardEquation) -> Hazards:
     def runs_away(near_drift: Array, drift: Array) -> Array:
         """Whether every variable of a ray moves outward, and one of them faster than linearly."""
         outward = drift * rays > 0
-        is_fast = (power(near_drift, drift) > 1.1) | jnp.isinf(drift)
+        is_fast = (power(near_drift, drift) > 1 + _DRIFT_MARGIN) | jnp.isinf(drift)
         return jnp.all(outward | (rays == 0), -1) & jnp.any(outward & is_fast, -1)
 
     def at(t: Scalar) -> Hazards:
@@ -65,12 +68,12 @@ def hazards(equation: BackwardEquation) -> Hazards:
         noisy, noise_power = is_open[: 2 * dim] & (own(noise) > 0), own(power(near_noise, noise))
         pull = own(2 * outward / noise * far * unit)
         near_pull = own(2 * near_drift * rays / near_noise * far / _RATIO * unit)
-        # Such a tail forms at once if the noise outgrows x, and otherwise only in the end. Margins cover rounding.
-        has_power_tail = (noise_power > 2.04) | (dim == 1 and equation.stationary)
-        heavy = noisy & has_power_tail & (f_power + pull - noise_power > -1.05)
+        # Such a tail forms at once if the noise outgrows x, and otherwise only in the end.
+        has_power_tail = (noise_power > 2 + _VARIANCE_MARGIN) | (dim == 1 and equation.stationary)
+        heavy = noisy & has_power_tail & (f_power + pull - noise_power > -1 - _TAIL_MARGIN)
         # log f must not outgrow −log density, which comes from the inward drift or from the noise alone.
         decay = jnp.maximum(2 - noise_power, jnp.where(pull < 0, jnp.nan_to_num(power(near_pull, pull)), 0))
-        return Hazards(explodes.any(), heavy.any(), jnp.any(noisy & (f_log_power > decay + 0.2)))
+        return Hazards(explodes.any(), heavy.any(), jnp.any(noisy & (f_log_power > decay + _GROWTH_MARGIN)))
 
     return jax.tree.map(jnp.any, jax.vmap(at)(equation.sample_times()))
 

@@ -26,6 +26,7 @@ from .lines import Function, Lines, Point, Variable, functions_of, lines_through
 
 _CROSSINGS = 256  # the most on one line
 _NEWTON_STEPS = 3  # for a root and its first two derivatives
+_STEEPEST = 100  # A continuous function changes by less than this many times its size over the length of a line.
 _MOST_CUTS = {1: 32, 2: 3, 3: 3}  # on an axis, by dimension: each cut adds a whole Gauss rule to the axis
 
 
@@ -50,7 +51,7 @@ def room(equation: BackwardEquation, box: Box | None, mode: Mode) -> Room:
     if box is None and not equation.varies:
         return Room(0, 0, 0)
     model, observable = (_expected(function, equation.dim) for function in functions_of(equation))
-    times = _CROSSINGS * bool(model[0])
+    times = _CROSSINGS if model[0] else 0
     if box is None:
         return Room(times, 0, 0)
     most = _MOST_CUTS[equation.dim]
@@ -98,9 +99,8 @@ def _cuts(function: Function, lines: Lines, variable: Variable) -> Float[Array, 
         position, at = (before + after) / 2, functools.partial(value, lines.bases[0])
         step = 8 * (after - before) + np.finfo(position.dtype).eps ** 0.5 * lines.lengths[variable]
         slope = jax.lax.stop_gradient(at(position + step) - at(position - step)) / (2 * step)
-        for _ in range(
-            _NEWTON_STEPS
-        ):  # Each step of Newton's method from the root carries one more of its derivatives.
+        # Each step of Newton's method from the root carries one more of its derivatives.
+        for _ in range(_NEWTON_STEPS):
             gap = at(position)
             regular = jnp.abs(gap) < (after - before) * jnp.abs(slope)
             position -= jnp.where(regular, gap / jnp.where(regular, slope, 1), 0)
@@ -122,6 +122,7 @@ def missed(equation: BackwardEquation, box: Box | None, cuts: Cuts) -> Float[Arr
     """
     lines, (model, observable) = lines_through(equation, box), functions_of(equation)
     states = [] if box is None else list(range(1, equation.dim + 1))
+    # This is 0, with the derivatives of a finite value.
     shift = lambda value: jnp.where(jnp.isfinite(value), value - jax.lax.stop_gradient(value), 0)
 
     def terms(function: Function, variables: list[int], in_state: AnyArray) -> Array:
@@ -135,7 +136,7 @@ def missed(equation: BackwardEquation, box: Box | None, cuts: Cuts) -> Float[Arr
         on_line = functools.partial(_boundary_terms, function, lines, displacement)
         return jax.vmap(jax.vmap(on_line, (0, None)), (None, 0))(lines.bases, np.array(variables)).ravel()
 
-    in_time = [0] * equation.varies
+    in_time = [0] if equation.varies else []
     return jnp.append(terms(model, in_time + states, cuts.model), terms(observable, states, cuts.observable))
 
 
@@ -166,7 +167,7 @@ def _boundary_terms(
         size = jax.lax.stop_gradient(jnp.nanmax(jnp.abs(jnp.concatenate([near, far])), 0))
         jumps = (near[1] - near[0]) / jnp.where(size > 0, size, 1)
         # What is left of a continuous function's change across the hair is not a jump.
-        jumps -= jax.lax.stop_gradient(jnp.where(jnp.abs(jumps) < 100 * hair, jumps, 0))
+        jumps -= jax.lax.stop_gradient(jnp.where(jnp.abs(jumps) < _STEEPEST * hair, jumps, 0))
         weights = np.geomspace(1, np.e, len(jumps), dtype=jumps.dtype)  # Unequal, so that opposite jumps don't cancel.
         return jnp.sum(weights * jumps) * distance
 
@@ -191,9 +192,10 @@ def _expected(function: Function, dim: int) -> np.ndarray:
 @functools.partial(jax.jit, static_argnums=1)
 def _count_switches(function: Function, dim: int) -> Array:
     """A switch that reads one state variable alone counts once if it is linear, and twice if not."""
-    z, chosen = jnp.linspace(0.37, 0.61, dim + 1), np.eye(dim + 1, dtype=bool)
+    z, chosen = jnp.linspace(0.37, 0.61, dim + 1), np.eye(dim + 1, dtype=bool)  # Any point will do that is not special.
     at = lambda change: jax.vmap(function.switches)(jnp.where(chosen, z[None] + change, z[None]))
-    reads, low, middle, high = jnp.isnan(at(jnp.nan)), at(-0.1), at(0), at(0.1)
+    reads = jnp.isnan(at(jnp.nan))  # A switch reads a variable if a NaN there reaches it.
+    low, middle, high = at(-0.1), at(0), at(0.1)
     curved = ~(jnp.abs(low - 2 * middle + high) <= 1e-3 * jnp.abs(high - low))
     alone = reads & (reads.sum(0, keepdims=True) == 1)
     return (alone.sum(1) + (alone & curved).sum(1)).at[0].set(reads[0].sum())

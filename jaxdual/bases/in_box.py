@@ -36,6 +36,7 @@ _STEPS_PER_RADIAN, _ORDERS_PER_STEP = 0.7, 6
 _MOST_RADIANS = 150  # If the solution is constant by then it stays so, and if not the checks disagree.
 _MOST_SHARED = 700  # states. Up to here one program serves all three solves, since compiling outweighs solving.
 _TAYLOR_WORK = 2e8  # coefficients × steps, after which a solve on the grid gives up
+_TAYLOR_STEPS = (500, 5000)  # the fewest and the most that it is allowed, whatever the work
 _VARYING_TOLERANCE, _CHECK_LOOSENESS = 1e-9, 8  # of one time step. The checks' is looser, so they see that error too.
 
 
@@ -166,7 +167,7 @@ def _propagate(
             return runge_kutta(product_at, v, clock, step_tolerance(_VARYING_TOLERANCE) * looseness, stiff=dim == 1)
         operator = GridOperator(grid, own.fields)
         if not shape.dense:
-            return taylor(operator.apply, v, spans, int(np.clip(_TAYLOR_WORK / v.size, 500, 5000)))
+            return taylor(operator.apply, v, spans, int(np.clip(_TAYLOR_WORK / v.size, *_TAYLOR_STEPS)))
         matrix = operator.dense()
         if not finite.any():
             solved = jnp.zeros((len(finite), *v.shape), v.dtype)

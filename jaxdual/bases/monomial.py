@@ -26,7 +26,8 @@ from .series import Frame, Series
 
 _MOST_GRID_AXES = 3  # In more dimensions a full lattice is too large, and probes can't cover the region.
 _SPARE_JUMPS = 3  # A "reach" lattice follows these beyond what it takes to rise to its order.
-_CHEAP = 3_000  # states. Solving these takes less time than compiling, so a search starts from the most within it.
+_MOST_RISES = 16  # A search follows the generator up in degree for fewer jumps than this.
+_CHEAP = 3_000  # states. Each lattice must be compiled, so a search skips all but the largest of so few.
 _ONE_WELL = 1e-3  # of the radius. Zeros of the drift that are nearer together are one.
 
 
@@ -73,7 +74,7 @@ class Monomials(PolynomialBasis):
             yield Plan(self.name, reached(reading, order, depth_of(order)), depth_of(order))
             return
         cheap: list[Plan] = []  # the largest such plan so far, which waits to see whether the next is cheap too
-        for order in range(lowest + 2 * step, lowest + 16 * step, step):
+        for order in range(lowest + 2 * step, lowest + _MOST_RISES * step, step):
             if (found := reading.reach(order, depth_of(order), most_states(facts.given))) is None:
                 break
             plan = Plan(self.name, found.lattice, depth_of(order))

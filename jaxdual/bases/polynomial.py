@@ -25,7 +25,7 @@ from ..arrays import AnyArray, Flag, namespace, real_dtype, take
 from ..model.equation import BackwardEquation
 from ..model.region import Vector
 from ..propagators.constant import squaring, taylor
-from ..propagators.stepping import Product, Solved, step_tolerance
+from ..propagators.stepping import FINEST_STEPS, Product, Solved, step_tolerance
 from ..propagators.varying import Clock, runge_kutta
 from ..tracing.polynomials import Polynomials, add_at, pick
 from ..tracing.program import Program, trace
@@ -41,8 +41,12 @@ MOST_SEARCHED = 250_000  # states: a search goes no further, although a caller's
 # for a closed lattice or one dimension, where the time may be long.
 _DENSE, _DENSE_IF_LONG = 64, 600
 _CHECK_SHORTFALL = 0.2  # the share of the order that a check lacks
-_TAYLOR_WORK = 1e10  # multiplications, which take about a minute, after which a sparse solve gives up
-_VARYING_TOLERANCE = 1e-11  # of one time step
+_TAYLOR_WORK = 1e10  # multiplications, after which a sparse solve gives up
+_TAYLOR_STEPS = (100, 20_000)  # the fewest and the most that it is allowed, whatever the work
+_ORDERS_IN_MANY_DIMENSIONS = range(6, 40, 4)  # They are close together, since each multiplies the states many times.
+# t = ∞ is taken as this power of 1/eps in the model's own time, after which rounding would build up. The checks stop at
+# shares of that time down to the second number, which shows whether the solution has settled.
+_LONGEST_POWER, _EARLIEST_STOP = 0.7, 0.6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +81,7 @@ class PolynomialBasis(Basis[Frame]):
             yield Plan(self.name, Lattice(facts.dim, wishes.order, wishes.truncation or "axis"))
             return
         truncation = wishes.truncation or ("axis" if facts.dim < 3 else "total")
-        for order in self.orders.get(facts.dim, range(6, 40, 4)):
+        for order in self.orders.get(facts.dim, _ORDERS_IN_MANY_DIMENSIONS):
             if order > facts.centred.f.degree and count(facts.dim, order, truncation) <= most_states(facts.given):
                 yield Plan(self.name, Lattice(facts.dim, order, truncation))
 
@@ -225,18 +229,18 @@ def _propagate(shape: _Shape, values: Array | Program, solves: _Solves, origin: 
             return squaring(matrix, v, spans)
         # For t = ∞, a `share` of as long as rounding allows, judged by a rate that the scale doesn't change.
         rate = jax.lax.stop_gradient(jnp.sqrt(jnp.abs(matrix * matrix.T).max()))
-        longest = float(jnp.finfo(v.dtype).eps) ** -0.7 / rate
+        longest = float(jnp.finfo(v.dtype).eps) ** -_LONGEST_POWER / rate
         return squaring(matrix, v, jnp.where(np.array(shape.finite), spans, share * longest))
 
     if isinstance(values, Program):
-        solved = runge_kutta(lambda t: product(values(t)), v, clock, step_tolerance(_VARYING_TOLERANCE), stiff=False)
+        solved = runge_kutta(lambda t: product(values(t)), v, clock, step_tolerance(FINEST_STEPS), stiff=False)
     elif shape.dense:
-        shares = np.linspace(1, 0.6, len(v), dtype=v.dtype)  # The checks stop sooner, to show that it has settled.
+        shares = np.linspace(1, _EARLIEST_STOP, len(v), dtype=v.dtype)
         solved = jax.vmap(by_squaring, out_axes=1)(operators(values), v, masks, shares)
     else:
         count = sum(len(band.rows) for band in bands(shape.stencil, lattice, type(basis).family))
         work_per_step = 16 * v[..., 0].size * count + 1  # A step has 16 products.
-        solved = taylor(product(values), v, spans, int(np.clip(_TAYLOR_WORK / work_per_step, 100, 20_000)))
+        solved = taylor(product(values), v, spans, int(np.clip(_TAYLOR_WORK / work_per_step, *_TAYLOR_STEPS)))
 
     solved, scales = basis.on_common_scale(solved, jnp.asarray(scales), lattice)
     if shape.finite is not None:

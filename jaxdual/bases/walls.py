@@ -13,6 +13,7 @@ from ..model.region import Points, Region, Vector
 # A spread that is this many times longer on one side is taken as multiplicative, provided that its short side ends
 # within so many widths of the bulk.
 _LOPSIDED, _SHORT_SIDE = 4, 2
+_LEAST_SPREAD = 0.1  # of the radius, which paths are taken to spread by even if they stand still
 _LEAST_SCALE = 1e-4  # of the bulk's width, for paths that all end in one place
 # In several dimensions the weight has faded near the walls, so they stand back even where paths hardly move: by these
 # multiples of the plain particles' reach, for each group.
@@ -100,11 +101,11 @@ def place_walls(survey: Survey, region: Region, scheme: Scheme, stretch: float =
     xp, probes = namespace(survey, region), region.probes()
     low, high = survey.reach(probes, loudness)
     origin, scale = _map(survey, probes, low[LOUD], high[LOUD])
-    scale = stretch * xp.maximum(scale, _LEAST_SCALE * (survey.bulk_width(probes) + region.radius / 10))
+    scale = stretch * xp.maximum(scale, _LEAST_SCALE * (survey.bulk_width(probes) + _LEAST_SPREAD * region.radius))
 
     # The rest is in the map's own variable, asinh((x − origin) / scale).
     start, end = (xp.arcsinh((ends - origin[None]) / scale[None]) for ends in (low, high))
-    span = loudness**2 * xp.maximum(end[LOUDEST] - start[LOUDEST], xp.arcsinh(region.radius / 10 / scale))
+    span = loudness**2 * xp.maximum(end[LOUDEST] - start[LOUDEST], xp.arcsinh(_LEAST_SPREAD * region.radius / scale))
     if region.dim > 1:
         middle, half = (start[PLAIN] + end[PLAIN]) / 2, (end[PLAIN] - start[PLAIN]) / 2
         least = half[None] * _STAND_BACK[:, None]

@@ -30,6 +30,8 @@ Reader = Callable[["Expansion", Points], tuple[Outputs, Bool[AnyArray, " points"
 BLOCK = 2**21  # numbers that an evaluation holds at once, which is 16 MB
 # The default `atol`, as a share of the size of `f`: rounding, with room for it to grow.
 ROUNDING = {name: float(np.finfo(name).eps) ** 0.75 for name in ("float32", "float64")}
+_PROBES_PER_ORDER, _FEWEST_PROBES = 8, 128  # in 2 dimensions. An error has about as many ripples as the order.
+_MOST_IN_NUMPY = BLOCK // 8  # numbers. More are read faster by a compiled program.
 _FEW = 24  # points, where a rough size is enough
 _NEIGHBOURS = (0, 0.04, 0.09, 0.15)  # shares of the way from a point toward the region, at which its error is read
 
@@ -121,7 +123,7 @@ class Expansion(eqx.Module):
 
     def probes(self) -> Points:
         """The points of the region at which it is judged. In 2 dimensions their number follows the order."""
-        return self.region.probes(max(128, 8 * self.layout.order) if self.dim == 2 else None)
+        return self.region.probes(max(_FEWEST_PROBES, _PROBES_PER_ORDER * self.layout.order) if self.dim == 2 else None)
 
     def few_probes(self) -> Points:
         """Some of them, for where a rough size is enough."""
@@ -162,7 +164,7 @@ class Expansion(eqx.Module):
 
     def _read(self, reader: Reader, x: Float[AnyArray, "*points dim"]) -> tuple[PyTree, Bool[AnyArray, " points"]]:
         """A few points are read in NumPy, which is done before JAX would have compiled anything."""
-        few = x.size * self.series.cost <= self.dim * BLOCK // 8 and not self.ok.ndim
+        few = x.size * self.series.cost <= self.dim * _MOST_IN_NUMPY and not self.ok.ndim
         values, passed = (_read_on_host if few else _read_compiled)(self, x, reader)
         return either(lambda values: jax.device_put(for_caller(values)), lambda values: values)(values), passed
 

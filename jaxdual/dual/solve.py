@@ -15,7 +15,7 @@ from ..arrays import AnyArray, Scalar, namespace, real_dtype
 from ..bases import basis_of
 from ..bases.basis import Expansions, Setup
 from ..bases.plan import Plan
-from ..propagators.stepping import step_tolerance
+from ..propagators.stepping import FINEST_STEPS, step_tolerance
 from ..tracing.derivatives import by_forward_mode
 from ..tracing.tracers import Mode, known_values
 from .audit import NO_MISSES, Arguments, DerivativeAudit, DerivativeMisses, Expanded
@@ -99,7 +99,7 @@ def doubts(problem: Problem, plan: Plan) -> Doubts:
 
 
 def _unjudged(problem: Problem, plan: Plan, arguments: Arguments, expansions: Expansions) -> Expansion:
-    stepping = _STEPS_ADDING_UP * step_tolerance(1e-11) if problem.equation.varies else 0
+    stepping = _STEPS_ADDING_UP * step_tolerance(FINEST_STEPS) if problem.equation.varies else 0
     return problem.kind(
         series=expansions.main,
         checks=expansions.checks,

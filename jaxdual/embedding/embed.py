@@ -34,6 +34,7 @@ _NODES_PER_WEIGHT, _FEWEST_NODES = 5, 64  # With fewer, a network bends between 
 _FOCUS = 20  # The weight at the rim is then 1/441 of that at the centre.
 _RIDGE = 2e-7  # It keeps the output weights small enough to be evaluated in float32.
 _SAFE_SHARE = 0.4  # of a wanted error, at which a fit stops. Other points than its nodes show a larger error.
+_ADAM_RATE = 0.03  # at the start. The weights are of size 1.
 _STALLED = 1e-4  # A start stops once a step promises less than this share of the cost.
 
 Optimiser: TypeAlias = str | optax.GradientTransformation
@@ -257,7 +258,7 @@ def _descend_by_gradient(
     problem: Projected, start: Array, optimiser: Optimiser, steps: int
 ) -> tuple[Array, Array, Array]:
     if isinstance(optimiser, str):
-        optimiser = optax.adam(optax.cosine_decay_schedule(0.03, steps), b2=0.95, eps=1e-14)
+        optimiser = optax.adam(optax.cosine_decay_schedule(_ADAM_RATE, steps), b2=0.95, eps=1e-14)
     each = min(steps, 10)  # The best weights are kept after every so many steps.
     result = train(start, lambda flat, data: data.cost(flat), optimiser, problem, epochs=steps // each, steps=each)
     return result.model, jnp.where(result.ok, result.loss, jnp.inf), result.history.epochs_run * each

@@ -18,6 +18,8 @@ from .quadrature import box_rule, region_rule
 
 Embeddable = Expectation | Sequence[Expectation] | Callable[..., Expectation]
 
+_SOLVES = (8, 32)  # for one parameter, where Gauss's rule needs few, and for each of several
+_LEAST_NODES = 16  # for each axis and each value of the parameters
 # The error is measured on so many times the fit's nodes, and on no fewer than these with one input and with several.
 _FINER, _FEWEST_CHECKS = 3, (300, 1500)
 
@@ -59,7 +61,7 @@ class Target:
             if not callable(u) or isinstance(u, Expectation):
                 raise TypeError("With `ranges`, `u` must be a function from those parameters to an expectation.")
             self.names, self.ranges = _as_ranges(ranges)
-            default = 8 if len(self.names) == 1 else 32 * len(self.names)
+            default = _SOLVES[0] if len(self.names) == 1 else _SOLVES[1] * len(self.names)
             solves = as_count(default if solves is None else solves, "solves", 2)
             self.fitted, self.checked = self._solve(u, solves, 0), self._solve(u, solves, 1)
         self.expansions = [piece.u for piece in self.fitted]
@@ -108,7 +110,7 @@ def _rules(pieces: list[Piece], count: int, first_variant: int, focus: float) ->
     """About `count` nodes in all. Each piece has another variant, so that their nodes don't line up."""
     rules = []
     for i, (u, parameters, share) in enumerate(pieces):
-        least = 16 * u.dim if parameters.size else count // 2
+        least = _LEAST_NODES * u.dim if parameters.size else count // 2
         nodes, weights = region_rule(u.region, max(count // len(pieces), least), first_variant + i, focus)
         columns = np.tile(parameters, (len(nodes), 1)).astype(real_dtype())
         rules.append(_Rule(nodes, _join([nodes, columns], 1), share * weights))

@@ -29,6 +29,7 @@ from .transitions import Transitions
 
 Times = tuple[Float[AnyArray, " nodes"], Scalar]  # the ends and the start
 
+LEAST_RADIUS = 0.1  # of a region around the data, in moves of a path, for starts that all coincide
 _NEARBY = 3  # widths of a patch, within which its paths mostly stay
 # Where each transition has a solve of its own, a block holds at most so many, and so many entries of their matrices.
 _MOST_SEPARATE, _SEPARATE_ENTRIES = 64, 2**18

@@ -16,7 +16,7 @@ from ..planning.candidates import untried_plan
 from ..tracing import tracers
 from ..tracing.tracers import in_any_member
 from .candidates import best_plan, enough
-from .conditional import Dual, closes, ellipsoid
+from .conditional import LEAST_RADIUS, Dual, closes, ellipsoid
 from .fitting import MOST_SHIFT, FitProblem, Outcome, approach, closer
 from .gaps import NODES, Gaps, choose_gaps, distinct_gaps
 from .parameters import Free
@@ -187,7 +187,7 @@ def _count_gaps(rows: Rows) -> int:
 
 def _region(data: Transitions) -> tuple[Vector, Vector]:
     """The centre and half-axes of an ellipsoid that holds the start of every transition."""
-    return ellipsoid(data.start, data.squared_move**0.5 / 10)
+    return ellipsoid(data.start, LEAST_RADIUS * data.squared_move**0.5)
 
 
 def _following(problem: FitProblem, law: Dual, plan: Plan | Patches, placement: Placement | None = None) -> Dual:

@@ -23,6 +23,9 @@ from .transitions import Transitions
 # Costs are negative log-likelihoods, so a point whose cost can still fall by d is √(2d) standard errors from the best.
 _NEAR, _CONVERGED = 0.5, 1e-7
 _FINISHED = 1e-2  # standard errors from the minimum, within which a fit in float64 must end
+# Floors under the covariance, as shares of the mean square move. One Euler step may bring no noise at all to some
+# direction, while the linearised model only needs to be kept from being singular.
+_EULER_FLOOR, _LINEARISED_FLOOR = 1e-2, 1e-6
 _SAMPLE = 4096  # transitions, which are enough to find a start
 # A direction is flat if its curvature, on a unit diagonal, is below either of these. The moments' error hides less.
 _FLAT, _FLAT_ROUNDINGS = 1e-11, 32
@@ -75,7 +78,7 @@ def approach(problem: FitProblem, guess: Free) -> Array:
     long moves raise that floor above the noise, they drive the noise to its bound, so such a parameter keeps its guess.
     """
     data = problem.data
-    law = Euler(1e-2 * data.squared_move)
+    law = Euler(_EULER_FLOOR * data.squared_move)
     # The method of moments takes its first weight from here, and should not remember the guess.
     found = _minimise(problem, Gaussian(), law, guess, _CONVERGED if problem.criterion == "gmm" else _NEAR).x
     return jnp.where((found[None] == problem.box).any(0), jnp.clip(guess, *problem.box), found)
@@ -88,7 +91,7 @@ def closer(problem: FitProblem, start: Free) -> Array:
     if data.valid.size > _SAMPLE:
         rows = jnp.flatnonzero(data.valid, size=data.valid.size, fill_value=jnp.argmin(data.valid))
         data = data.at(rows[jnp.arange(_SAMPLE) * jnp.maximum(data.count // _SAMPLE, 1)])
-    law = Linearised(1e-6 * data.squared_move)
+    law = Linearised(_LINEARISED_FLOOR * data.squared_move)
     return _minimise(dataclasses.replace(problem, data=data), Gaussian(), law, start, _NEAR).x
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from ..arrays import AnyArray, Flag, Scalar, matmul, namespace, surely
 from .transitions import Transitions
 
-NODES = 16  # so many distinct gaps are solved for one by one; more are interpolated, at first between as many nodes
+NODES = 16  # So many distinct gaps are solved for one by one. More are interpolated, at first between as many nodes.
 
 
 class Gaps(eqx.Module):
@@ -37,10 +37,11 @@ class Gaps(eqx.Module):
         if size < NODES:
             return nearest.astype(gap.dtype), jnp.zeros((2, size, 1), gap.dtype)
         s, known = jnp.log1p(gap / self.scale), jnp.log1p(self.nodes / self.scale)
-        y = (2 * s - known[0] - known[-1]) / jnp.where(self.distinct, 1, known[-1] - known[0])
-        terms = [jnp.ones_like(y), y]
+        y = (2 * s - known[0] - known[-1]) / jnp.where(self.distinct, 1, known[-1] - known[0])  # s, mapped to [−1, 1]
+        terms = [jnp.ones_like(y), y]  # the Chebyshev polynomials there
         while len(terms) < size:
             terms.append(2 * y * terms[-1] - terms[-2])
+        # This turns the values at the nodes into the coefficients of those polynomials.
         transform = np.linalg.inv(np.polynomial.chebyshev.chebvander(_chebyshev(size), size - 1)).astype(gap.dtype)
         ratio = s[None] / known[:, None]
         weights = matmul(transform.T, jnp.stack(terms)) * ratio
@@ -56,6 +57,7 @@ def distinct_gaps(
     left = valid
     found: list[AnyArray] = []
     while len(found) < most and not surely(~left.any()):
+        # The shortest gap that is left, and all within rounding of it, are replaced by their mean.
         least = xp.min(xp.where(left, gap, xp.max(gap)))
         group = left & (gap <= least * (1 + 4 * xp.finfo(gap.dtype).eps) + xp.minimum(resolution, least / 10))
         found.append(least + xp.sum(xp.where(group, gap - least, 0)) / xp.maximum(xp.sum(group), 1).astype(gap.dtype))

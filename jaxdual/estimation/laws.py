@@ -22,6 +22,8 @@ from .transitions import BLOCK, Transitions
 # The observation less its conditional mean, and its conditional covariance.
 Innovation = tuple[Float[AnyArray, "dim n"], Float[Array, "dim dim n"]]
 
+_BLOCK_BITS = 21  # A block's derivatives hold about 2²¹ numbers, which is 16 MB.
+_SERIES_BELOW = 1e-2  # Six terms of the series for (1 − e⁻ʸ)/y are then exact to rounding.
 _STAGES = 4  # of a linearised transition. It only has to find a start, so few will do.
 _DOUBLINGS = 16  # The first step is then so short that Euler's error in it is negligible.
 
@@ -48,8 +50,8 @@ class Law(eqx.Module):
         return 0.0
 
     def block(self, dim: int, free: int) -> int:
-        """A power of two that keeps a block's derivatives to about 2²¹ numbers."""
-        return min(BLOCK, 1 << max(3, 21 - (dim * dim * (free + 1)).bit_length()))
+        """How many transitions to take at once. It is a power of two."""
+        return min(BLOCK, 1 << max(3, _BLOCK_BITS - (dim * dim * (free + 1)).bit_length()))
 
 
 def linearise(
@@ -194,6 +196,6 @@ def _reversion(kappa: Array, theta: Array, data: Transitions) -> AnyArray:
 def _decayed(rate: Array, gap: AnyArray) -> AnyArray:
     """(1 − e^(−rate·Δ))/rate, with two accurate derivatives through rate = 0."""
     y = rate * gap
-    small = jnp.abs(y) < 1e-2
+    small = jnp.abs(y) < _SERIES_BELOW
     series = 1 - y / 2 * (1 - y / 3 * (1 - y / 4 * (1 - y / 5 * (1 - y / 6))))
     return gap * jnp.where(small, series, -jnp.expm1(-y) / jnp.where(small, 1, y))

@@ -60,6 +60,7 @@ class Patchwork(Dual):
         return data.at(order), jnp.argsort(order)
 
     def patch(self, k: Array) -> Dual:
+        """The law of cell k alone."""
         gaps = self.gaps and self.gaps.between(*jnp.where(jnp.isnan(self.spans[k]), self.gaps.nodes[0], self.spans[k]))
         return Dual(gaps, self.center, self.radius, self.pins, self.plan, take(self.placement, k))
 
@@ -103,6 +104,7 @@ class Patchwork(Dual):
         read = jax.jit(lambda k: method(self.patch(k), sde, take(solved, k), data))
 
         def pick(state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
+            """Keep what patch k reads for its own transitions, and go on to the next patch that has any."""
             k, found = state
             own = lambda new, old: jnp.where(jnp.broadcast_to(cell == k, new.shape), new, old)
             return jnp.min(jnp.where(cell > k, cell, last)), jax.tree.map(own, read(k), found)

@@ -15,14 +15,14 @@ from ..bases.patch import SteppedPlan
 from ..bases.plan import frozen
 from ..bases.series import Frame
 from ..search import Position, best_of, compass, search
-from .conditional import Dual, Times, ellipsoid
+from .conditional import LEAST_RADIUS, Dual, Times, ellipsoid
 from .fitting import FitProblem
 from .judge import Judge
 from .laws import Shared
 from .parameters import Free
 from .patches import Patches, coordinates
 
-_MOST_CELLS, _MOST_COEFFICIENTS = 250, 10**7  # of a plan, so that a step of the fit stays under a second
+_MOST_CELLS, _MOST_COEFFICIENTS = 250, 10**7  # of a plan. Every step of a fit solves all its cells.
 _PROBES = 6  # transitions that are given a patch each, to see whether cutting a cell could help
 _WIDTH_FACTOR, _WIDTH_TRIES, _WIDTH_GAIN = 1.25, 10, 0.95  # of the search over a cell's widths
 _HOPELESS = 30  # times the allowance. If a tuned cell's best transition is worse, cutting won't save it.
@@ -146,7 +146,7 @@ class _Tiler:
     def solved(self, cell: _Cell, placement: Frame | None = None) -> _Cell:
         """The cell with its errors, and with its own placement unless one is given."""
         judge, data = self.judge, self.judge.problem.data.at(cell.members)
-        center, radius = ellipsoid(data.start, self.move / 10)
+        center, radius = ellipsoid(data.start, LEAST_RADIUS * self.move)
         gaps = judge.law.gaps and judge.law.gaps.between(data.gap.min(), data.gap.max())
         law = Dual(gaps, center, radius, judge.law.pins, self.layout)
         if placement is None:

@@ -23,7 +23,8 @@ from .familiarity import Familiar, statistics
 from .features import Scaling, Summary, Values
 from .network import CutNormal, ShortcutNetwork, logistic_output
 
-_PIECE = 2**19  # numbers
+_CHUNK = 2**17  # numbers, which stay in cache
+_PIECE = 2**19  # numbers, which are worth a thread of their own
 
 
 class Posterior(eqx.Module):
@@ -142,7 +143,7 @@ def _answer(estimator: Estimator, paths: Float[AnyArray, "... n dim"], level: Sc
     batch, paths = paths.shape[:-2], paths.reshape(-1, *paths.shape[-2:])
     knots = jnp.linspace(0, 1, len(estimator.ranks), dtype=jnp.float32)
     shares = jax.vmap(jnp.interp, (None, None, 1), 1)(jnp.stack([1 - level, 1 + level]) / 2, knots, estimator.ranks)
-    size = min(len(paths), max(1, 2**17 // paths[0].size))  # Chunks that stay in cache.
+    size = min(len(paths), max(1, _CHUNK // paths[0].size))
 
     def fill(chunk: Array, answers: Array) -> Array:
         first = jnp.minimum(chunk * size, len(paths) - size)

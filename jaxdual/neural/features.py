@@ -12,6 +12,8 @@ from jaxtyping import Bool, Float
 
 from ..arrays import AnyArray, matmul
 
+_CLEAR_OF_ZERO = 1e-4  # An axis is read as a logarithm if it stays above this share of its median.
+_LEAST_VARIANCE = 1e-5  # Whitening magnifies no direction by more than the inverse root of this.
 _TAME = 4  # standard deviations
 _MOST_COUPLED = 4  # axes. With more, each is paired only with its two neighbours, or there would be too many features.
 
@@ -28,7 +30,7 @@ class Summary(eqx.Module):
     @classmethod
     def fit(cls, times: Float[AnyArray, " n"], paths: Float[np.ndarray, "series n dim"]) -> "Summary":
         """The scales of some training paths."""
-        logged = paths.min((0, 1)) > 1e-4 * np.median(np.abs(paths), (0, 1))
+        logged = paths.min((0, 1)) > _CLEAR_OF_ZERO * np.median(np.abs(paths), (0, 1))
         values = np.where(logged, np.log(np.where(logged, paths, 1)), paths)
         pace = np.sqrt(np.mean(np.diff(values, axis=1) ** 2 / np.diff(times)[:, None], (0, 1)))
         spread, pace = (np.where(scale > 0, scale, 1) for scale in (values.std((0, 1)), pace))
@@ -97,7 +99,10 @@ class Scaling(eqx.Module):
         spread = np.where(spread > 1e-6 * (1 + np.abs(center)), spread, 1)
         scaled = (features - center) / spread
         variances, axes = np.linalg.eigh(scaled.T @ scaled / len(scaled))
-        return cls(center.astype(np.float32), (axes / np.sqrt(variances + 1e-5) / spread[:, None]).astype(np.float32))
+        return cls(
+            center.astype(np.float32),
+            (axes / np.sqrt(variances + _LEAST_VARIANCE) / spread[:, None]).astype(np.float32),
+        )
 
     @classmethod
     def to_unit_range(cls, features: Float[np.ndarray, "series features"]) -> "Scaling":

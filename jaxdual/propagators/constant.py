@@ -17,6 +17,7 @@ Times = Float[AnyArray, " times"]
 _SERIES_TERMS = 12  # of exp(A) − I. With |A| ≤ 1/4 they reach the rounding of float64.
 _MOST_HALVINGS = 120  # A time of 2¹²⁰ in the model's units is beyond every rate that rounding leaves.
 _ENTRIES_AT_ONCE = 2**18  # of the matrices for several times, so that they stay in cache
+_SHIFT_POWER = 0.75  # A rate below this power of eps, beside the fastest, counts as 0 in a long average.
 _AVERAGINGS = 16  # Each one multiplies a mode by at most the ratio of the shift to its rate.
 _TAYLOR = {"float64": (16, 1e-12), "float32": (8, 1e-7)}  # terms and tolerance. More terms would cancel too much.
 _MOST_RATIONAL_STEPS = 1000
@@ -43,7 +44,7 @@ def squaring(matrix: Matrix, v: Vectors, times: Times) -> Solved:
 
 def averaged(matrix: Matrix, v: Vectors) -> Vectors:
     """The average of exp(tG) v over times far beyond every rate that rounding leaves distinct from 0."""
-    shift = jax.lax.stop_gradient(jnp.abs(matrix).sum(0).max()) * float(jnp.finfo(v.dtype).eps) ** 0.75
+    shift = jax.lax.stop_gradient(jnp.abs(matrix).sum(0).max()) * float(jnp.finfo(v.dtype).eps) ** _SHIFT_POWER
     solve = linalg.solver(jnp.eye(len(matrix), dtype=v.dtype) - matrix / shift)
     return jax.lax.fori_loop(0, _AVERAGINGS, lambda _, v: solve(v), v.T).T
 

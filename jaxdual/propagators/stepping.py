@@ -20,13 +20,15 @@ Product = Callable[[Vectors], Vectors]  # v ↦ G v
 # A step's error in the derivative is usually 10 to 20 times that in the value, and the step tolerances have that much
 # to spare. So weighted, the derivative shortens only the steps that the value would leave far too long.
 _DERIVATIVE_WEIGHT = 0.05
+FINEST_STEPS = 1e-11  # the tolerance of a step in time on a lattice, whose truncation may add no error at all
+_FLOAT32_STEPS = 1e-6  # Rounding leaves no room for a finer one.
 _SHORTEST_STEP = 1e-13  # of the whole time. A solve that needs shorter ones fails.
 _DEEPEST_CUT = 0.02  # of a rejected step. The first step spans the whole time, and may be far too long.
 
 
 def step_tolerance(in_float64: float) -> float:
     """That tolerance, or in float32 the least that steps can meet."""
-    return in_float64 if real_dtype() == np.float64 else 1e-6
+    return in_float64 if real_dtype() == np.float64 else _FLOAT32_STEPS
 
 
 def adaptive(tolerance: Scalar, longest: Scalar | None = None) -> diffrax.PIDController:

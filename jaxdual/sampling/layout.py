@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike
 
+_SAVED_PER_STATE = 256  # A chunk with many save times is made smaller, to hold at most this many times the budget.
 FEW_AXES = 6  # Up to this many axes each is its own array over the paths, so that every kernel vectorises along them.
 
 Parts = tuple[Array, ...] | Array
@@ -27,7 +28,7 @@ def budget() -> int:
 
 def chunk_size(count: int, dim: int, saves: int) -> int:
     """How many of `count` paths to step together: nearly equal chunks, from few sizes so that few need compiling."""
-    most = max(1, min(budget() // max(dim, 2), budget() * 256 // (dim * saves)))
+    most = max(1, min(budget() // max(dim, 2), budget() * _SAVED_PER_STATE // (dim * saves)))
     size = -(-count // -(-count // most))
     grain = 2 ** max(size.bit_length() - 4, 0)
     return -(-size // grain) * grain

@@ -22,6 +22,8 @@ FEWEST_PATHS = 256  # The error is judged on at least this many paths, as fewer 
 
 _GROUPS = 128  # The largest deviations are found as the maxima of this many groups of paths, which needs no sorting.
 _MOST_EXTREMES, _FEWEST_EXTREMES = 32, 4  # How many of those measure the tail.
+_UNSEEN_GROWTH = 2.5  # See `Tail.extent`, which gives its measurement.
+_HEAVY_INDEX, _INDEX_DEVIATIONS = 0.95, 1.5  # A tail is heavy if its index is so many standard errors above this.
 _TAIL_SHARE = 8  # The tail is at most an eighth of the paths that deviate at all.
 
 
@@ -85,5 +87,5 @@ class Tail(NamedTuple):
         )
         index = jnp.where(count >= _FEWEST_EXTREMES, jnp.nan_to_num(index, nan=jnp.inf), 0)
         seen = self.maxima.max(1)
-        expected = seen * jnp.exp(2.5 * index**2).astype(seen.dtype)
-        return seen, expected, index > 0.95 * (1 + 1.5 / jnp.sqrt(extremes))
+        expected = seen * jnp.exp(_UNSEEN_GROWTH * index**2).astype(seen.dtype)
+        return seen, expected, index > _HEAVY_INDEX * (1 + _INDEX_DEVIATIONS / jnp.sqrt(extremes))

@@ -31,6 +31,7 @@ _GROWTH = 5
 _RELEVANT_BENDING = 0.1  # A stiff part of the drift is harmless if it moves paths by less than this of their excursion.
 
 _CENTRAL_PATHS = 15  # The median of this many values is typical, and is the usual one if nearly all paths agree.
+_LEVEL = 1.01  # An observable is bounded if the furthest probes exceed the nearer ones by no more than this factor.
 _FEW_HITS = 4  # With fewer paths than this off the usual value, the size of a hit is found by probing.
 _STRETCHES = np.array([1, 1.5, 2.25, 3.5, 6, 16, 64])  # Probes lie at these multiples of each path's excursion.
 _NEAR_STRETCHES = 3  # A Gaussian path goes beyond the first three less often than once in 10⁸ times.
@@ -189,7 +190,7 @@ def _probe(job: Job, points: Array, pairs: Pairs, observed: Array) -> tuple[Valu
     lowest, highest = jax.lax.map(extremes_at, stretches)
     sizes = jnp.fmax(jnp.abs(lowest), jnp.abs(highest))
     nearer = jnp.fmax(jnp.nanmax(sizes[:-1], 0), jnp.abs(observed).max(1))
-    bounded = (sizes[-1] <= 1.01 * nearer) & (weights.max(1) <= 1)
+    bounded = (sizes[-1] <= _LEVEL * nearer) & (weights.max(1) <= 1)
 
     # The first probes to deviate may barely do so, so the next ones give the size. Chebyshev's inequality makes a place
     # rarer by the square of its distance. If none deviates, the observable is taken for the indicator of a small set.
@@ -203,7 +204,7 @@ def _probe(job: Job, points: Array, pairs: Pairs, observed: Array) -> tuple[Valu
     # Otherwise the values seen give the size, unless `f` has a step or a kink just beyond them.
     beyond = jnp.max(deviations[:_NEAR_STRETCHES] / stretches[:_NEAR_STRETCHES, None, None, None] ** 2, 0)
     size = jnp.where(few, size, beyond if has_switches(job.observable) else 0)
-    return size * weights.max(1), jnp.where(bounded, 1.01 * nearer, jnp.inf)
+    return size * weights.max(1), jnp.where(bounded, _LEVEL * nearer, jnp.inf)
 
 
 def _signs(states: Float[Array, "points paths times dim"]) -> Float[np.ndarray, "1 paths 1 dim"]:

@@ -15,7 +15,7 @@ from ..tracing.tracers import either
 
 Monomial = tuple[tuple[int, int], ...]  # (variable, power), sorted by variable
 
-MAX_PRODUCTS = 5_000_000  # pairs of terms in one multiplication, beyond which reading takes longer than sampling
+MAX_PRODUCTS = 5_000_000  # pairs of terms in one multiplication, each of which is handled in Python
 
 
 class NotPolynomial(Exception):
