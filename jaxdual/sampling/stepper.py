@@ -132,7 +132,7 @@ def march(
     Returns the last carry, and its `record` at the end of each interval, stacked along a new first axis.
     """
     block = 2 * int(np.clip(_PAIRS_PER_STATE * budget() // (len(streams) * width), 1, _MOST_PAIRS))
-    if fixed := isinstance(grid.total, int):  # Every block then runs in full, so they are made equal and no longer.
+    if fixed := isinstance(grid.total, int):  # Every block then runs in full, so they are made equal and short.
         blocks = math.ceil(grid.total / block)
         block = 2 * math.ceil(grid.total / (2 * blocks))
     intervals = len(grid.gaps)
