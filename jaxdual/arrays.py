@@ -75,6 +75,17 @@ def each(function: Callable[..., Tree], items: PyTree) -> Tree:
     return either(loop, functools.partial(jax.lax.map, function))(items)
 
 
+def repeat(is_wanted: Callable[[Tree], Flag], step: Callable[[Tree], Tree], state: Tree) -> Tree:
+    """`jax.lax.while_loop`; or a Python loop, if the state is known, so that each part is compiled once by itself."""
+
+    def loop(state: Tree) -> Tree:
+        while is_wanted(state):
+            state = fetched(step(state))
+        return state
+
+    return either(loop, functools.partial(jax.lax.while_loop, is_wanted, step))(fetched(state))
+
+
 def take(tree: Tree, rows: int | slice | Int[AnyArray, "..."]) -> Tree:
     """These rows of every array in `tree`."""
     return jax.tree.map(lambda array: array[rows], tree)

@@ -1,6 +1,6 @@
 """How the library says no: an exception where values are known, NaN where they are traced."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -23,10 +23,15 @@ class Attempt(NamedTuple):
 class AccuracyError(ArithmeticError):
     """The library could not establish that a result meets its tolerance.
 
-    `attempts` lists the solves that were tried, for `jd.plot.convergence`.
+    Attributes:
+        best: the result that came nearest, with `ok` false, or None if there was none. For an expectation,
+            `best.evaluate(x)` gives its values and `best.error(x)` their estimated error.
+        attempts: the solves that were tried, for `jd.plot.convergence`.
     """
 
-    attempts: tuple[Attempt, ...] = ()
+    def __init__(self, message: str, best: Any = None, attempts: tuple[Attempt, ...] = ()) -> None:
+        super().__init__(message)
+        self.best, self.attempts = best, attempts
 
 
 def nan_unless(ok: Bool[AnyArray, "..."] | np.bool_, value: Float[AnyArray, "..."]) -> Float[Array, "..."]:

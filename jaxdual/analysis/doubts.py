@@ -18,16 +18,24 @@ _IF_LOCAL = "If the model is only meant near the region, give it a `domain`, or 
 _SAMPLE_THE_FACE = "Use jd.monte_carlo, whose paths stay on such a face."
 
 EXPLOSION = Doubt(
-    "the drift grows outward faster than linearly, so paths can explode and the expectation is not defined", _IF_LOCAL
+    "the drift grows outward faster than linearly, and paths explode too often for that to be ignored, so the "
+    "expectation is not defined",
+    f"Try a shorter time, or a region further from where they escape. {_IF_LOCAL}",
 )
 HEAVY_TAILS = Doubt(
     "the noise leaves tails so heavy that the expectation of `f` is infinite, or has no limit", _IF_LOCAL
 )
 FAST_GROWTH = Doubt("`f` grows faster than the tails of the process fall, so its expectation is infinite", _IF_LOCAL)
-ACTIVE_FACE = Doubt("paths reach a face of the domain or a clamp, which only a box in up to 3 dimensions can follow")
-FACE_BEYOND_PLAN = Doubt(
-    "paths reach a face of the domain or a clamp, which the basis of `plan` can't follow", "Leave `plan` out."
+ACTIVE_FACE = Doubt(
+    "paths reach a face of the domain or a clamp, which only a box in up to 3 dimensions can follow",
+    "Leave out any `plan` and `basis`, or use jd.monte_carlo.",
 )
+STRAYS = Doubt(
+    "some paths end far from all the others, as after an extinction or in another well, where a lattice that moves "
+    "with the paths can't see them",
+    "Try a shorter time or a looser `rtol`, or use jd.monte_carlo.",
+)
+TOO_STIFF = Doubt("the time is thousands of times the model's fastest, which is too long to follow the paths through")
 ABRUPT_FACE = Doubt(
     "paths reach a face where the noise stops so abruptly that the face absorbs them, and a box can only reflect",
     _SAMPLE_THE_FACE,

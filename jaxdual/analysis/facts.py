@@ -6,18 +6,21 @@ import functools
 import numpy as np
 from jaxtyping import Float
 
-from ..arrays import AnyArray, Flag, fetched, namespace, surely
-from ..model.equation import BackwardEquation
-from ..model.region import FACE_SLACK, Region
+from ..arrays import AnyArray, Flag, Scalar, fetched, namespace, surely, when
+from ..model.equation import BackwardEquation, neighbourhood
+from ..model.region import FACE_SLACK, Region, Vector
 from ..tracing.tracers import Mode
 from . import tails
 from .faces import Behaviour, Flags, behaviour, hidden_values
 from .lattice import Lattice
+from .rare import Rare, run_rare
 from .reading import Reading, read
 from .sight import Sight
 from .tails import Hazards
 
 _LEAK = 1e-6  # the most noise across a face that passes for none, as a share of that in the region
+_LEAST_RTOL = 1e-10  # It stands in where the caller gives only an `atol`.
+_EXPLOSION_WEIGHT = 50  # On its way out, an exploding path has values of `f` that are far larger than is usual.
 
 
 @dataclasses.dataclass
@@ -29,12 +32,14 @@ class Facts:
         mode: that of the call.
         rtol: None if the checks are lifted.
         local: whether the model is meant only where its paths mostly go.
+        wants_variances: whether the result is the mean and covariance of the state.
     """
 
     given: BackwardEquation
     mode: Mode
     rtol: Float[AnyArray, ""] | None
     local: bool
+    wants_variances: bool = False
     _hazards: dict[bool, Hazards] = dataclasses.field(default_factory=dict, init=False)
 
     @property
@@ -101,10 +106,34 @@ class Facts:
         occupied = self.behaviour.rests | (self.behaviour.holds & starts_on_face)
         return occupied if surely(~occupied).all() else occupied & fetched(hidden_values(self.equation))
 
+    @functools.cached_property
+    def rare(self) -> Rare:
+        """Particles that show the chances of rare events."""
+        return fetched(run_rare(self.equation.bare()))
+
     @property
-    def may_explode(self) -> bool:
-        """Whether explosions must be looked for. A model whose lattice closes has none."""
-        return not self.local and self.rtol is not None and self.closure is None
+    def negligible(self) -> Scalar:
+        """The share of the answer by which an event may move it and still be ignored."""
+        return np.inf if self.rtol is None else namespace(self.rtol).maximum(self.rtol, _LEAST_RTOL) / 2
+
+    @functools.cached_property
+    def neighbourhood(self) -> Vector:
+        """For each variable, a distance that is small beside the spread of the paths."""
+        return self.given.region.radius if self.given.is_point else neighbourhood(self.given)
+
+    def explodes(self, with_f: bool) -> Flag:
+        """Whether paths explode often enough to move the answer. A model whose lattice closes has no explosions."""
+        if self.local or self.rtol is None or self.closure is not None:
+            return np.False_
+        is_possible = self.hazards(with_f).explosion
+        if self.given.stationary:
+            return is_possible
+
+        def is_likely() -> Flag:
+            rare = fetched(run_rare(self.equation.bare()))  # Inside a branch of a traced call it can't be kept.
+            return rare.chance(rare.escaped) * _EXPLOSION_WEIGHT > self.negligible
+
+        return when(is_possible, is_likely, np.False_)
 
     def hazards(self, with_f: bool) -> Hazards:
         """How the expectation may fail to exist. Without `f`, what is compiled for this serves every observable."""

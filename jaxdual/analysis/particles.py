@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from .. import linalg
-from ..arrays import AnyArray, namespace
+from ..arrays import AnyArray, Scalar, namespace
 from ..model.equation import BackwardEquation
 from ..model.region import Points, Region, unit_ball
 
@@ -23,15 +23,17 @@ from ..model.region import Points, Region, unit_ball
 GAINS = (1.0, 2.4, 3.2)
 PLAIN, LOUD, LOUDEST = range(len(GAINS))
 LONGEST_STEP = 1 / 200  # as a share of the time, where the model reads the time
+FINISHED = 1 - 1e-5  # the share of the time that rounding may leave a particle at
 
 _GROUP = 96  # particles
 _QUANTILE_RANKS = (15, 48, 80)  # in a group, for 16%, 50% and 84%
 _ROWS, _ROW_SHIFT = 67, 7  # The table has this many steps. Each pass through it is shifted by so many particles.
-_MOST_STEPS, _FEWEST_STEPS = 1200, 24
+_FEWEST_STEPS = 24
+# A particle has escaped once it is so many times further out than it began, and grows by so many e-folds in the time.
+_ESCAPE_DISTANCE, _ESCAPE_RATE = 1e5, 1e3
 # A tail that falls like a power throws single particles absurdly far, so each group is cut at so many widths of the
 # bulk. A louder survey is meant to reach much further, and multiplies these by a high power of its loudness.
 _FARTHEST, _LOUDNESS_POWER = np.array([1e2, 1e3, 3e4]), 10
-_STRAGGLERS = 0.02  # The survey ends once no more than this share of the particles is still under way.
 _GAIN_STEPS = 50  # The gains are right for about this many steps.
 _TARGET_ERROR, _LEAST_FACTOR, _MOST_FACTOR = 0.15, 0.2, 1.6  # of the step size control, whose tolerance is 1
 # A step may be wrong by a share of the cloud's width. That width counts as at least a share of the radius, and as more
@@ -80,24 +82,57 @@ class Survey(NamedTuple):
         return xp.minimum(low, probes.min(0)[None]), xp.maximum(high, probes.max(0)[None])
 
 
-class _Particles(NamedTuple):
+class Particles(NamedTuple):
+    """Where each particle has got to. The first group has the model's own noise."""
+
     steps: Int[Array, ""]
     x: Float[Array, "particles dim"]
-    elapsed: Float[Array, "particles 1"]
+    elapsed: Float[Array, "particles 1"]  # as a share of the time, in what `step_particles` returns
     step_size: Float[Array, "particles 1"]
     lowest: Float[Array, "particles dim"]
     highest: Float[Array, "particles dim"]
+    crossed: Bool[Array, "particles 2 dim"]  # whether it has met each face
+    escaped: Bool[Array, "particles 1"]  # to infinity, or as good as
+
+
+class Swarm(NamedTuple):
+    """Which particles to step, and for how long."""
+
+    gains: tuple[float, ...]
+    group: int  # particles for each gain
+    fades: bool  # whether the gains fall as the steps add up
+    stragglers: float  # The run ends once no more than this share of the particles is still under way.
+    most_steps: int
+
+
+_SURVEYORS = Swarm(GAINS, _GROUP, fades=True, stragglers=0.02, most_steps=1200)
 
 
 @jax.jit
 def run_particles(equation: BackwardEquation, loudness: Float[Array, ""]) -> Survey:
-    """Heun steps, each particle with a step size of its own. `loudness` multiplies the gains above 1."""
-    dynamics, region, dtype = equation.dynamics, equation.region, equation.t0.dtype
-    start, radius = _starts(region), region.radius[None]
+    """`loudness` multiplies the gains above 1."""
+    start = _starts(equation.region)
+    end = step_particles(equation, _SURVEYORS, start, loudness)
+    by_group = (len(GAINS), _GROUP, equation.dim)
+    # The way of a loud particle that explodes is nothing that a basis should hold.
+    lost = end.escaped & (np.arange(len(start)) >= _GROUP)[:, None]
+    return Survey(
+        quantiles=jnp.sort(end.x[:_GROUP], 0)[np.array(_QUANTILE_RANKS)],
+        lowest=jax.lax.cummin(jnp.where(lost, start, end.lowest).reshape(by_group).min(1)),
+        highest=jax.lax.cummax(jnp.where(lost, start, end.highest).reshape(by_group).max(1)),
+        turning_rate=turning_rate(equation, jnp.concatenate([end.x[:_GROUP], start[:_GROUP]])),
+        settled=jnp.mean(end.elapsed[:_GROUP]) < 1 / 2,
+    )
+
+
+def step_particles(equation: BackwardEquation, swarm: Swarm, start: Points, loudness: Scalar = 1.0) -> Particles:
+    """Heun steps, each particle with a step size of its own."""
+    dynamics, region, dtype, group = equation.dynamics, equation.region, equation.t0.dtype, swarm.group
+    radius = region.radius[None]
     horizon = jnp.minimum(equation.horizon, jnp.finfo(dtype).max ** 0.5)
     longest = horizon * LONGEST_STEP if equation.varies else horizon / _FEWEST_STEPS
-    gains = np.repeat(np.asarray(GAINS, dtype), _GROUP)[:, None]
-    half = np.random.default_rng(0).standard_normal((_ROWS, _GROUP // 2, dynamics.sources)).astype(dtype)
+    gains = np.repeat(np.asarray(swarm.gains, dtype), group)[:, None]
+    half = np.random.default_rng(0).standard_normal((_ROWS, group // 2, dynamics.sources)).astype(dtype)
     normals = jnp.asarray(np.concatenate([half, -half], 1))
 
     def drift_and_kick(elapsed: Array, x: Array, dw: Array) -> tuple[Array, Array]:
@@ -107,20 +142,20 @@ def run_particles(equation: BackwardEquation, loudness: Float[Array, ""]) -> Sur
     def reflected(x: Array) -> Array:
         return region.clipped(2 * region.clipped(x) - x)
 
-    def step(old: _Particles) -> _Particles:
+    def step(old: Particles) -> Particles:
         x, h = old.x, jnp.minimum(old.step_size, horizon - old.elapsed)
         # The extremes of more steps lie further out, so the gain falls to hold their probability about level.
         fading = jnp.sqrt(math.log(_GAIN_STEPS) / jnp.log(_GAIN_STEPS + 3 * old.steps.astype(dtype)))
-        gain = gains * jnp.where(gains > 1, loudness * fading, 1)
+        gain = gains * jnp.where(gains > 1, loudness * fading, 1) if swarm.fades else gains
         row = jnp.roll(normals[old.steps % _ROWS], _ROW_SHIFT * (old.steps // _ROWS), 0)
-        dw = gain * jnp.sqrt(h) * jnp.tile(row, (len(GAINS), 1))
+        dw = gain * jnp.sqrt(h) * jnp.tile(row, (len(swarm.gains), 1))
 
         drift, kick = drift_and_kick(old.elapsed, x, dw)
         next_drift, next_kick = drift_and_kick(old.elapsed + h, reflected(x + h * drift + kick), dw)
         # The added noise is of Stratonovich's kind, so that it doesn't drag a multiplicative model toward 0.
         moved = x + h * (drift + next_drift) / 2 + kick + (next_kick - kick) * (1 - gain**-2) / 2
 
-        plain = x[:_GROUP]
+        plain = x[:group]
         width, distance = jnp.std(plain, 0)[None], jnp.abs(x - jnp.mean(plain, 0)[None])
         spread = jnp.maximum(width, _LEAST_WIDTH * radius) + _OUTLIER_SHARE * distance
         # The change of the noise counts against the noise itself, so that a path doesn't jump over a zero of it.
@@ -129,40 +164,44 @@ def run_particles(equation: BackwardEquation, loudness: Float[Array, ""]) -> Sur
         accept = (error < 1) & jnp.isfinite(moved).all(-1, keepdims=True)
         factor = jnp.clip(jnp.sqrt(_TARGET_ERROR / error), _LEAST_FACTOR, _MOST_FACTOR)
         x = jnp.where(accept, reflected(moved), x)
-        return _Particles(
+        crossing = jnp.stack([moved < region.lower[None], moved > region.upper[None]], 1) & accept[..., None]
+        # Far out and growing ever faster, a particle is sure to explode.
+        is_far = jnp.abs(x) > _ESCAPE_DISTANCE * (jnp.abs(start) + radius)
+        escaped = old.escaped | (is_far & (drift / x * horizon > _ESCAPE_RATE)).any(-1, keepdims=True)
+        return Particles(
             steps=old.steps + 1,
             x=x,
-            elapsed=jnp.where(accept, old.elapsed + h, old.elapsed),
+            elapsed=jnp.where(escaped, horizon, jnp.where(accept, old.elapsed + h, old.elapsed)),
             step_size=jnp.minimum(h * jnp.where(jnp.isfinite(error), factor, _LEAST_FACTOR), longest),
             lowest=jnp.minimum(old.lowest, x),
             highest=jnp.maximum(old.highest, x),
+            crossed=old.crossed | crossing,
+            escaped=escaped,
         )
 
-    def is_running(particles: _Particles) -> Array:
-        under_way = particles.elapsed < horizon * (1 - 1e-5)
-        return (jnp.mean(under_way) > _STRAGGLERS) & (particles.steps < _MOST_STEPS)
+    def is_running(particles: Particles) -> Array:
+        under_way = particles.elapsed < horizon * FINISHED
+        return (jnp.mean(under_way) > swarm.stragglers) & (particles.steps < swarm.most_steps)
 
-    drift, variance = dynamics.marginals(equation.t0, start[:_GROUP])
+    drift, variance = dynamics.marginals(equation.t0, start[:group])
     fastest = jnp.max(jnp.nan_to_num(jnp.abs(drift) / radius + variance / radius**2, posinf=0))  # in radii per time
-    zeros = jnp.zeros((len(start), 1), dtype)
+    zeros, uncrossed = jnp.zeros((len(start), 1), dtype), jnp.zeros((len(start), 2, equation.dim), bool)
     first_step = zeros + jnp.minimum(horizon / _FEWEST_STEPS, _FIRST_MOVE / fastest)
-    end = jax.lax.while_loop(is_running, step, _Particles(jnp.zeros((), int), start, zeros, first_step, start, start))
-    by_group = (len(GAINS), _GROUP, equation.dim)
-    return Survey(
-        quantiles=jnp.sort(end.x[:_GROUP], 0)[np.array(_QUANTILE_RANKS)],
-        lowest=jax.lax.cummin(end.lowest.reshape(by_group).min(1)),
-        highest=jax.lax.cummax(end.highest.reshape(by_group).max(1)),
-        turning_rate=turning_rate(equation, jnp.concatenate([end.x[:_GROUP], start[:_GROUP]])),
-        settled=jnp.mean(end.elapsed[:_GROUP]) < horizon / 2,
-    )
+    first = Particles(jnp.zeros((), int), start, zeros, first_step, start, start, uncrossed, zeros > 0)
+    end = jax.lax.while_loop(is_running, step, first)
+    return end._replace(elapsed=jnp.where(horizon > 0, end.elapsed / horizon, 1))
 
 
 def _starts(region: Region) -> Float[Array, "particles dim"]:
     """The plain group is spread over the region, and the louder ones start on its rim."""
-    probes = region.probes()
+    probes, rim = jnp.asarray(region.probes()), on_rim(region, _GROUP)
+    return jnp.concatenate([probes[np.linspace(0, len(probes) - 1, _GROUP).astype(int)], rim, rim])
+
+
+def on_rim(region: Region, count: int) -> Float[Array, "count dim"]:
+    """Points that are spread over the region's rim."""
     outward = np.argsort(-np.linalg.norm(unit_ball(region.dim), axis=1).round(6), kind="stable")
-    rim = np.resize(outward[: 8 if region.dim == 1 else _GROUP], _GROUP)
-    return jnp.asarray(probes)[np.concatenate([np.linspace(0, len(probes) - 1, _GROUP).astype(int), rim, rim])]
+    return jnp.asarray(region.probes())[np.resize(outward[: 8 if region.dim == 1 else _GROUP], count)]
 
 
 def turning_rate(equation: BackwardEquation, x: Points) -> Float[Array, ""]:
@@ -183,8 +222,8 @@ def equilibria(equation: BackwardEquation) -> Float[Array, "2 dim"]:
     Over a long time the process visits every well, also one behind a barrier that no particle crosses.
     """
     region, dim, t0 = equation.region, equation.dim, equation.t0
-    on_rim = unit_ball(dim, 2)[::2] if dim == 1 else unit_ball(dim, 96)[64:]
-    offsets = np.resize(on_rim, (_NEWTON_STARTS, dim)) * np.geomspace(0.5, _FARTHEST_START, _NEWTON_STARTS)[:, None]
+    directions = unit_ball(dim, 2)[::2] if dim == 1 else unit_ball(dim, 96)[64:]
+    offsets = np.resize(directions, (_NEWTON_STARTS, dim)) * np.geomspace(0.5, _FARTHEST_START, _NEWTON_STARTS)[:, None]
     newton_move = jax.vmap(lambda x: linalg.solve(equation.drift_jacobian(t0, x), equation.dynamics.at(t0, x).drift))
 
     def newton(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

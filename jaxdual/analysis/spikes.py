@@ -62,7 +62,7 @@ def _has_spike(
     def suspects(variable: Array) -> tuple[Float[Array, " places"], Bool[Array, ""]]:
         """Positions along one variable, the base's own first; and whether there are any others."""
         positions, steep = _steep_places(function, lines, variable, functools.partial(step, variable))
-        kept = jnp.argsort(~steep, stable=True)[: _EXAMINED[len(variables)]]
+        kept = jnp.argsort(~steep, stable=True)[: _EXAMINED.get(len(variables), 1)]
         return jnp.append(base[variable], jnp.where(steep, positions, base[variable])[kept]), steep.any()
 
     positions, steep = jax.vmap(suspects)(axes)

@@ -4,11 +4,12 @@ from .basis import Basis
 from .hermite import Hermite
 from .legendre import Legendre
 from .monomial import Monomials
+from .moving import Moving
 from .patch import Patch, SteppedPlan
 from .plan import Plan
 
 # A new basis is one more entry here.
-BASES: dict[str, Basis] = {basis.name: basis for basis in (Monomials(), Hermite(), Legendre())}
+BASES: dict[str, Basis] = {basis.name: basis for basis in (Monomials(), Hermite(), Legendre(), Moving())}
 
 
 def basis_of(plan: Plan) -> Basis:

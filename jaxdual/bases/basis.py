@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import ClassVar, Generic, NamedTuple
 
@@ -12,17 +13,17 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from ..analysis import tails
-from ..analysis.doubts import Doubts
+from ..analysis.doubts import EXPLOSION, FAST_GROWTH, HEAVY_TAILS, Doubts
 from ..analysis.faces import Flags
 from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice
 from ..analysis.reading import Reading
 from ..analysis.thresholds import Cuts
 from ..arguments import as_real
-from ..arrays import AnyArray, Flag
+from ..arrays import AnyArray, Flag, Scalar
 from ..model.box import Box
 from ..model.equation import BackwardEquation
-from ..model.region import Vector
+from ..model.region import Region, Vector
 from ..propagators.varying import Clock
 from .plan import Own, Placement, Plan, Wishes
 from .series import Frame, Series
@@ -38,6 +39,8 @@ class Setup(NamedTuple, Generic[Own]):
     cuts: Cuts
     silent: Flags  # the faces that no noise crosses, if the basis `reflects`
     centred: Callable[[], Reading] | None  # the polynomials about the region's centre, unless they must be read anew
+    rtol: Scalar
+    allowance: Scalar  # the most work that adaptive steps may do; see `jaxdual.budget`
 
     @property
     def clock(self) -> Clock:
@@ -52,6 +55,7 @@ class Expansions(NamedTuple):
     main: Series
     checks: Series  # with a first axis over the checks
     initial: Series
+    work: Scalar = 0.0  # of the adaptive steps, which `Basis.work` can't foresee
 
 
 class Score(NamedTuple):
@@ -77,6 +81,7 @@ class Turn(enum.IntEnum):
     """When a basis is tried, among those that can serve a problem."""
 
     FIRST = enum.auto()
+    SOON = enum.auto()
     EARLY = enum.auto()
     LATE = enum.auto()
     LAST = enum.auto()
@@ -91,6 +96,8 @@ class Basis(abc.ABC, Generic[Own]):
     truncations: ClassVar[tuple[str, ...]]  # the shapes of lattice that it can have
     placement_type: ClassVar[type]
     reflects: ClassVar[bool] = False  # whether it can follow a face that acts on the paths
+    checks_steps: ClassVar[bool] = False  # whether its checks show all the error of its steps in time
+    extrapolates: ClassVar[bool] = True  # whether its checks show the error outside the region too
 
     # The functions.
 
@@ -105,6 +112,17 @@ class Basis(abc.ABC, Generic[Own]):
     def coefficients(self, series: Series, center: Vector) -> Float[Array, "outputs states"]:
         """Those that the caller is shown."""
         return series.coefficients
+
+    def ripple(self, series: Series, region: Region) -> Vector | None:
+        """A quarter of the length over which a series' error changes sign, near the region.
+
+        A solution and its check can cross by chance, so they are compared over at least this distance.
+        """
+        return None
+
+    def highest_derivative(self, plan: Plan) -> float:
+        """The highest derivative in the starting point that the series holds."""
+        return math.inf
 
     # Choosing a plan.
 
@@ -131,6 +149,22 @@ class Basis(abc.ABC, Generic[Own]):
             if not miss < before:
                 return
             before = miss
+
+    def with_slopes(self, plan: Plan) -> Plan:
+        """The plan for a series whose derivatives in the starting point are wanted."""
+        return plan
+
+    def work(self, facts: Facts, plan: Plan) -> float:
+        """That of one solve, besides compiling and adaptive steps. See `jaxdual.budget` for the unit."""
+        return 0.0
+
+    def weakness(self, facts: Facts) -> str:
+        """What in this problem most likely keeps the basis from converging."""
+        if facts.reading.interpreters.observable.rough:
+            return "`f` has a kink or a jump, and there is too little noise across it to smooth it in this time"
+        if facts.reading.not_smooth:
+            return f"{facts.reading.not_smooth}, and polynomials converge slowly there"
+        return "the expectation changes too finely with the start, as it does after a long time with little noise"
 
     def needs_tuning(self, facts: Facts) -> bool:
         """Whether a call that can try nothing out does better with the next basis."""
@@ -175,13 +209,22 @@ class Basis(abc.ABC, Generic[Own]):
     def expand(self, plan: Plan, setup: Setup[Own]) -> Expansions:
         """Project `f`, and propagate it with the basis's operator: once in full, and once for each check."""
 
+    def layout(self, plan: Plan, main: Series) -> Plan:
+        """The plan that a solve has carried out, without its placement."""
+        return Plan(plan.basis, main.lattice, plan.depth, plan.dense)
+
     def is_heavy(self, plan: Plan) -> bool:
         """Whether one solve is large enough to keep all of a CPU's cores busy."""
         return False
 
-    @abc.abstractmethod
     def hazards(self, facts: Facts) -> Doubts:
-        """What would make every solve in this basis wrong."""
+        """What would keep the expectation from existing."""
+        found = facts.hazards(with_f=True)
+        return {EXPLOSION: facts.explodes(with_f=True), HEAVY_TAILS: found.heavy_tails, FAST_GROWTH: found.fast_growth}
+
+    def limitations(self, facts: Facts) -> Doubts:
+        """What would make every solve in this basis wrong, but not in all the others."""
+        return {}
 
     @abc.abstractmethod
     def doubts(self, facts: Facts, plan: Plan, placement: Own) -> Doubts:

@@ -21,7 +21,7 @@ from ..analysis.particles import LOUDEST, PLAIN
 from ..analysis.reading import Terms
 from ..analysis.sight import LongRun
 from ..arrays import AnyArray, Flag, namespace
-from ..model.region import Vector
+from ..model.region import Region, Vector
 from ..search import Position, compass
 from .basis import Candidates, Turn
 from .generator import Generator, terms_of
@@ -85,6 +85,9 @@ class Hermite(PolynomialBasis):
 
     def to_monomials(self, series: Series, center: Vector) -> Float[Array, "outputs states"]:
         return _to_monomials(series, center)
+
+    def ripple(self, series: Series, region: Region) -> Vector:
+        return np.pi / 2 / max(series.lattice.order, 1) ** 0.5 * series.frame.scale
 
     def grants(self, wishes: Wishes) -> bool:
         return wishes.truncation != "reach"

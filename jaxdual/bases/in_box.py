@@ -14,12 +14,12 @@ from scipy.special import roots_legendre
 from .. import linalg
 from ..analysis.lattice import Lattice
 from ..analysis.particles import turning_rate
-from ..arrays import matmul, namespace, on_host, take
+from ..arrays import Scalar, matmul, namespace, on_host, take
 from ..model.box import WALL_ROUNDINGS, Box
 from ..model.equation import BackwardEquation
 from ..propagators.constant import averaged, rational, squaring, taylor
-from ..propagators.stepping import Solved, step_tolerance
-from ..propagators.varying import Clock, runge_kutta
+from ..propagators.stepping import STEP_WORK, Stepped, step_tolerance
+from ..propagators.varying import Clock, Stepping, backward
 from ..tracing.program import Program
 from .basis import Basis, Expansions, Setup, check_size, only_constant
 from .plan import Plan
@@ -38,6 +38,11 @@ _MOST_SHARED = 700  # states. Up to here one program serves all three solves, si
 _TAYLOR_WORK = 2e8  # coefficients × steps, after which a solve on the grid gives up
 _TAYLOR_STEPS = (500, 5000)  # the fewest and the most that it is allowed, whatever the work
 _VARYING_TOLERANCE, _CHECK_LOOSENESS = 1e-9, 8  # of one time step. The checks' is looser, so they see that error too.
+# Measured work (see `jaxdual.budget`): of the smallest solve; for the square and the cube of a matrix's size; for one
+# node, output and polynomial of a product on the grid, by dimension; and for reading the model at one node.
+_LEAST_WORK, _WORK_PER_ENTRY, _WORK_OF_FACTORS, _WORK_OF_SQUARING = 0.02, 1e-7, 1.5e-11, 4e-9
+_WORK_PER_NODE, _WORK_OF_COEFFICIENTS = {1: 1e-9, 2: 1e-9, 3: 1.5e-9}, 3e-8
+_OUTPUTS_PER_PASS = 20  # So many outputs cost as much again as the passes over the matrix do.
 
 
 class _Shape(NamedTuple):
@@ -64,7 +69,9 @@ def expand_in_box(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions:
     model_nodes, f_nodes = node_counts(equation, plan.order)
     initial = _projections(equation.observable, rules_for(setup.cuts.observable, f_nodes))
     model = dataclasses.replace(equation, observable=None)
-    return _propagate(shape, model, initial, walls, rules_for(setup.cuts.model, model_nodes), setup.clock)
+    return _propagate(
+        shape, model, initial, walls, rules_for(setup.cuts.model, model_nodes), setup.clock, setup.allowance
+    )
 
 
 def node_counts(equation: BackwardEquation, order: int) -> tuple[int, int]:
@@ -152,22 +159,33 @@ class _Solve(NamedTuple):
 @functools.partial(jax.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
 def _propagate(
-    shape: _Shape, equation: BackwardEquation, initial: Array, walls: Walls, rules: Axis, clock: Clock
+    shape: _Shape,
+    equation: BackwardEquation,
+    initial: Array,
+    walls: Walls,
+    rules: Axis,
+    clock: Clock,
+    allowance: Scalar,
 ) -> Expansions:
     dynamics, dim, finite = equation.dynamics, equation.dim, np.array(equation.finite)
     is_factorised = shape.dense and dim > 1 and not equation.varies
     spans, late, radians = _time_spans(equation, walls, is_factorised)
+    work_per_step = _work_per_step(equation, len(initial[0]), shape.order, rules.x.shape[-1])
+    affordable = allowance / work_per_step
 
-    def solve(size: int, own: _Solve) -> Solved:
+    def solve(size: int, own: _Solve) -> Stepped:
         """On arrays for the order `size`, which may be above the solve's own."""
         grid, v = as_grid(own.rules, size), own.initial[:, *[slice(size + 1)] * dim].reshape(len(own.initial), -1)
         if equation.varies:
             looseness = jnp.where(own.order == shape.order, 1, _CHECK_LOOSENESS).astype(v.dtype)
             product_at = lambda t: grid.operator(dynamics, t, own.order).apply
-            return runge_kutta(product_at, v, clock, step_tolerance(_VARYING_TOLERANCE) * looseness, stiff=dim == 1)
+            stepping = Stepping(step_tolerance(_VARYING_TOLERANCE) * looseness, affordable, stiff=dim == 1)
+            return backward(product_at, v, clock, stepping)
         operator = GridOperator(grid, own.fields)
         if not shape.dense:
-            return taylor(operator.apply, v, spans, int(np.clip(_TAYLOR_WORK / v.size, *_TAYLOR_STEPS)))
+            return taylor(
+                operator.apply, v, spans, jnp.minimum(int(np.clip(_TAYLOR_WORK / v.size, *_TAYLOR_STEPS)), affordable)
+            )
         matrix = operator.dense()
         if not finite.any():
             solved = jnp.zeros((len(finite), *v.shape), v.dtype)
@@ -176,27 +194,49 @@ def _propagate(
             solved = rational(matrix, v, spans, jnp.ceil(steps))
         else:
             solved = squaring(matrix, v, spans)
-        return solved if finite.all() else jnp.where(finite[:, None, None], solved, averaged(matrix, v)[None])
+        solved = solved if finite.all() else jnp.where(finite[:, None, None], solved, averaged(matrix, v)[None])
+        return Stepped(solved, jnp.zeros((), v.dtype))
 
     orders = jnp.asarray(shape.orders, initial.dtype)
     fields = jax.vmap(lambda order, rules: as_grid(rules).fields(dynamics, equation.t0, order))(orders, rules)
     solves = _Solve(orders, rules, initial, fields)
     lattice, check_lattice = Lattice(dim, shape.order, "axis"), Lattice(dim, shape.check_order, "axis")
     if not shape.checked:  # Checks stand in that nothing can pass.
-        main = solve(shape.order, take(solves, 0))
+        main, steps = solve(shape.order, take(solves, 0))
         checks = jnp.full((2, *main.shape[:-1], check_lattice.size), jnp.nan, main.dtype)
     elif lattice.size <= _MOST_SHARED or equation.varies:
         solved, check_lattice = jax.lax.map(functools.partial(solve, shape.order), solves), lattice
-        main, checks = solved[0], solved[1:]
+        main, checks, steps = solved.values[0], solved.values[1:], solved.steps[0]
     else:
-        main = solve(shape.order, take(solves, 0))
-        checks = jax.lax.map(functools.partial(solve, shape.check_order), take(solves, slice(1, None)))
+        main, steps = solve(shape.order, take(solves, 0))
+        checks = jax.lax.map(functools.partial(solve, shape.check_order), take(solves, slice(1, None))).values
     check_boxes = take(walls.boxes, slice(1, None))
     return Expansions(
         Series(only_constant(main, late).reshape(-1, lattice.size), walls.box, shape.basis, lattice),
         Series(checks.reshape(2, -1, check_lattice.size), check_boxes, shape.basis, check_lattice),
         Series(initial[0].reshape(-1, lattice.size), walls.box, shape.basis, lattice),
+        steps * work_per_step,
     )
+
+
+def work_in_box(equation: BackwardEquation, plan: Plan) -> float:
+    """`Basis.work`: forming and factorising the matrices, and the steps that use them."""
+    states, outputs = plan.lattice.size, equation.outputs
+    if not plan.dense or equation.varies:
+        return _LEAST_WORK
+    if equation.dim == 1:
+        return _LEAST_WORK + len(equation.times) * states**3 * _WORK_OF_SQUARING
+    return _LEAST_WORK + states**2 * (_WORK_PER_ENTRY * (1 + outputs / _OUTPUTS_PER_PASS) + states * _WORK_OF_FACTORS)
+
+
+def _work_per_step(equation: BackwardEquation, outputs: int, order: int, nodes: int) -> float:
+    """Of one adaptive step of the solution and of both its checks."""
+    grid, size = nodes**equation.dim, order + 1
+    product = grid * outputs * size * _WORK_PER_NODE[equation.dim]
+    if not equation.varies:
+        return STEP_WORK + 16 * product
+    implicit = outputs * size * product + (outputs * size) ** 3 * _WORK_OF_FACTORS if equation.dim == 1 else 0
+    return 30 * STEP_WORK + 12 * (product + grid * _WORK_OF_COEFFICIENTS) + implicit
 
 
 def _time_spans(

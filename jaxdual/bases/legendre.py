@@ -6,7 +6,7 @@ This file chooses and judges its plans. `walls.py` places the box, and `in_box.p
 import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, cast
 
 import jax
 import numpy as np
@@ -16,9 +16,6 @@ from ..analysis import thresholds
 from ..analysis.doubts import (
     ABRUPT_FACE,
     ABSORBED,
-    EXPLOSION,
-    FAST_GROWTH,
-    HEAVY_TAILS,
     MASS_NEAR_FACE,
     MASS_ON_FACE,
     SPIKE,
@@ -31,10 +28,10 @@ from ..analysis.lattice import Lattice
 from ..analysis.spikes import has_unseen_spike
 from ..arrays import AnyArray, Flag, fetched, namespace, real_dtype, surely, when
 from ..model.box import Box
-from ..model.region import Vector
+from ..model.region import Region, Vector
 from ..search import compass
 from .basis import Basis, Candidates, Expansions, Score, Setup, Turn
-from .in_box import expand_in_box, node_counts
+from .in_box import expand_in_box, node_counts, work_in_box
 from .plan import Plan, Wishes, frozen
 from .series import Series, orthonormal_recurrence
 from .walls import Scheme, Walls, place_walls
@@ -139,10 +136,14 @@ class Legendre(Basis[Walls]):
     def is_heavy(self, plan: Plan) -> bool:
         return plan.dense and plan.lattice.dim > 1
 
-    def hazards(self, facts: Facts) -> Doubts:
-        found = facts.hazards(with_f=True)
-        explodes = found.explosion if facts.may_explode else np.False_
-        return {EXPLOSION: explodes, HEAVY_TAILS: found.heavy_tails, FAST_GROWTH: found.fast_growth}
+    def work(self, facts: Facts, plan: Plan) -> float:
+        return work_in_box(facts.given, plan)
+
+    def ripple(self, series: Series, region: Region) -> Vector:
+        box, xp, order = cast(Box, series.frame), namespace(series.frame, region), max(series.lattice.order, 1)
+        xi = xp.clip(box.coordinate(region.clipped(region.center)[:, None]), -1, 1)
+        quarter = np.pi / 2 / order * xp.sqrt(1 - xi**2 + order**-2.0)
+        return (box.position(xp.minimum(xi + quarter, 1)) - box.position(xp.maximum(xi - quarter, -1)))[:, 0] / 2
 
     def doubts(self, facts: Facts, plan: Plan, placement: Walls) -> Doubts:
         box, region = placement.box, facts.region

@@ -18,7 +18,7 @@ from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice, powers_of_z
 from ..analysis.sight import LongRun
 from ..arrays import Flag, matmul
-from ..model.region import Vector
+from ..model.region import Region, Vector
 from .basis import Turn
 from .plan import Plan, Wishes
 from .polynomial import PolynomialBasis, most_states, reached
@@ -54,8 +54,12 @@ class Monomials(PolynomialBasis):
         return wishes.width is None
 
     def turn(self, facts: Facts, wishes: Wishes) -> Turn:
-        is_promising = facts.closure is not None or wishes.order is not None or facts.dim > _MOST_GRID_AXES
-        return Turn.FIRST if is_promising else Turn.ON_REQUEST
+        if facts.closure is not None or wishes.order is not None:
+            return Turn.FIRST
+        return Turn.EARLY if facts.dim > _MOST_GRID_AXES else Turn.ON_REQUEST
+
+    def ripple(self, series: Series, region: Region) -> Vector:
+        return series.frame.scale
 
     def ladder(self, facts: Facts, wishes: Wishes) -> Iterator[Plan]:
         is_free = wishes.order is None and wishes.truncation in (None, "reach")

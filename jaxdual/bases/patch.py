@@ -14,22 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
-from numpy.polynomial.legendre import legroots
 from scipy.special import roots_hermitenorm
 
-from ..analysis import tails
 from ..analysis.doubts import UNSEEN_WELL, Doubts
 from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice, axis_operator
 from ..analysis.reading import read
 from ..arrays import AnyArray, real_dtype
-from ..errors import nan_unless
 from ..model.equation import BackwardEquation
 from ..model.region import Points
 from ..propagators.constant import rational
 from ..propagators.stepping import Solved, Vectors
-from ..propagators.varying import Clock, collocation
-from ..tracing.tracers import without_derivatives
 from .basis import Expansions, Setup
 from .hermite import Hermite, orthonormal_hermite
 from .plan import Plan
@@ -38,11 +33,8 @@ from .quadrature import Axis, Grid
 from .series import Frame, Series, polynomials
 
 _EXTRA_NODES = 8  # of the quadrature, beyond the order
-# Five nodes of Radau's rule, which is L-stable, and of Lobatto's, which also reads the model where a step begins.
-_RADAU, _LOBATTO = ((np.sort(legroots(series).real) + 1) / 2 for series in ([0, 0, 0, 0, -1, 1], [0, 0, 0, -1, 0, 1]))
 _CHECK_SHIFTS = (0.2, -0.15)  # of the checks' origins, in widths, so that their nodes differ from the solution's
 _CHECK_ORDER = 0.8  # as a share of the solution's
-_SHORTEST_FEATURE = 1 / 8  # of the time. All the nodes could miss a shorter pulse.
 
 
 @jax.tree_util.register_static
@@ -79,7 +71,6 @@ class _Solve(NamedTuple):
     frame: Frame
     mask: Float[Array, " states"]
     steps: Float[AnyArray, ""]
-    nodes: Float[AnyArray, " nodes"]  # of a time step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +80,8 @@ class Patch(Hermite):
     projected: bool
 
     def obstacle(self, facts: Facts) -> str | None:
+        if facts.given.varies:
+            return "a patch needs a model that doesn't depend on time"
         return facts.reading.not_smooth if self.projected else super().obstacle(facts)
 
     def doubts(self, facts: Facts, plan: Plan, placement: Frame) -> Doubts:
@@ -108,37 +101,34 @@ class Patch(Hermite):
             reading = read(equation, origin)
             shifts, kept = (0.0, 0.0), coarser(reading, lattice, None)
 
-            def system(frame: Frame, t: AnyArray) -> tuple[Array, AnyArray]:  # type: ignore[misc]
-                terms = (read(equation, origin, t) if equation.varies else reading).terms
+            def system(frame: Frame) -> tuple[Array, AnyArray]:  # type: ignore[misc]
+                terms = reading.terms
                 return self.operator(terms, lattice, frame.scale).dense(), self.project(reading.f, lattice, frame.scale)
 
         def solve(own: _Solve) -> tuple[Solved, Vectors]:
-            matrix, initial = system(own.frame, equation.t0)
+            matrix, initial = system(own.frame)
             v = own.mask[None] * initial
-            if not equation.varies:
-                return rational(own.mask[:, None] * matrix, v, equation.times - equation.t0, own.steps), initial
-            matrices_at = jax.vmap(lambda t: own.mask[:, None] * system(own.frame, t)[0])
-            clock = Clock(equation.t0, equation.times, setup.cuts.times)
-            return collocation(matrices_at, v, clock, own.steps, own.nodes), initial
+            return rational(own.mask[:, None] * matrix, v, equation.times - equation.t0, own.steps), initial
 
         rows = lambda *values: np.array(values, real_dtype())[: len(values) if plan.checked else 1]
         origins = origin[None] + rows(0, *shifts)[:, None] * scale[None]
         frames = Frame(origins, rows(1, *self.check_scales(closed=False))[:, None] * scale[None])
-        masks, nodes = rows(np.ones_like(kept), kept, kept), rows(_RADAU, _RADAU, _LOBATTO)
+        masks = rows(np.ones_like(kept), kept, kept)
         with jax.default_matmul_precision("highest"):
-            solved, initial = jax.lax.map(solve, _Solve(frames, jnp.asarray(masks), plan.steps - rows(0, 1, 1), nodes))
-        if equation.varies and plan.checked:
-            solved = nan_unless(tails.longest_step(without_derivatives(equation.bare())) >= _SHORTEST_FEATURE, solved)
+            solved, initial = jax.lax.map(solve, _Solve(frames, jnp.asarray(masks), plan.steps - rows(0, 1, 1)))
         return Hermite().gathered(solved.swapaxes(0, 1), initial[0], frames, lattice)
 
 
 def _by_quadrature(
-    equation: BackwardEquation, lattice: Lattice, frame: Frame, t: AnyArray
+    equation: BackwardEquation, lattice: Lattice, frame: Frame
 ) -> tuple[Float[Array, "states states"], Float[Array, "outputs states"]]:
     """The generator and the observable."""
     grid = _grid(lattice.order, lattice.order, frame, equation.region.faces)
     states = np.ravel_multi_index(tuple(lattice.indices.T), (lattice.order + 1,) * lattice.dim)
-    matrix, initial = grid.operator(equation.dynamics, t, lattice.order).dense(), grid.project(equation.observable)
+    matrix, initial = (
+        grid.operator(equation.dynamics, equation.t0, lattice.order).dense(),
+        grid.project(equation.observable),
+    )
     return matrix[states][:, states], initial.reshape(len(initial), -1)[:, states]
 
 

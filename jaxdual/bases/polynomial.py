@@ -15,18 +15,18 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..analysis.doubts import ABSORBED, EXPLOSION, FACE_BEYOND_PLAN, SPIKE, UNSEEN_WELL, Doubts
+from ..analysis.doubts import ABSORBED, ACTIVE_FACE, EXPLOSION, SPIKE, UNSEEN_WELL, Doubts
 from ..analysis.facts import Facts
 from ..analysis.lattice import Family, Lattice, Stencil, count, fingerprints, powers_of_z
 from ..analysis.reading import Reading, Terms, read
 from ..analysis.sight import LongRun
 from ..analysis.spikes import has_unseen_spike
-from ..arrays import AnyArray, Flag, namespace, real_dtype, take
+from ..arrays import AnyArray, Flag, Scalar, namespace, real_dtype, take
 from ..model.equation import BackwardEquation
 from ..model.region import Vector
 from ..propagators.constant import squaring, taylor
-from ..propagators.stepping import FINEST_STEPS, Product, Solved, step_tolerance
-from ..propagators.varying import Clock, runge_kutta
+from ..propagators.stepping import FINEST_STEPS, STEP_WORK, Product, Solved, step_tolerance
+from ..propagators.varying import Clock, Stepping, backward
 from ..tracing.polynomials import Polynomials, add_at, pick
 from ..tracing.program import Program, trace
 from .basis import MAX_NUMBERS, Basis, Expansions, Setup, check_size, only_constant
@@ -43,6 +43,8 @@ _DENSE, _DENSE_IF_LONG = 64, 600
 _CHECK_SHORTFALL = 0.2  # the share of the order that a check lacks
 _TAYLOR_WORK = 1e10  # multiplications, after which a sparse solve gives up
 _TAYLOR_STEPS = (100, 20_000)  # the fewest and the most that it is allowed, whatever the work
+# Measured work: to build the operator, for one entry of a sparse product, and for the cube of a dense matrix's size.
+_WORK_PER_STATE, _WORK_PER_MULTIPLICATION, _WORK_OF_SQUARING = 2e-5, 6e-10, 4e-9
 _ORDERS_IN_MANY_DIMENSIONS = range(6, 40, 4)  # They are close together, since each multiplies the states many times.
 # t = ∞ is taken as this power of 1/eps in the model's own time, after which rounding would build up. The checks stop at
 # shares of that time down to the second number, which shows whether the solution has settled.
@@ -87,8 +89,14 @@ class PolynomialBasis(Basis[Frame]):
 
     def hazards(self, facts: Facts) -> Doubts:
         """With polynomial `f` and noise that grows at most linearly, only an explosion can make a moment infinite."""
-        explodes = facts.hazards(with_f=False).explosion if facts.may_explode else np.False_
-        return {FACE_BEYOND_PLAN: facts.has_active_face, EXPLOSION: explodes}
+        return {EXPLOSION: facts.explodes(with_f=False)}
+
+    def limitations(self, facts: Facts) -> Doubts:
+        return {ACTIVE_FACE: facts.has_active_face}
+
+    def work(self, facts: Facts, plan: Plan) -> float:
+        size = plan.lattice.size
+        return size * _WORK_PER_STATE + facts.given.stationary * size**3 * _WORK_OF_SQUARING
 
     def doubts(self, facts: Facts, plan: Plan, placement: Frame) -> Doubts:
         found = {SPIKE: has_unseen_spike(facts.equation)}
@@ -136,7 +144,7 @@ class PolynomialBasis(Basis[Frame]):
             values = trace(lambda t: read(equation, origin, t).terms.values, np.zeros((), real_dtype()))
         dense = equation.stationary or lattice.size <= (_DENSE_IF_LONG if closed or equation.dim == 1 else _DENSE)
         shape = _Shape(self, reading.terms.stencil, lattice, equation.finite if equation.stationary else None, dense)
-        return _propagate(shape, values, solves, origin, setup.clock)
+        return _propagate(shape, values, solves, origin, setup.clock, setup.allowance)
 
     def gathered(self, solved: Array, initial: Array, frames: Frame, lattice: Lattice) -> Expansions:
         """From coefficients `(times, solves, outputs, states)`, where the first solve is the main one."""
@@ -211,7 +219,9 @@ class _Solves(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
-def _propagate(shape: _Shape, values: Array | Program, solves: _Solves, origin: Array, clock: Clock) -> Expansions:
+def _propagate(
+    shape: _Shape, values: Array | Program, solves: _Solves, origin: Array, clock: Clock, allowance: Scalar
+) -> Expansions:
     """`values` are the coefficients of the generator's terms, or a program that gives them at any time."""
     basis, lattice, (initial, masks, scales) = shape.basis, shape.lattice, solves
     v, spans = jnp.asarray(masks * initial), jnp.asarray(clock.times - clock.t0)
@@ -232,17 +242,21 @@ def _propagate(shape: _Shape, values: Array | Program, solves: _Solves, origin: 
         longest = float(jnp.finfo(v.dtype).eps) ** -_LONGEST_POWER / rate
         return squaring(matrix, v, jnp.where(np.array(shape.finite), spans, share * longest))
 
+    multiplications = v[..., 0].size * sum(len(band.rows) for band in bands(shape.stencil, lattice, type(basis).family))
+    work_per_step = STEP_WORK + (6 if isinstance(values, Program) else 16) * multiplications * _WORK_PER_MULTIPLICATION
+    steps: Scalar = 0.0
     if isinstance(values, Program):
-        solved = runge_kutta(lambda t: product(values(t)), v, clock, step_tolerance(FINEST_STEPS), stiff=False)
+        stepping = Stepping(step_tolerance(FINEST_STEPS), allowance / work_per_step)
+        solved, steps = backward(lambda t: product(values(t)), v, clock, stepping)
     elif shape.dense:
         shares = np.linspace(1, _EARLIEST_STOP, len(v), dtype=v.dtype)
         solved = jax.vmap(by_squaring, out_axes=1)(operators(values), v, masks, shares)
     else:
-        count = sum(len(band.rows) for band in bands(shape.stencil, lattice, type(basis).family))
-        work_per_step = 16 * v[..., 0].size * count + 1  # A step has 16 products.
-        solved = taylor(product(values), v, spans, int(np.clip(_TAYLOR_WORK / work_per_step, *_TAYLOR_STEPS)))
+        most = int(np.clip(_TAYLOR_WORK / (16 * multiplications + 1), *_TAYLOR_STEPS))  # A step has 16 products.
+        solved, steps = taylor(product(values), v, spans, jnp.minimum(most, allowance / work_per_step))
 
     solved, scales = basis.on_common_scale(solved, jnp.asarray(scales), lattice)
     if shape.finite is not None:
         solved = solved.at[:, 0].set(only_constant(solved[:, 0], ~np.array(shape.finite)))
-    return basis.gathered(solved, initial[0], Frame(jnp.broadcast_to(origin, scales.shape), scales), lattice)
+    found = basis.gathered(solved, initial[0], Frame(jnp.broadcast_to(origin, scales.shape), scales), lattice)
+    return found._replace(work=steps * work_per_step)

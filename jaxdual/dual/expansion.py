@@ -1,6 +1,7 @@
 """A solution that knows its error, and gives a value only where that meets the tolerance."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -50,6 +51,8 @@ class Expansion(eqx.Module):
     ok: Bool[AnyArray, ""]
     layout: Plan = eqx.field(static=True)  # the plan without its placement
     shape: tuple[int, ...] = eqx.field(static=True)
+
+    has_variances: ClassVar[bool] = False  # whether the result holds the variances of the states
 
     @property
     def dim(self) -> int:
@@ -121,9 +124,14 @@ class Expansion(eqx.Module):
         """Whether the lattice closes, so that the series holds at every point."""
         return self.layout.closes
 
-    def probes(self) -> Points:
-        """The points of the region at which it is judged. In 2 dimensions their number follows the order."""
-        return self.region.probes(max(_FEWEST_PROBES, _PROBES_PER_ORDER * self.layout.order) if self.dim == 2 else None)
+    def probes(self, widened: bool = True) -> Points:
+        """The points at which it is judged. In 2 dimensions their number follows the order.
+
+        They fill the region, which is `widened` if it is so small that a check could agree there by chance.
+        """
+        ripple = self.series.basis.ripple(self.series, self.region) if widened else None
+        region = self.region if ripple is None else self.region.widened(without_derivatives(ripple))
+        return region.probes(max(_FEWEST_PROBES, _PROBES_PER_ORDER * self.layout.order) if self.dim == 2 else None)
 
     def few_probes(self) -> Points:
         """Some of them, for where a rough size is enough."""
@@ -148,9 +156,12 @@ class Expansion(eqx.Module):
 
     def rounding_floor(self, initial: Series) -> Float[Array, " outputs"]:
         """The error that rounding at the scale of `f` on the region may leave."""
-        at_one_time = self.outputs_of(abs(initial(self.few_probes())).max(0), sizes=True)
-        times = self.series.coefficients.shape[0] // len(at_one_time)
-        return ROUNDING[at_one_time.dtype.name] * namespace(at_one_time).tile(at_one_time, times)
+        x = self.few_probes()
+        at_one_time, at_ends = abs(initial(x)).max(0), abs(self.series(x)).max(0)
+        xp = namespace(at_one_time, at_ends)
+        # One point tells little of the scale of `f`, so there its expectation counts too.
+        scale = xp.tile(at_one_time, len(at_ends) // len(at_one_time)) + xp.where(self.region.is_point, at_ends, 0)
+        return ROUNDING[scale.dtype.name] * self.outputs_of(scale, sizes=True)
 
     def _values(self, x: Float[AnyArray, "*points dim"]) -> PyTree:
         values, passed = self._read(_checked, x)
@@ -226,5 +237,7 @@ def _error(u: Expansion, x: Points) -> tuple[Outputs, Bool[AnyArray, " points"]]
 
     count = len(_NEIGHBOURS)
     error = each(gap_toward, (np.array(_NEIGHBOURS, x.dtype), u.region.probes(count)[:count])).max(0)
-    within = u.region.in_domain(x) & u.series.frame.covers(x)
-    return namespace(x).where(within[:, None], error + u.rounding(x), np.inf), within
+    xp, within = namespace(x), u.region.in_domain(x) & u.series.frame.covers(x)
+    within &= u.series.basis.extrapolates | u.region.contains(x)
+    error = xp.maximum(error + u.rounding(x), xp.where(u.region.is_point, u.bound, 0)[None])
+    return xp.where(within[:, None], error, np.inf), within

@@ -59,7 +59,7 @@ class Problem:
 
     @functools.cached_property
     def facts(self) -> Facts:
-        return Facts(known_values(self.equation), self.mode, self.rtol, self.local)
+        return Facts(known_values(self.equation), self.mode, self.rtol, self.local, self.kind.has_variances)
 
     @property
     def checked(self) -> bool:

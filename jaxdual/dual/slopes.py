@@ -93,6 +93,8 @@ def _zero(order: int) -> Callable[["Expansion", Starts], Starts]:
 @functools.partial(jax.jit, static_argnums=2)
 def _passes(u: "Expansion", x: Starts, order: int) -> Bool[Array, " *points"]:
     """A point outside the region must pass by itself as well, against the larger of two tolerances as a value does."""
+    if order > u.series.basis.highest_derivative(u.layout):
+        return jnp.broadcast_to(~u.ok, x.shape[:-1])
     bound, tolerance = _on_region(u, order, _by_jvp)
     flat = x.reshape(-1, u.dim)
     inside = u.region.contains(flat)
@@ -108,6 +110,8 @@ def _passes(u: "Expansion", x: Starts, order: int) -> Bool[Array, " *points"]:
 def misses(u: "Expansion") -> Float[np.ndarray, " checks"]:
     """By what factor the derivatives of a known expansion miss the tolerance: in 1 dimension the second ones too."""
     u, orders = jax.device_get(u), (1, 2) if u.dim == 1 else (1,)
+    if u.series.basis.highest_derivative(u.layout) < orders[-1]:
+        return np.full(len(u.checks.coefficients), np.inf)
     with np.errstate(all="ignore"):
         return np.max([missed_by(*_on_region(u, order, _by_difference)) for order in orders], (0, 2))
 

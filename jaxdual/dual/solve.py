@@ -35,10 +35,11 @@ class Solution(NamedTuple):
     misses: Float[AnyArray, " checks"]  # the factor by which each check misses the tolerance
     derivative_misses: DerivativeMisses  # for the derivatives that are being taken
     doubts: Doubts
+    work: Scalar  # of its adaptive steps
 
 
-def solve(problem: Problem, plan: Plan) -> Solution:
-    """Solve with this plan as it stands.
+def solve(problem: Problem, plan: Plan, allowance: float = math.inf) -> Solution:
+    """Solve with this plan as it stands. Adaptive steps fail once they have done an `allowance` of work.
 
     Raises:
         ValueError: if the plan doesn't suit the model's structure, or is too large for memory.
@@ -61,7 +62,9 @@ def solve(problem: Problem, plan: Plan) -> Solution:
     def expand(arguments: Arguments) -> Expanded:
         """The cuts are located in here, so that they move with the parameters."""
         cuts = thresholds.locate(arguments.equation, arguments.box, room)
-        setup = Setup(arguments.equation, arguments.placement, cuts, arguments.silent, centred)
+        setup = Setup(
+            arguments.equation, arguments.placement, cuts, arguments.silent, centred, arguments.rtol, _real(allowance)
+        )
         return Expanded(basis.expand(plan, setup), cuts)
 
     unjudged = functools.partial(_unjudged, problem, plan)
@@ -71,7 +74,7 @@ def solve(problem: Problem, plan: Plan) -> Solution:
     (expansions, _), derivative_misses = by_forward_mode(expand, arguments, audit, in_turn)
 
     initial = known_values(expansions.initial)
-    found = basis.hazards(facts) | doubts(problem, plan)
+    found = basis.hazards(facts) | basis.limitations(facts) | doubts(problem, plan)
     found |= basis.doubts_of_f(facts, placement, initial) if problem.checked else {}
     # Known times and radii have been checked already, but traced ones can't raise.
     is_posed = (facts.given.times >= facts.given.t0).all() & (facts.region.radius > 0).all()
@@ -79,7 +82,8 @@ def solve(problem: Problem, plan: Plan) -> Solution:
     uses_default_atol = problem.checked and problem.atol is None
     hint = problem.kind.atol_hint(facts, plan) if uses_default_atol else None
     result, misses = judged(unjudged(arguments, expansions), initial, problem.atol, hint, sound)
-    return Solution(result, misses, DerivativeMisses(*known_values(derivative_misses)) if audit else NO_MISSES, found)
+    derivative = DerivativeMisses(*known_values(derivative_misses)) if audit else NO_MISSES
+    return Solution(result, misses, derivative, found, known_values(expansions.work))
 
 
 def check_suits(problem: Problem, plan: Plan) -> None:
@@ -99,18 +103,20 @@ def doubts(problem: Problem, plan: Plan) -> Doubts:
 
 
 def _unjudged(problem: Problem, plan: Plan, arguments: Arguments, expansions: Expansions) -> Expansion:
-    stepping = _STEPS_ADDING_UP * step_tolerance(FINEST_STEPS) if problem.equation.varies else 0
+    basis = basis_of(plan)
+    has_unchecked_steps = problem.equation.varies and not basis.checks_steps
+    stepping = _STEPS_ADDING_UP * step_tolerance(FINEST_STEPS) if has_unchecked_steps else 0
     return problem.kind(
         series=expansions.main,
         checks=expansions.checks,
-        region=arguments.equation.region,
+        region=arguments.equation.starts,
         placement=arguments.placement,
         precision=_real(max(_TERM_ROUNDINGS * np.finfo(real_dtype()).eps, stepping)),
         rtol=arguments.rtol,
         tolerance=_real(0),
         bound=_real(0),
         ok=_real(0),
-        layout=Plan(plan.basis, expansions.main.lattice, plan.depth, plan.dense),
+        layout=basis.layout(plan, expansions.main),
         shape=problem.shape,
     )
 

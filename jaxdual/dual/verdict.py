@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..arrays import AnyArray, Flag, Scalar, each, namespace, on_host
+from ..arrays import AnyArray, Flag, Scalar, each, namespace, on_host, surely
 from ..bases.series import Series
+from ..model.region import Points
 from ..precision import is_promoted
 from ..tracing.tracers import known_values
 from .expansion import BLOCK, Expansion
@@ -44,6 +45,9 @@ def judged(
 def _verdict(u: Expansion, initial: Series, atol: Scalar | None, hint: AnyArray | None, sound: Flag) -> _Verdict:
     xp, few = namespace(u), u.few_probes()
     size, bounds = _largest_on_probes(u)
+    # A value that is 0 only because it changes sign at this very point has the size that it has just beside it.
+    nearby = u.outputs_of(u.series(few))
+    cancelled = xp.where(u.region.is_point, xp.minimum(nearby.max(0), -nearby.min(0)), 0)
     if (gap := u.series.basis.gap_on_region(u.series, u.checks)) is not None:
         sizes = abs(u.series(few)).max(0)
         growth = u.outputs_of(sizes + SAFETY * gap, sizes=True) - u.outputs_of(sizes, sizes=True)
@@ -56,7 +60,7 @@ def _verdict(u: Expansion, initial: Series, atol: Scalar | None, hint: AnyArray 
         floor = u.rounding_floor(initial)
         atol = floor if hint is None else u.default_atol(floor, size, hint)
     lifted = xp.isinf(u.rtol)
-    tolerance = atol + xp.where(lifted, DEFAULT_RTOL, u.rtol) * size
+    tolerance = atol + xp.where(lifted, DEFAULT_RTOL, u.rtol) * xp.maximum(size, cancelled)
     misses = missed_by(bounds, tolerance).max(1)
     ok = sound & xp.isfinite(u.series.coefficients).all() & (lifted | (misses.max() <= 1))
     return _Verdict(tolerance, bounds.max(0), xp.asarray(ok), misses)
@@ -64,10 +68,15 @@ def _verdict(u: Expansion, initial: Series, atol: Scalar | None, hint: AnyArray 
 
 def _largest_on_probes(u: Expansion) -> tuple[Float[Array, " outputs"], Float[Array, "checks outputs"]]:
     """The largest size of the values, and the largest gap to each check."""
-    x = u.probes()
-    largest = lambda x: jax.tree.map(lambda values: abs(values).max(-2), u.gaps(x))
+    x, own = u.probes(), u.probes(widened=False)
+    is_widened = not surely(x == own).all()
+
+    def largest(points: tuple[Points, Points]) -> tuple[Array, Array]:
+        values, gaps = u.gaps(points[0])
+        return abs(u.outputs_of(u.series(points[1])) if is_widened else values).max(0), gaps.max(1)
+
     parts = math.ceil(len(x) * u.series.cost / _MOST_AT_ONCE)
     if parts == 1:
-        return largest(x)
+        return largest((x, own))
     rows = np.resize(np.arange(len(x)), (parts, math.ceil(len(x) / parts)))
-    return jax.tree.map(lambda found: found.max(0), each(largest, x[rows]))
+    return jax.tree.map(lambda found: found.max(0), each(largest, (x[rows], own[rows])))

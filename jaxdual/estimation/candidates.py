@@ -9,13 +9,13 @@ import numpy as np
 
 from ..bases.patch import SteppedPlan
 from ..bases.plan import Plan, Wishes
+from ..budget import Budget
 from ..errors import AccuracyError
-from ..planning.planner import answer
+from ..planning.planner import searched
 from ..search import best_of, search
 from .conditional import Dual, shared
 from .fitting import FitProblem
 from .judge import Judge
-from .laws import Shared
 from .parameters import Free
 from .patches import Patches
 from .tiling import tile
@@ -23,9 +23,6 @@ from .trimming import MOST_OMITTED, TOLERATED
 
 _TOLERANCES = (3e-3, 1e-4, 3e-6, 1e-7)  # asked on the whole region, loosest first
 _ORDERS = {1: (32,), 2: (20, 30), 3: (12, 16)}  # of a patch
-# Where each transition has a solve of its own, more patches cost nothing.
-_SEPARATE_ORDERS = {1: (24,), 2: (12, 18), 3: (8,)}
-_COLLOCATION_STEPS = 3  # for a model that reads the time. Each is of order 9.
 _AIM = 8  # Patches aim to leave out this many times fewer transitions than they may, to serve similar data too.
 
 
@@ -51,11 +48,10 @@ class _WholeRegion:
     def tried(self, judge: Judge) -> _Trial:
         law, problem = judge.law, judge.problem
         try:
-            found = answer(law.problem(problem.model(judge.vector), *law.times(problem.data), self.rtol), Wishes())
+            found = searched(law.problem(problem.model(judge.vector), self.rtol), Wishes(), judge.budget)
         except AccuracyError as refusal:
             return _Trial(None, 0.0, False, refusal)
-        solved = Shared() if law.gaps is None else shared(found)
-        kept = judge.served(judge.errors(law.following(found.plan), solved, judge.sample, np.True_)).mean()
+        kept = judge.served(judge.errors(law.following(found.plan), shared(found), judge.sample, np.True_)).mean()
         return _Trial(found.plan, kept, kept >= enough(problem))
 
 
@@ -75,26 +71,22 @@ def enough(problem: FitProblem) -> float:
     return 1.0 if problem.sde.dim == 1 else 1 - TOLERATED
 
 
-def best_plan(problem: FitProblem, law: Dual, vector: Free, closed: bool) -> tuple[Plan | Patches, float]:
+def best_plan(
+    problem: FitProblem, law: Dual, vector: Free, closed: bool, budget: Budget
+) -> tuple[Plan | Patches, float]:
     """The first plan that serves enough of the data at `vector`, or else the best; and the share that it serves."""
-    judge = Judge(problem, law, vector)
+    judge = Judge(problem, law, vector, budget)
     trials = search(_candidates(judge, closed), lambda candidate: candidate.tried(judge))
-    best = best_of([trial for trial in trials if trial.plan is not None] or trials[::-1])
+    best = best_of([*trials, _Trial(None, 0.0, False)])
     if best.plan is None:
-        raise next(trial.refusal for trial in reversed(trials) if trial.refusal)
+        raise AccuracyError("No expansion serves these data.")
     return best.plan, best.kept
 
 
 def _candidates(judge: Judge, closed: bool) -> Generator[_WholeRegion | _Tiled, _Trial, None]:
-    dim = judge.problem.sde.dim
-    if closed or (dim == 1 and judge.law.gaps is not None):  # One solve on the whole region is cheap.
+    if closed or judge.problem.sde.dim == 1:  # One solve on the whole region is cheap.
         yield from _whole_region()
-        yield from _patches(judge)
-        return
-    # A box serves a polynomial model better than patches only at long gaps, and costs far more.
-    kept_by_polynomials = yield from _patches(judge)
-    if kept_by_polynomials <= 1 - (MOST_OMITTED if dim > 1 else TOLERATED):
-        yield from _whole_region()
+    yield from _patches(judge)
 
 
 def _whole_region() -> Generator[_WholeRegion, _Trial, None]:
@@ -104,25 +96,19 @@ def _whole_region() -> Generator[_WholeRegion, _Trial, None]:
             return
 
 
-def _patches(judge: Judge) -> Generator[_Tiled, _Trial, float]:
-    """Rising orders. Returns the largest share that they serve with the exact generator of a polynomial model."""
-    dim, varies = judge.problem.sde.dim, judge.problem.varies
-    orders = (_SEPARATE_ORDERS if judge.law.gaps is None else _ORDERS).get(dim, ())
-    if not orders:
-        return 0.0
+def _patches(judge: Judge) -> Generator[_Tiled, _Trial, None]:
+    """Rising orders, for as long as they may serve."""
+    dim = judge.problem.sde.dim
     is_polynomial, is_smooth = _structure(judge.part(judge.sample[:1]), judge.law, judge.vector)
-    best = 0.0
-    for order in orders if is_polynomial or is_smooth else ():
-        steps = _COLLOCATION_STEPS if varies else max(order // 3, 5) + 1  # The error in time falls with that in space.
+    for order in _ORDERS.get(dim, ()) if is_polynomial or is_smooth else ():
+        steps = max(order // 3, 5) + 1  # The error in time falls with that in space.
         trial = yield _Tiled(SteppedPlan.of(dim, order, steps, projected=not is_polynomial))
-        best = max(best, trial.kept)
-        if not is_polynomial and trial.kept < 1 - MOST_OMITTED:  # A singularity is near, and higher orders reach it.
-            break
-    return best if is_polynomial else 0.0
+        if trial.kept < 1 - MOST_OMITTED or not judge.budget.left:
+            return
 
 
 @eqx.filter_jit
 def _structure(problem: FitProblem, law: Dual, vector: Free) -> tuple[bool, bool]:
     """Whether the model is polynomial, and whether it is smooth. Tracing finds that once for all."""
-    reading = law.problem(problem.model(vector), *law.times(problem.data)).facts.reading
+    reading = law.problem(problem.model(vector)).facts.reading
     return not reading.obstacle, not reading.not_smooth

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int, PyTree
 
-from ..arrays import AnyArray, Flag, Scalar, namespace
+from ..arrays import AnyArray, Flag, namespace
 from ..bases import basis_of
 from ..bases.patch import SteppedPlan
 from ..bases.plan import Placement, Plan
@@ -27,12 +27,8 @@ from .laws import Innovation, Law, Shared
 from .pins import Pins, pinned
 from .transitions import Transitions
 
-Times = tuple[Float[AnyArray, " nodes"], Scalar]  # the ends and the start
-
 LEAST_RADIUS = 0.1  # of a region around the data, in moves of a path, for starts that all coincide
 _NEARBY = 3  # widths of a patch, within which its paths mostly stay
-# Where each transition has a solve of its own, a block holds at most so many, and so many entries of their matrices.
-_MOST_SEPARATE, _SEPARATE_ENTRIES = 64, 2**18
 
 
 def closes(plan: object) -> bool:
@@ -50,35 +46,25 @@ def ellipsoid(points: Float[AnyArray, "dim n"], least: Vector) -> tuple[Vector, 
 
 
 class Dual(Law):
-    """One solve for all gaps. Without `gaps`, each transition has a solve of its own, from its own starting time."""
+    """One solve for all gaps, of a model that doesn't read the time."""
 
-    gaps: Gaps | None
+    gaps: Gaps
     center: Vector
     radius: Vector
     pins: Pins = eqx.field(static=True)
     plan: Plan | None = eqx.field(static=True, default=None)
     placement: Placement | None = None  # It is kept apart from the plan, so that a new one compiles nothing.
 
-    def problem(self, sde: SDE, t: AnyArray, t0: Scalar = 0.0, rtol: float | None = None) -> Problem:
+    def problem(self, sde: SDE, rtol: float | None = None) -> Problem:
         """The moments on the data's region. They are judged at the data, so by default they have no tolerance."""
         center, radius = self.center, self.radius
         if self.plan and self.placement is not None and (core := basis_of(self.plan).core(self.placement)):
             # Errors are also sampled toward the region's rim, which one outlier would push beyond the expansion.
             center, radius = core.origin, core.scale
         model = pinned(sde, self.pins)
-        return Problem.of(Moments, model, pose_moments(model, t, t0, center, radius), rtol=rtol, atol=None, local=True)
-
-    def moments(self, sde: SDE, t: AnyArray, t0: Scalar = 0.0) -> Expansion:
-        """One solve with the law's plan."""
-        assert self.plan is not None
-        return solve(self.problem(sde, t, t0), self.plan.placed(self.placement)).result
-
-    def times(self, data: Transitions) -> Times:
-        """The times to plan for."""
-        if self.gaps is not None:
-            return self.gaps.nodes, 0.0
-        longest = data.gap.argmax()
-        return (data.time[longest] + data.gap[longest])[None], data.time[longest]
+        return Problem.of(
+            Moments, model, pose_moments(model, self.gaps.nodes, 0.0, center, radius), rtol=rtol, atol=None, local=True
+        )
 
     def following(self, plan: Plan, placement: Placement | None = None) -> "Dual":
         """The same law with this plan, at its own placement unless another is given."""
@@ -92,28 +78,25 @@ class Dual(Law):
 
     def at_nodes(self, flag: Flag) -> "Dual":
         """If `flag`, the law that reads each transition at its nearest node: interpolation is no fault of a plan."""
-        return dataclasses.replace(
-            self, gaps=self.gaps and dataclasses.replace(self.gaps, distinct=self.gaps.distinct | flag)
-        )
+        return dataclasses.replace(self, gaps=dataclasses.replace(self.gaps, distinct=self.gaps.distinct | flag))
 
     def unchecked(self) -> "Dual":
         """The same law, for when `error` will not be asked for."""
         return dataclasses.replace(self, plan=self.plan and dataclasses.replace(self.plan, checked=False))
 
     def solve(self, sde: SDE) -> Shared:
-        if self.gaps is None:
-            return Shared()
-        return shared(self.moments(sde, self.gaps.nodes))
+        assert self.plan is not None
+        return shared(solve(self.problem(sde), self.plan.placed(self.placement)).result)
 
     def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
-        mean, covariance = self._read(sde, solved, data, Expansion.evaluate)
-        weights = jnp.ones((1, 1), mean.dtype) if self.gaps is None else self.gaps.weights(data.gap)[0]
+        mean, covariance = self._read(solved, data, Expansion.evaluate)
+        weights = self.gaps.weights(data.gap)[0]
         return data.end - data.start - _mix(weights, mean - data.start[None]), _mix(weights, covariance)
 
     def error(self, sde: SDE, solved: Shared, data: Transitions) -> tuple[Array, Innovation]:
         """The covariance, and estimates of the numerical error of `innovation`."""
-        (mean, covariance), errors = self._read(sde, solved, data, _with_error)
-        weights, tail = (jnp.ones((1, 1), mean.dtype), ()) if self.gaps is None else self.gaps.weights(data.gap)
+        (mean, covariance), errors = self._read(solved, data, _with_error)
+        weights, tail = self.gaps.weights(data.gap)
 
         def total(error: Array, value: Array) -> Array:
             return _mix(jnp.abs(weights), error) + sum(jnp.abs(_mix(term, value)) for term in tail)
@@ -137,17 +120,8 @@ class Dual(Law):
         errors = (own + shared) * data.gap[None]
         return errors[:dim], errors[dim:].reshape(dim, dim, -1)
 
-    def block(self, dim: int, free: int) -> int:
-        block = super().block(dim, free)
-        if self.gaps is not None or self.plan is None:
-            return block
-        return min(block, _MOST_SEPARATE, max(1, _SEPARATE_ENTRIES >> 2 * self.plan.lattice.size.bit_length()))
-
-    def _read(self, sde: SDE, solved: Shared, data: Transitions, read: Callable[..., PyTree]) -> PyTree:
+    def _read(self, solved: Shared, data: Transitions, read: Callable[..., PyTree]) -> PyTree:
         """`read(moments, x)` for each node and transition: shapes `(nodes, dim, n)` and `(nodes, dim, dim, n)`."""
-        if self.gaps is None:
-            own = lambda t0, gap, x: read(self.moments(sde, (t0 + gap)[None], t0), x)
-            return jax.vmap(own, -1, -1)(data.time, data.gap, data.start)
         found = eqx.tree_at(lambda m: m.series.coefficients, solved.rest, solved.varying)
         return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), read(found, data.start.T))
 

@@ -10,6 +10,7 @@ import numpy as np
 from ..arrays import Scalar
 from ..bases import basis_of
 from ..bases.plan import Placement, Plan, Wishes
+from ..budget import Budget
 from ..errors import AccuracyError, float64_advice
 from ..model.region import Vector
 from ..planning.candidates import untried_plan
@@ -17,7 +18,7 @@ from ..tracing import tracers
 from ..tracing.tracers import in_any_member
 from .candidates import best_plan, enough
 from .conditional import LEAST_RADIUS, Dual, closes, ellipsoid
-from .fitting import MOST_SHIFT, FitProblem, Outcome, approach, closer
+from .fitting import MOST_SHIFT, FitProblem, Outcome, closer
 from .gaps import NODES, Gaps, choose_gaps, distinct_gaps
 from .parameters import Free
 from .patches import Patches, patchwork
@@ -28,8 +29,7 @@ from .transitions import Transitions
 from .trimming import MOST_OMITTED, TOLERATED, fit_in_loop, fit_in_rounds
 
 _ROUNDS = 4  # of planning and fitting
-_MOST_NODES = 64  # for interpolation over the gaps. Past that, each transition has a solve of its own.
-_MOST_SEPARATE = 500_000  # transitions × states, where each transition needs a solve of its own
+_MOST_NODES = 64  # for interpolation over the gaps.
 
 
 class Fitted(NamedTuple):
@@ -48,25 +48,23 @@ class Fitted(NamedTuple):
         return int(self.outcome.used.sum())
 
 
-def as_plan(plan: Plan | Patches | None, dim: int) -> Plan | Patches | None:
-    """The caller's `plan`, checked."""
-    layout = plan.layout if isinstance(plan, Patches) else plan
-    if plan is not None and not (isinstance(layout, Plan) and layout.lattice.dim == dim):
-        raise ValueError(f"`plan` must be `est.plan` of a fit of the same model, got {plan!r:.80}.")
-    return plan
+def exact_plan(problem: FitProblem, guess: Free) -> Plan | None:
+    """The plan of a lattice that closes, if there is one."""
+    nodes = np.ones(1, guess.dtype)
+    return _closed_plan(problem, Dual(Gaps(nodes, nodes[0], np.True_), *_region(problem.data), pin(problem.sde)), guess)
 
 
-def fit_and_plan(problem: FitProblem, guess: Free, rows: Rows, given: Plan | Patches | None) -> Fitted:
+def fit_and_plan(
+    problem: FitProblem, euler: Free, guess: Free, rows: Rows, given: Plan | Patches | None, budget: Budget
+) -> Fitted:
     """The fit where values are known. It starts near Euler's answer, and from the guess if sparse data mislead that."""
-    euler = approach(problem, guess)
-    gaps = None if problem.varies else choose_gaps(problem.data, rows.resolution)
-    law = Dual(gaps, *_region(problem.data), pin(problem.sde))
-    first = given or _closed_plan(problem, law, euler)
+    law = Dual(choose_gaps(problem.data, rows.resolution), *_region(problem.data), pin(problem.sde))
+    first = given or exact_plan(problem, guess)
     failed: list[Fitted] = []
     refusals: list[AccuracyError] = []
     for start in (_start(problem, euler, first), np.clip(guess, *problem.box)):
         try:
-            fitted = _fit_from(problem, law, np.asarray(start), rows.resolution, first, given is not None)
+            fitted = _fit_from(problem, law, np.asarray(start), rows.resolution, first, given is not None, budget)
         except AccuracyError as refusal:
             refusals.append(refusal)
             continue
@@ -79,7 +77,13 @@ def fit_and_plan(problem: FitProblem, guess: Free, rows: Rows, given: Plan | Pat
 
 
 def _fit_from(
-    problem: FitProblem, law: Dual, vector: Free, resolution: Scalar, first: Plan | Patches | None, given: bool
+    problem: FitProblem,
+    law: Dual,
+    vector: Free,
+    resolution: Scalar,
+    first: Plan | Patches | None,
+    given: bool,
+    budget: Budget,
 ) -> Fitted:
     """Fit, and while the moments are too rough at the result, plan again there and go on. A `given` plan stays."""
     count = problem.data.count
@@ -87,12 +91,12 @@ def _fit_from(
     for attempt in range(_ROUNDS):
         is_first = attempt == 0
         plan, promised = (
-            (first, 1.0) if first and (given or is_first) else best_plan(problem, law, vector, closes(first))
+            (first, 1.0) if first and (given or is_first) else best_plan(problem, law, vector, closes(first), budget)
         )
         if fallback and promised * count <= fallback.used:
             return fallback
         if promised <= (0 if is_first else 1 - MOST_OMITTED):  # At first, a fit to a few may lead somewhere better.
-            _refuse(plan, None, given)
+            _refuse(plan, None)
 
         outcome = fit_in_rounds(problem, _following(problem, law, plan), vector)
         fitted = Fitted(outcome, plan)
@@ -108,29 +112,27 @@ def _fit_from(
             break
         has_result = np.isfinite(outcome.cost)
         can_plan_again = not given and (is_first or has_result)
-        interpolated = law.gaps if law.gaps is not None and not law.gaps.distinct else None
+        interpolated = None if law.gaps.distinct else law.gaps
         if not can_plan_again and interpolated is None:
             break
 
         vector = outcome.vector if has_result else vector
         if is_rough and interpolated is not None:
-            size = 2 * len(interpolated.nodes)
-            gaps = choose_gaps(problem.data, resolution, size) if size <= _MOST_NODES else None
-            law = dataclasses.replace(law, gaps=gaps)
+            if (size := 2 * len(interpolated.nodes)) > _MOST_NODES:
+                break
+            law = dataclasses.replace(law, gaps=choose_gaps(problem.data, resolution, size))
     if outcome.status == Status.INACCURATE or (is_rough and not closes(plan)):
-        _refuse(plan, outcome, given)
+        _refuse(plan, outcome)
     return fitted
 
 
-def _refuse(plan: Plan | Patches, outcome: Outcome | None, given: bool) -> NoReturn:
+def _refuse(plan: Plan | Patches, outcome: Outcome | None) -> NoReturn:
     cause = "at most of the observations they are inaccurate, or the covariance is singular"
     if outcome and np.isfinite(outcome.cost) and outcome.shift > MOST_SHIFT:
         cause = f"their error could move the estimates by {outcome.shift:.2g} standard errors (limit {MOST_SHIFT})"
-    advice = "The gaps may be too long for this model. Or try a better guess, `bounds`, or a check for outliers."
     raise AccuracyError(
         f"The conditional moments of {plan} can't be vouched for at the data: {cause}. "
-        f"{'Leave `plan` out.' if given else advice} "
-        f'If the observations are closely spaced, method="euler" will do.{float64_advice()}'
+        f"Leave `plan` out.{float64_advice()}"
     )
 
 
@@ -142,14 +144,14 @@ def _start(problem: FitProblem, euler: Free, plan: Plan | Patches | None) -> Fre
 @eqx.filter_jit
 def _closed_plan(problem: FitProblem, law: Dual, vector: Free) -> Plan | None:
     """The plan of a lattice that closes. It follows from the model's structure, so tracing finds it once for all."""
-    plan = untried_plan(law.problem(problem.model(vector), *law.times(problem.data)), Wishes())
-    return plan if plan.closes else None
+    moments = law.problem(problem.model(vector))
+    return None if moments.facts.closure is None else untried_plan(moments, Wishes())
 
 
-def fit_with_plan(problem: FitProblem, guess: Free, rows: Rows, plan: Plan | Patches | None) -> Outcome:
+def fit_with_plan(problem: FitProblem, euler: Free, rows: Rows, plan: Plan | Patches | None) -> Outcome:
     """The fit where values are traced. Without a `plan` it takes the one that needs no trial."""
     regular = 1 if tracers.is_traced(rows.ts) else _count_gaps(rows)  # Traced times are expected to be even.
-    return _fit_traced(problem, approach(problem, guess), rows.resolution, pin(problem.sde), plan, regular)
+    return _fit_traced(problem, euler, rows.resolution, pin(problem.sde), plan, regular)
 
 
 @eqx.filter_jit
@@ -158,10 +160,10 @@ def _fit_traced(
 ) -> Outcome:
     data = problem.data
 
-    def fit_with(gaps: Gaps | None) -> Outcome:
+    def fit_with(gaps: Gaps) -> Outcome:
         law = Dual(gaps, *_region(data), pins)
         if plan is None:
-            moments = law.problem(problem.model(start), *law.times(data))
+            moments = law.problem(problem.model(start))
             untried = untried_plan(moments, Wishes())
             basis = basis_of(untried)
             law = _following(problem, law, untried, basis.reusable(basis.place(moments.facts, untried)))
@@ -169,8 +171,6 @@ def _fit_traced(
             law = _following(problem, law, plan)
         return fit_in_loop(problem, law, _start(problem, start, law.plan))
 
-    if problem.varies:
-        return fit_with(None)
     general = lambda: fit_with(choose_gaps(data, resolution))
     if regular >= NODES:
         return general()
@@ -191,12 +191,5 @@ def _region(data: Transitions) -> tuple[Vector, Vector]:
 
 
 def _following(problem: FitProblem, law: Dual, plan: Plan | Patches, placement: Placement | None = None) -> Dual:
-    """The law with this plan, unless that would be too slow."""
-    law = patchwork(law, plan, problem.data) if isinstance(plan, Patches) else law.following(plan, placement)
-    if law.gaps is None and law.plan and problem.data.valid.size * law.plan.lattice.size > _MOST_SEPARATE:
-        cause = "depends on time" if problem.varies else "can't be interpolated over such uneven gaps"
-        raise AccuracyError(
-            f"The model {cause}, so each transition needs a solve of its own, and with {law.plan.lattice.size} states "
-            f'the limit is about {_MOST_SEPARATE // law.plan.lattice.size:,} of them. Use fewer, or method="euler".'
-        )
-    return law
+    """The law with this plan."""
+    return patchwork(law, plan, problem.data) if isinstance(plan, Patches) else law.following(plan, placement)

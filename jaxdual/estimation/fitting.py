@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -11,11 +12,11 @@ from jaxtyping import Bool, Float, Int
 
 from .. import linalg
 from ..arrays import AnyArray, Flag
-from ..least_squares import Minimum, at_active_bound, levenberg_marquardt
+from ..least_squares import Minimum, Quadratic, at_active_bound, levenberg_marquardt
 from ..model.sde import SDE
 from .gmm import ROUNDS, MomentConditions, count_conditions
 from .laws import Euler, Law, Linearised
-from .likelihood import Assessment, Criterion, Density, Gaussian
+from .likelihood import Assessment, Criterion, Density, Gaussian, Prior, WithPrior
 from .parameters import Free, Layout
 from .status import Status
 from .transitions import Transitions
@@ -43,11 +44,15 @@ class FitProblem(eqx.Module):
     layout: Layout = eqx.field(static=True)
     criterion: str = eqx.field(static=True)  # "gaussian", "density" or "gmm"
     degree: int = eqx.field(static=True)  # of the instruments
+    prior: Prior | None = None
+
+    def with_prior(self, criterion: Criterion) -> Criterion:
+        return criterion if self.prior is None else WithPrior(criterion, self.prior)
 
     @property
     def varies(self) -> bool:
         """Whether the drift or the diffusion reads the time."""
-        return self.sde.drift.reads_first or self.sde.diffusion.reads_first  # type: ignore[attr-defined]
+        return any(program.reads_first for program in self.sde.programs)
 
     def model(self, vector: Free) -> SDE:
         return self.layout.model(vector, self.sde)
@@ -68,6 +73,7 @@ class Outcome(eqx.Module):
     entangled: Bool[AnyArray, " free"]  # the parameters that the data can't tell apart
     shift: Float[Array, ""]  # a bound, in standard errors, on the effect of the moments' error
     conditions: Int[Array, ""]  # how many moment conditions are independent
+    summary: Prior  # of these transitions, for a fit that goes on with others
 
 
 @eqx.filter_jit
@@ -121,8 +127,20 @@ def _minimise(
     tolerance: float,
     steps: Int[AnyArray, ""] | int = 100,
 ) -> Minimum:
+    """The problem's cost under this criterion and law, to within `tolerance`."""
+    quadratic = functools.partial(problem.with_prior(criterion).quadratic, law, problem.model, problem.data)
+    return descend(problem, quadratic, start, tolerance, steps)
+
+
+def descend(
+    problem: FitProblem,
+    quadratic: Callable[[Free], Quadratic],
+    start: Free,
+    tolerance: float,
+    steps: Int[AnyArray, ""] | int,
+) -> Minimum:
+    """Levenberg–Marquardt steps within the problem's bounds, on a cost that is a sum over its transitions."""
     rounding = 4 * jnp.finfo(start.dtype).eps
-    quadratic = functools.partial(criterion.quadratic, law, problem.model, problem.data)
     atol = tolerance + rounding * problem.data.count.astype(start.dtype)
     lower, upper = problem.box
     return levenberg_marquardt(quadratic, start, steps=steps, atol=atol, rtol=rounding, lower=lower, upper=upper)
@@ -136,7 +154,7 @@ def _converge(
     inverse = _invert(problem, best.x, best.gradient, best.curvature)[0]
     polished = jnp.clip(best.x - jnp.sum(inverse * best.gradient[None], 1), *problem.box)
     vector = jnp.where(best.converged & move, polished, best.x)
-    return vector, criterion.assess(law, problem.model, problem.data, vector), best.steps
+    return vector, problem.with_prior(criterion).assess(law, problem.model, problem.data, vector), best.steps
 
 
 def _invert(problem: FitProblem, vector: Free, gradient: Array, curvature: Array) -> tuple[Array, AnyArray, AnyArray]:
@@ -159,5 +177,6 @@ def _judge(problem: FitProblem, vector: Free, found: Assessment, steps: Array) -
     }
     status = jnp.select(list(faults.values()), list(map(jnp.int32, faults)), 0)
     conditions = jnp.array(0) if found.weight is None else jnp.any(found.weight != 0, 1).sum()
+    summary = Prior(vector, found.curvature, found.score_variance)
     results = found.cost, found.log_likelihood, covariance, found.residuals, problem.data.valid
-    return Outcome(vector, status, steps, *results, at_bound, entangled, jnp.zeros_like(distance), conditions)
+    return Outcome(vector, status, steps, *results, at_bound, entangled, jnp.zeros_like(distance), conditions, summary)

@@ -12,21 +12,21 @@ from numpy.typing import ArrayLike
 
 from ..arguments import as_count, check_choice
 from ..arrays import namespace, surely
-from ..bases.plan import Plan
+from ..budget import Budget
 from ..errors import AccuracyError, float64_advice
 from ..model.sde import SDE, as_model
 from ..precision import in_float64
 from ..tracing.tracers import Mode, mode_of
+from .bundle_fit import with_network_prior
 from .dates import TimeUnit
-from .dual_fit import as_plan, fit_and_plan, fit_with_plan
-from .fitting import FitProblem, Outcome, approach, fit
+from .fitting import MOST_SHIFT, FitProblem, Outcome, approach, fit
 from .gmm import MOST_CONDITIONS, count_conditions
 from .laws import CIR, Euler, closed_form
 from .outliers import Outliers, find_outliers
 from .parameters import Fixed, choose, is_real
-from .patches import Patches
 from .result import Estimate
 from .rounding import states_are_coarse, times_are_coarse
+from .routes import FIT_WORK, FitPlan, as_plan, fit_known, fit_traced
 from .rows import Rows, list_rows, read
 from .signs import with_signs_of
 from .status import CAUSES, Code, Status
@@ -47,17 +47,18 @@ def estimate(
     fixed: Fixed = None,
     bounds: PyTree = None,
     time_unit: TimeUnit | None = None,
-    plan: Plan | Patches | None = None,
+    plan: FitPlan | None = None,
     steps: int = 200,
     moments: str = "dual",
     instruments: int = 3,
+    effort: float = 1.0,
 ) -> Estimate:
     """Estimate the model's parameters from observations of its whole state. `sde.params` is the starting guess.
 
     The default minimises ½ Σ (eᵀC⁻¹e + log det C), where e is an observation less its exact mean given the one before,
-    and C its exact covariance. Both come from the dual process, whose solves the observations share, so the estimates
-    are consistent at any sampling interval. Standard errors have the sandwich form. Transitions whose start or gap is
-    such that their moments can't be vouched for are left out, which adds no bias, and counted in `est.omitted`.
+    and C its exact covariance. Both come from the dual process, or from a small bundle of paths for each transition, so
+    the estimates are consistent at any sampling interval, for any model that `simulate` can run. Standard errors have
+    the sandwich form. A transition from which paths blow up is left out, and counted in `est.omitted`.
     An eager call computes in float64, even if JAX is left in float32.
 
     Args:
@@ -74,6 +75,7 @@ def estimate(
         steps: the most evaluations of the criterion.
         moments: for `"gmm"`, whether the conditions use `"dual"` or `"euler"` moments.
         instruments: for `"gmm"`, the highest power of the state that serves as an instrument.
+        effort: multiplies the work that may go into making the moments accurate.
 
     Returns:
         An `Estimate`. If the optimiser fails, the parameters are not identifiable or gross outliers would decide them,
@@ -92,7 +94,7 @@ def estimate(
         >>> bool(lower < 2.0 < upper)
         True
     """
-    sde = as_model(sde)
+    sde, budget = as_model(sde), Budget.of(FIT_WORK, effort)
     check_choice(method, "method", _METHODS)
     if moments not in ("dual", "euler") or (moments == "euler" and method != "gmm"):
         raise ValueError(f'`moments` must be "dual", or with method="gmm" it may be "euler", got {moments!r}.')
@@ -108,13 +110,14 @@ def estimate(
     status = _check_rounding(rows, problem, status)
 
     traced, guess = mode_of(problem) is not Mode.PLAIN, layout.pack(sde.params)
+    problem = with_network_prior(problem, guess)
     if law is not None:
         outcome, plan = fit(problem, law, guess if method == "euler" else approach(problem, guess)), None
     elif traced:
-        outcome = fit_with_plan(problem, guess, rows, as_plan(plan, sde.dim))
+        outcome = fit_traced(problem, guess, rows, as_plan(plan, sde.dim), budget)
     else:
-        with _naming_bad_rows(rows, problem):
-            outcome, plan = fit_and_plan(problem, guess, rows, as_plan(plan, sde.dim))
+        with budget.shown(), _naming_bad_rows(rows, problem):
+            outcome, plan = fit_known(problem, guess, rows, as_plan(plan, sde.dim), budget)
     may_have_changed_sign = traced or np.any(np.asarray(outcome.vector) * guess < 0)
     if may_have_changed_sign:
         outcome = with_signs_of(guess, problem, outcome)
@@ -232,6 +235,13 @@ def _report(result: Estimate, outcome: Outcome, problem: FitProblem) -> None:
             f"The likelihood is not finite{where}: the conditional covariance is singular, or the model gives NaN. "
             "Check that the guess has noise and that the data avoid states without any. If noise reaches a component "
             'only through another, Euler\'s moments are singular: use method="dual".' + float64_advice()
+        )
+    if result.status == Status.INACCURATE:
+        raise AccuracyError(
+            f"Doubling the steps and the paths of the bundles still moved an estimate by {outcome.shift:.2g} standard "
+            f"errors (limit {MOST_SHIFT}) when the work ran out. Pass `effort=4` or more. If the observations are "
+            f'closely spaced, method="euler" will do. This error\'s `best.last` holds the estimates.{float64_advice()}',
+            best=result,
         )
     if not result.ok:
         warnings.warn(f"The fit failed. {result.message}{float64_advice()}", RuntimeWarning, stacklevel=_CALLER)

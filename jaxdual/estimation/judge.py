@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from ..arrays import Flag
+from ..budget import Budget
 from .conditional import Dual
 from .fitting import FitProblem
 from .laws import Shared
@@ -13,16 +14,16 @@ from .parameters import Free
 from .patches import READ, coordinates
 from .trimming import BUDGET, squared_errors, within
 
-_SAMPLE, _SEPARATE_SAMPLE = 32_768, 128  # transitions; the second where each needs a solve of its own
+_SAMPLE = 32_768  # transitions
 
 
 class Judge:
-    """Its budget is half of the fit's, which leaves room for the parameters to move."""
+    """Its allowance for errors is half of the fit's, which leaves room for the parameters to move."""
 
-    def __init__(self, problem: FitProblem, law: Dual, vector: Free) -> None:
+    def __init__(self, problem: FitProblem, law: Dual, vector: Free, budget: Budget) -> None:
         data = problem.data
-        self.problem, self.law, self.vector = problem, law, vector
-        size = min(data.count, _SEPARATE_SAMPLE if law.gaps is None else _SAMPLE if problem.sde.dim > 1 else data.count)
+        self.problem, self.law, self.vector, self.budget = problem, law, vector, budget
+        size = min(data.count, _SAMPLE if problem.sde.dim > 1 else data.count)
         rows = np.flatnonzero(data.valid)
         points = coordinates(data.at(rows))
         picked = np.linspace(0, data.count - 1, size).astype(int), points.argmin(1), points.argmax(1)
@@ -31,8 +32,7 @@ class Judge:
 
     def errors(self, law: Dual, solved: Shared, rows: Int[np.ndarray, " n"], at_nodes: Flag) -> Float[np.ndarray, " n"]:
         """The squared errors of these transitions, read in parts of one size so that one compilation serves."""
-        size = 8 if law.gaps is None else READ
-        parts = np.resize(rows, (-(-len(rows) // size), size))
+        parts = np.resize(rows, (-(-len(rows) // READ), READ))
         found = [squared_errors(self.part(part), law, self.vector, solved, at_nodes) for part in parts]
         return np.concatenate(found, dtype=float)[: len(rows)]
 

@@ -1,6 +1,7 @@
 """Negative log-likelihoods, with the gradient and curvature that the optimiser needs."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -119,6 +120,35 @@ class Density(Criterion):
         (hessian, (cost, gradient, variance)), z = stream(step, data, law.block(1, vector.size))
         curvature = jnp.where(jnp.isfinite(linalg.cholesky(hessian)).all(), hessian, variance)
         return Assessment(cost, gradient, curvature, variance, -cost, z)
+
+
+class Prior(NamedTuple):
+    """What is known of the parameters apart from these transitions, as a quadratic cost."""
+
+    center: Free
+    curvature: Float[AnyArray, "free free"]
+    score_variance: Float[AnyArray, "free free"]
+
+
+class WithPrior(Criterion):
+    """Another criterion, plus a `Prior`."""
+
+    inner: Criterion
+    prior: Prior
+
+    def assess(self, law: Law, model: Model, data: Transitions, vector: Free) -> Assessment:
+        found = self.inner.assess(law, model, data, vector)
+        cost, gradient, curvature = self._plus((found.cost, found.gradient, found.curvature), vector)
+        variance = found.score_variance + self.prior.score_variance
+        return dataclasses.replace(found, cost=cost, gradient=gradient, curvature=curvature, score_variance=variance)
+
+    def quadratic(self, law: Law, model: Model, data: Transitions, vector: Free) -> Quadratic:
+        return self._plus(self.inner.quadratic(law, model, data, vector), vector)
+
+    def _plus(self, own: Quadratic, vector: Free) -> Quadratic:
+        offset = vector - self.prior.center
+        slope = matmul(self.prior.curvature, offset)
+        return own[0] + jnp.sum(offset * slope) / 2, own[1] + slope, own[2] + self.prior.curvature
 
 
 def whitening(covariance: Array) -> tuple[Array, Array]:

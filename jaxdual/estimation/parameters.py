@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import Bool, Float, PyTree
 
 from ..arguments import as_real
 from ..arrays import AnyArray, namespace
@@ -83,6 +83,14 @@ def choose(sde: SDE, fixed: Fixed, bounds: PyTree) -> tuple[SDE, Layout, Float[A
     if not names:
         raise ValueError("There is nothing to estimate: the model has no real parameters, or all are `fixed`.")
     return sde, Layout(tuple(names), tuple(entries)), as_real(box, "bounds", finite=False).T
+
+
+def network_weights(sde: SDE, layout: Layout) -> Bool[np.ndarray, " free"]:
+    """Which free parameters belong to a layer of `equinox.nn`."""
+    is_layer = lambda node: type(node).__module__.startswith("equinox.nn")
+    mark = lambda node: jax.tree.map(lambda _: is_layer(node), node)
+    marks = jax.tree.leaves(jax.tree.map(mark, sde.params, is_leaf=is_layer))
+    return np.repeat(marks, [len(free) for free in layout.entries])
 
 
 def covers(name: str, label: str) -> bool:

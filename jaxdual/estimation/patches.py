@@ -32,7 +32,7 @@ _LEAST_ROWS = 128  # of a patchwork. Most plans have fewer cells, and so share o
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Patches:
-    """A Hermite plan, placed once for each of some cells. A transition in no cell is left out.
+    """A Hermite plan, placed once for each of some cells. A transition in no cell is left to a bundle of paths.
 
     Attributes:
         layout: the plan, without a placement.
@@ -61,12 +61,10 @@ class Patchwork(Dual):
 
     def patch(self, k: Array) -> Dual:
         """The law of cell k alone."""
-        gaps = self.gaps and self.gaps.between(*jnp.where(jnp.isnan(self.spans[k]), self.gaps.nodes[0], self.spans[k]))
+        gaps = self.gaps.between(*jnp.where(jnp.isnan(self.spans[k]), self.gaps.nodes[0], self.spans[k]))
         return Dual(gaps, self.center, self.radius, self.pins, self.plan, take(self.placement, k))
 
     def solve(self, sde: SDE) -> Shared:
-        if self.gaps is None:
-            return Shared()
         # Only the patches that hold a transition are solved, one after the other.
         one, size = jax.jit(lambda k: self.patch(k).solve(sde).rest), len(self.corners)
         blank = jax.tree.map(lambda a: jnp.zeros((size, *a.shape), a.dtype), one.eval_shape(jnp.int32(0)))
@@ -97,10 +95,6 @@ class Patchwork(Dual):
     def _each(self, method: Callable[..., PyTree], sde: SDE, solved: Shared, data: Transitions) -> PyTree:
         """`method` of each transition's own patch. A patch reads the whole block, and ranked blocks hold few."""
         cell = _cells(self.corners, data)
-        if self.gaps is None:
-            own = lambda k, one: method(self.patch(k), sde, solved, jax.tree.map(lambda a: a[..., None], one))
-            return jax.tree.map(lambda a: a[..., 0, :], jax.vmap(own, -1, -1)(cell, data))
-
         read = jax.jit(lambda k: method(self.patch(k), sde, take(solved, k), data))
 
         def pick(state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:

@@ -48,7 +48,7 @@ _FEWEST: dict[Hashable, Pins] = {}
 
 def pin(sde: SDE) -> Pins:
     """Pins for a staged model, as few as give its generator the form that it has with all of them."""
-    drift, diffusion = _programs(sde)
+    drift, diffusion = sde.programs
     constants = map(constant, drift.constants + diffusion.constants, drift.traced + diffusion.traced)
     pins = tuple(Pin.of(np.asarray(value)) if fixed else None for value, fixed in constants)
     key = drift.code, diffusion.code, sde.calculus, pins
@@ -61,7 +61,7 @@ def pin(sde: SDE) -> Pins:
 
 def pinned(sde: SDE, pins: Pins) -> SDE:
     """The staged model with the pinned values in place of its own."""
-    drift, diffusion = _programs(sde)
+    drift, diffusion = sde.programs
     count = len(drift.constants)
     return sde._with(drift=_Pinned(drift, pins[:count]), diffusion=_Pinned(diffusion, pins[count:]))
 
@@ -79,11 +79,6 @@ def _with_pin(value: AnyArray, pin: Pin | None) -> AnyArray:
     if pin is None:
         return value
     return jnp.where(np.isnan(pin.array), value, pin.array) if np.isnan(pin.array).any() else pin.array
-
-
-def _programs(sde: SDE) -> tuple[Program, Program]:
-    assert isinstance(sde.drift, Program) and isinstance(sde.diffusion, Program)
-    return sde.drift, sde.diffusion
 
 
 def _fewest(sde: SDE, pins: Pins) -> Pins:

@@ -10,12 +10,11 @@ import scipy.special
 from jaxtyping import Bool, Float, Int, PyTree
 
 from ..arrays import AnyArray, namespace
-from ..bases.plan import Plan
 from ..model.sde import SDE
 from ..tracing import tracers
 from . import diagnostics
 from .parameters import covers, is_real, name_of
-from .patches import Patches
+from .routes import FitPlan
 from .rows import list_rows
 from .status import CAUSES, Code, Status
 
@@ -78,7 +77,7 @@ class Estimate(eqx.Module):
     status: Code
     entangled: Bool[AnyArray, "*batch free"]
     method: str = eqx.field(static=True)
-    plan: Plan | Patches | None = eqx.field(static=True)
+    plan: FitPlan | None = eqx.field(static=True)
     names: tuple[str, ...] = eqx.field(static=True)
     lengths: tuple[int, ...] = eqx.field(static=True)
 

@@ -36,7 +36,7 @@ CAUSES = {
     Status.CONSTANT: "A series is constant.",
     Status.GUESS: "The starting guess is not finite or is out of bounds.",
     Status.DEGENERATE: "The likelihood is not finite: a conditional covariance is singular or the model gives NaN.",
-    Status.INACCURATE: "The conditional moments are not accurate enough. Pass the `plan` of an eager fit.",
+    Status.INACCURATE: "The conditional moments are not accurate enough. Pass the `plan` of an eager fit, or `effort`.",
     Status.UNIDENTIFIED: "Some parameters are not identifiable: the data can't tell them apart.",
     Status.UNFINISHED: "The optimiser did not converge. Try another starting guess, tighter `bounds` or more `steps`.",
     Status.COARSE_TIMES: (

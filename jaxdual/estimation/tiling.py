@@ -15,7 +15,7 @@ from ..bases.patch import SteppedPlan
 from ..bases.plan import frozen
 from ..bases.series import Frame
 from ..search import Position, best_of, compass, search
-from .conditional import LEAST_RADIUS, Dual, Times, ellipsoid
+from .conditional import LEAST_RADIUS, Dual, ellipsoid
 from .fitting import FitProblem
 from .judge import Judge
 from .laws import Shared
@@ -23,6 +23,7 @@ from .parameters import Free
 from .patches import Patches, coordinates
 
 _MOST_CELLS, _MOST_COEFFICIENTS = 250, 10**7  # of a plan. Every step of a fit solves all its cells.
+_WORK_PER_ENTRY = 2e-7  # of the matrix, to solve and judge one patch; see `jaxdual.budget`
 _PROBES = 6  # transitions that are given a patch each, to see whether cutting a cell could help
 _WIDTH_FACTOR, _WIDTH_TRIES, _WIDTH_GAIN = 1.25, 10, 0.95  # of the search over a cell's widths
 _HOPELESS = 30  # times the allowance. If a tuned cell's best transition is worse, cutting won't save it.
@@ -57,13 +58,13 @@ def tile(judge: Judge, layout: SteppedPlan, enough: float) -> tuple[Patches | No
     """Patches that serve the share `enough` of the sample or as near as they can, and the share that they serve."""
     tiler, dim = _Tiler(judge, layout), layout.lattice.dim
     cells = [tiler.solved(_Cell(np.full((2, dim + 1), np.inf) * [[-1], [1]], judge.sample, np.ones(dim)))]
-    outputs = dim * (dim + 3) // 2 * (len(judge.law.gaps.nodes) if judge.law.gaps else 1)
+    outputs = dim * (dim + 3) // 2 * len(judge.law.gaps.nodes)
     most = min(_MOST_CELLS, _MOST_COEFFICIENTS // (outputs * layout.lattice.size))
     while True:  # Improve the cell that loses the most transitions.
         served = judge.served(np.concatenate([cell.errors for cell in cells]))
         parts = np.split(served, np.cumsum([len(cell.members) for cell in cells])[:-1])
         lost = [0 if cell.final else np.sum(~part) for cell, part in zip(cells, parts, strict=True)]
-        if sum(lost) <= (1 - enough) * len(served) or len(cells) >= most:
+        if sum(lost) <= (1 - enough) * len(served) or len(cells) >= most or not judge.budget.left:
             break
         cells += tiler.improved(cells.pop(np.argmax(lost)))
     useful = [box for cell, part in zip(cells, parts, strict=True) if part.any() for box in tiler.boxes(cell)]
@@ -73,9 +74,9 @@ def tile(judge: Judge, layout: SteppedPlan, enough: float) -> tuple[Patches | No
 
 
 @eqx.filter_jit
-def _placement(problem: FitProblem, law: Dual, vector: Free, times: Times) -> Frame:
+def _placement(problem: FitProblem, law: Dual, vector: Free) -> Frame:
     assert law.plan is not None
-    return basis_of(law.plan).default_placement(law.problem(problem.model(vector), *times).facts)
+    return basis_of(law.plan).default_placement(law.problem(problem.model(vector)).facts)
 
 
 @eqx.filter_jit
@@ -147,12 +148,13 @@ class _Tiler:
         """The cell with its errors, and with its own placement unless one is given."""
         judge, data = self.judge, self.judge.problem.data.at(cell.members)
         center, radius = ellipsoid(data.start, LEAST_RADIUS * self.move)
-        gaps = judge.law.gaps and judge.law.gaps.between(data.gap.min(), data.gap.max())
+        gaps = judge.law.gaps.between(data.gap.min(), data.gap.max())
         law = Dual(gaps, center, radius, judge.law.pins, self.layout)
         if placement is None:
-            usual = jax.device_get(_placement(self.bare, law, judge.vector, jax.tree.map(np.asarray, law.times(data))))
+            usual = jax.device_get(_placement(self.bare, law, judge.vector))
             placement = Frame(usual.origin, (usual.scale * cell.stretch).astype(usual.scale.dtype))
         law = law.following(self.layout, placement)
+        judge.budget.spend(_WORK_PER_ENTRY * self.layout.lattice.size**2)
         errors = judge.errors(law, _solution(self.bare, law, judge.vector), cell.members, np.False_)
         return dataclasses.replace(cell, placement=placement, errors=errors)
 

@@ -35,6 +35,7 @@ class Transitions(eqx.Module):
     start: Float[AnyArray, "dim size"]
     end: Float[AnyArray, "dim size"]
     valid: Bool[AnyArray, " size"]
+    table: PyTree = None  # what a `Tabulated` law holds for each entry
 
     @property
     def count(self) -> Int[AnyArray, ""]:

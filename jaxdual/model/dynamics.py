@@ -5,11 +5,13 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from ..arrays import AnyArray, Scalar
 from ..tracing.program import Program
+from ..tracing.roots import with_clamped_roots
 
 State = Float[Array, " dim"]
 Noise = Float[Array, " dim"] | Float[Array, "dim sources"]  # the diagonal of B, or all of it
@@ -55,12 +57,18 @@ class Dynamics(eqx.Module):
         return self.program.output_shapes.noise.shape[-1]
 
     def at(self, t: Scalar, x: State) -> Coefficients:
-        """The coefficients at one state."""
-        return self.program(t, x, self.params)
+        """The coefficients at one state. Beyond its edge, a root counts as 0."""
+        return with_clamped_roots(self.program)(t, x, self.params)
 
     def at_each(self, t: Scalar, x: Float[AnyArray, "points dim"]) -> Coefficients:
         """The coefficients at several states."""
         return jax.vmap(lambda x: self.at(t, x))(x)
+
+    def drift_jacobian(self, t: Scalar, x: State, scale: AnyArray) -> Float[Array, "dim dim"]:
+        """By a finite difference, since JAX can't differentiate every function that it can run."""
+        steps = np.finfo(x.dtype).eps ** 0.5 * (scale + jnp.abs(x))
+        drifts = self.at_each(t, x[None] + steps[None] * np.eye(len(x) + 1, len(x), dtype=x.dtype)).drift
+        return (drifts[:-1] - drifts[-1:]).T / steps[None]
 
     def marginals(
         self, t: Scalar, x: Float[AnyArray, "points dim"]

@@ -11,18 +11,23 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from ..arguments import per_axis
-from ..arrays import AnyArray, Scalar, namespace, real_dtype, surely
-from ..tracing.tracers import either, without_derivatives
+from ..arrays import AnyArray, Scalar, fetched, namespace, real_dtype, surely
+from ..tracing.tracers import either, known_values, without_derivatives
 from .dynamics import Dynamics, State
 from .question import Discount, Observable, discount_rate, start_and_ends, trace_observable
-from .region import Region
+from .region import Region, Vector
 from .sde import SDE, as_model
+from .spread import small_distance
 
 _SAMPLE_TIMES = np.linspace(0, 1, 17) ** 1.1  # They are unevenly spaced, so that no period hides between them.
 
 
 class BackwardEquation(eqx.Module):
-    """A model, an observable, the times and the starting points, checked and traced."""
+    """A model, an observable, the times and the starting points, checked and traced.
+
+    The radius of `region` also sets the scale of each variable. So along the `fixed_axes`, where the caller's radius
+    is 0, it is a share of the paths' own spread.
+    """
 
     dynamics: Dynamics
     observable: Any  # a `Program` that returns a flat vector, or None where only the model matters
@@ -31,6 +36,20 @@ class BackwardEquation(eqx.Module):
     clock_error: Float[AnyArray, ""]  # how far rounding may have moved the times, as a share of the time elapsed
     region: Region
     finite: tuple[bool, ...] = eqx.field(static=True)  # for each time; all true if they are traced
+    fixed_axes: tuple[int, ...] = eqx.field(static=True, default=())
+
+    @property
+    def starts(self) -> Region:
+        """The region as the caller asked for it."""
+        if not self.fixed_axes:
+            return self.region
+        radius = namespace(self.region).where(np.isin(np.arange(self.dim), self.fixed_axes), 0, self.region.radius)
+        return dataclasses.replace(self.region, radius=radius)
+
+    @property
+    def is_point(self) -> bool:
+        """Whether there is only one start."""
+        return len(self.fixed_axes) == self.dim
 
     @property
     def dim(self) -> int:
@@ -66,10 +85,7 @@ class BackwardEquation(eqx.Module):
         return self.t0 + _SAMPLE_TIMES.astype(self.t0.dtype) * self.horizon if self.varies else self.t0[None]
 
     def drift_jacobian(self, t: Scalar, x: State) -> Float[Array, "dim dim"]:
-        """By a finite difference, since JAX can't differentiate every function that it can run."""
-        steps = np.finfo(x.dtype).eps ** 0.5 * (self.region.radius + jnp.abs(x))
-        drifts = self.dynamics.at_each(t, x[None] + steps[None] * np.eye(self.dim + 1, self.dim, dtype=x.dtype)).drift
-        return (drifts[:-1] - drifts[-1:]).T / steps[None]
+        return self.dynamics.drift_jacobian(t, x, self.region.radius)
 
 
 def pose(
@@ -98,7 +114,21 @@ def pose(
     )
     if equation.stationary and (dynamics.varies or dynamics.discounted):
         raise ValueError("`t=inf` needs a model that doesn't depend on time, and no `discount`.")
+    if fixed_axes := tuple(np.flatnonzero(surely(equation.region.radius == 0)).tolist()):
+        region = equation.region
+        radius = namespace(region, scale := neighbourhood(equation)).where(region.radius > 0, region.radius, scale)
+        equation = dataclasses.replace(
+            equation, region=dataclasses.replace(region, radius=radius), fixed_axes=fixed_axes
+        )
     return equation, ends.shape + shape
+
+
+def neighbourhood(equation: BackwardEquation) -> Vector:
+    """For each variable, a distance from the region's centre that is small beside the spread of the paths."""
+    center = equation.region.clipped(equation.region.center)
+    return fetched(
+        small_distance(*known_values((equation.dynamics, equation.sample_times(), equation.horizon, center)))
+    )
 
 
 def _clock(t0: AnyArray, times: AnyArray, varies: bool) -> tuple[AnyArray, AnyArray, AnyArray]:
@@ -124,8 +154,8 @@ def _clock(t0: AnyArray, times: AnyArray, varies: bool) -> tuple[AnyArray, AnyAr
 def _region(sde: SDE, center: ArrayLike, radius: ArrayLike) -> Region:
     lower, upper = np.asarray(sde.domain, real_dtype())
     region = Region(per_axis(center, sde.dim, "center"), per_axis(radius, sde.dim, "radius"), lower, upper)
-    if surely(region.radius <= 0).any():
-        raise ValueError(f"`radius` must be positive, got {region.radius}.")
+    if surely(region.radius < 0).any():
+        raise ValueError(f"`radius` must not be negative, got {region.radius}.")
     if surely(~region.contains(region.clipped(region.center))):
         raise ValueError(
             f"The region about `center` {region.center} with `radius` {region.radius} misses the domain {sde.domain}."

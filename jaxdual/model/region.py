@@ -7,18 +7,22 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from ..arrays import AnyArray, beside, namespace
+from ..arrays import AnyArray, Flag, beside, namespace
 
 Vector = Float[AnyArray, " dim"]
 Points = Float[AnyArray, "points dim"]
 
 FACE_SLACK = 1e-6  # of the radius: a point so little beyond a face is on it, but for rounding in float32
 _RIM_SLACK = 1e-5  # the same for the square of the distance from the centre
+_CENTER_SLACK, _LEAST_UNIT = 1.2e-7, 1e-30
 _GOLDEN_ANGLE = np.pi * (3 - np.sqrt(5))  # Its multiples spread points evenly around a circle.
 
 
 class Region(eqx.Module):
-    """The ellipsoid about `center` with half-axes `radius`, cut to the box from `lower` to `upper`."""
+    """The ellipsoid about `center` with half-axes `radius`, cut to the box from `lower` to `upper`.
+
+    Along an axis where the radius is 0, all its points have the centre's coordinate.
+    """
 
     center: Vector
     radius: Vector
@@ -28,6 +32,19 @@ class Region(eqx.Module):
     @property
     def dim(self) -> int:
         return self.center.shape[-1]
+
+    @property
+    def unit(self) -> Vector:
+        """The radius; or where that is 0, as much as float32 may have rounded the centre by."""
+        return namespace(self).where(self.radius > 0, self.radius, _CENTER_SLACK * abs(self.center) + _LEAST_UNIT)
+
+    @property
+    def is_point(self) -> Flag:
+        return (self.radius == 0).all()
+
+    def widened(self, least: Vector) -> "Region":
+        """With no half-axis shorter than `least`."""
+        return Region(self.center, namespace(self, least).maximum(self.radius, least), self.lower, self.upper)
 
     @property
     def faces(self) -> Float[AnyArray, "2 dim"]:
@@ -51,7 +68,7 @@ class Region(eqx.Module):
 
     def contains(self, x: Float[AnyArray, "*points dim"]) -> Bool[Array, " *points"]:
         """Whether each point lies in the region, to rounding."""
-        scaled = (x - beside(x, self.center)) / beside(x, self.radius)
+        scaled = ((x - beside(x, self.center)) / beside(x, self.unit)).clip(-2, 2)
         return ((scaled**2).sum(-1) <= 1 + _RIM_SLACK) & self.in_domain(x)
 
     def probes(self, count: int | None = None) -> Points:
@@ -61,9 +78,9 @@ class Region(eqx.Module):
         if self.dim == 1:
             return low[None] + (high - low)[None] * (unit + 1) / 2
         # Spread the points over the part that the domain leaves, and draw them in to the ellipsoid.
-        anchor, radius = self.clipped(self.center), self.radius[None]
+        anchor, radius = self.clipped(self.center), self.unit[None]
         rays = (xp.clip(anchor[None] + radius * unit, low[None], high[None]) - anchor[None]) / radius
-        shares = xp.clip(to_unit_sphere((anchor - self.center) / self.radius, rays), 0, 1)
+        shares = xp.clip(to_unit_sphere((anchor - self.center) / self.unit, rays), 0, 1)
         return anchor[None] + radius * rays * shares[:, None]
 
 

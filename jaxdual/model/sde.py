@@ -19,7 +19,9 @@ from ..arrays import Flag, Scalar, namespace, real_dtype, surely
 from ..tracing.equations import is_key
 from ..tracing.mistakes import explained
 from ..tracing.program import Program, numbers, trace
+from ..tracing.roots import may_be_undefined, with_clamped_roots
 from .dynamics import Coefficients, Dynamics, Noise, State, covariance_of
+from .implied import implied_faces
 
 Field = Callable[[Any, Any, PyTree], Any]  # of (t, x, params), typed as freely as users write it
 Side = ArrayLike | Sequence[float | None] | None  # the lower or the upper faces of a domain
@@ -36,7 +38,7 @@ class SDE(eqx.Module):
         params: any pytree. Python integers in it are read as real numbers.
         calculus: `"ito"` or `"stratonovich"`.
         domain: `(lower, upper)`, each a number, one for each axis, or `None`. The state stays in this box: a path
-            that reaches a face is reflected.
+            that reaches a face is reflected. A root or a logarithm of one variable implies its face.
         bounds: closed `(lower, upper)` intervals for the parameters: a dict by name, or a pytree like `params`.
         name: how results refer to the model.
 
@@ -57,6 +59,7 @@ class SDE(eqx.Module):
     domain: tuple[tuple[float, ...], tuple[float, ...]] = eqx.field(static=True)
     limits: tuple[Interval, ...] = eqx.field(static=True)  # `bounds`, as one interval for each leaf of `params`
     name: str | None = eqx.field(static=True)
+    has_roots: bool = eqx.field(static=True)  # whether roots or logarithms may imply faces that `domain` lacks
 
     def __init__(
         self,
@@ -78,7 +81,8 @@ class SDE(eqx.Module):
         self.calculus, self.name = calculus, name
         self.domain = _as_domain(domain, self.dim)
         self.limits = as_limits(bounds, self.params)
-        self.staged()
+        self.has_roots = False
+        self.has_roots = any(map(may_be_undefined, self.staged().programs))
 
     def replace(self, params: PyTree = None, /, **changes: PyTree) -> "SDE":
         """The same model with the named parameters changed, or with a whole new `params` pytree."""
@@ -170,6 +174,26 @@ class SDE(eqx.Module):
         diffusion = trace(lambda t, x, p: self._with(params=p).noise_at(t, x), *args)
         return self._with(drift=drift, diffusion=diffusion, params=params)
 
+    @property
+    def programs(self) -> tuple[Program, Program]:
+        """The drift and the diffusion of a staged model."""
+        assert isinstance(self.drift, Program) and isinstance(self.diffusion, Program)
+        return self.drift, self.diffusion
+
+    def with_implied_faces(self) -> "SDE":
+        """The model with the faces of its roots and logarithms added to its domain."""
+        if not self.has_roots:
+            return self
+        staged = self.staged()
+        lower, upper = implied_faces(list(staged.programs), staged.params, np.array(self.domain)).tolist()
+        return self._with(domain=(tuple(lower), tuple(upper)), has_roots=False)
+
+    def for_paths(self) -> "SDE":
+        """The staged model for stepping, where a path may overshoot the edge of a root."""
+        staged = self.staged()
+        drift, diffusion = map(with_clamped_roots, staged.programs)
+        return staged._with(drift=drift, diffusion=diffusion)
+
     def __repr__(self) -> str:
         return f"SDE({self.name or 'custom'}, dim={self.dim}, params={self.params})"
 
@@ -197,10 +221,10 @@ class SDE(eqx.Module):
 
 
 def as_model(sde: object) -> SDE:
-    """The first argument of a verb."""
+    """The first argument of a verb, with all its faces."""
     if not isinstance(sde, SDE):
         raise TypeError(f"`sde` must be a jd.SDE, got {sde!r:.80}.")
-    return sde
+    return sde.with_implied_faces()
 
 
 def _as_pytree(function: Field, name: str) -> Field:

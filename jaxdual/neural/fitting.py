@@ -129,7 +129,7 @@ def train_estimator(
         (5,)
     """
     check_choice(method, "method", _DEFAULTS)
-    sde, seed, times = as_model(sde).staged(), seed_of(key), as_times(ts, 2)
+    sde, seed, times = as_model(sde).for_paths(), seed_of(key), as_times(ts, 2)
     untraceable = TypeError("`train_estimator` can't run under jit or vmap; the estimator that it returns can.")
     require_known((sde, seed, times, prior, x0), untraceable)
     given = zip(_Recipe._fields, (hidden, transfer, learning_rate, batch_size, epochs), strict=True)

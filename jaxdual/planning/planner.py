@@ -8,30 +8,37 @@ from typing import NoReturn, Self
 import jax
 import numpy as np
 
-from ..analysis.doubts import ACTIVE_FACE, Doubt, first_that_holds
+from ..analysis.doubts import Doubt, first_that_holds
 from ..bases import basis_of
 from ..bases.basis import Basis, Candidates, Score
 from ..bases.plan import Plan, Wishes
+from ..budget import Budget
 from ..dual import slopes
 from ..dual.expansion import Expansion
 from ..dual.problem import Problem
-from ..dual.solve import check_suits, doubts, solve
+from ..dual.solve import Solution, check_suits, doubts, solve
 from ..dual.tolerance import DEFAULT_RTOL
-from ..errors import TURN_FLOAT64_ON, AccuracyError, Attempt, float64_advice
-from ..precision import is_promoted, kept_exact
+from ..errors import AccuracyError, Attempt, float64_advice
+from ..precision import kept_exact
 from ..search import search
-from ..tracing.tracers import Mode
+from ..tracing.tracers import Mode, known_values
 from .candidates import bases_for, untried_plan
+from .shortfall import Findings, shortfall
 
 _MOVING_THRESHOLD = Doubt(
     "the derivative moves a jump or a kink that does not lie across one variable, or one of too many",
     "Make the threshold's argument a state variable, smooth the step, or take finite differences.",
 )
+_TOO_LARGE = Doubt("every lattice for this problem is too large for memory")
+SEARCH_WORK = 20.0  # With what is not counted, a refusal then comes within half a minute.
+_SHARE_OF_ONE_SOLVE = 0.7
+_COMPILING = 1.5  # the work of compiling one solve
 _NOT_TRUSTED = Score(np.inf, np.inf)
 
 
-def answer(problem: Problem, wishes: Wishes, plan: Plan | None = None) -> Expansion:
+def answer(problem: Problem, wishes: Wishes, plan: Plan | None = None, effort: float = 1.0) -> Expansion:
     """The result of a verb: with the caller's `plan` if there is one, and otherwise with the cheapest that passes."""
+    budget = Budget.of(SEARCH_WORK, effort)
     if plan is not None:
         is_fixed_twice = any(wish is not None for wish in wishes)
         if not isinstance(plan, Plan) or plan.lattice.dim != problem.equation.dim or is_fixed_twice:
@@ -42,26 +49,30 @@ def answer(problem: Problem, wishes: Wishes, plan: Plan | None = None) -> Expans
     if problem.mode is Mode.TRACED:
         plan = untried_plan(problem, wishes) if plan is None else basis_of(plan).adapted(problem.facts, plan)
         return solve(problem, plan).result
-    return _searched(problem, wishes) if plan is None else kept_exact(_followed(problem, plan))
+    with budget.shown():
+        return searched(problem, wishes, budget) if plan is None else kept_exact(_followed(problem, plan, budget))
 
 
-def _searched(problem: Problem, wishes: Wishes) -> Expansion:
+def searched(problem: Problem, wishes: Wishes, budget: Budget) -> Expansion:
+    """The first result that passes. Values must be known."""
     if problem.mode is Mode.DIFFERENTIATED:
-        return _searched_with_derivatives(problem, wishes)
-    planner = Planner(problem)
+        return _searched_with_derivatives(problem, wishes, budget)
+    planner = Planner(problem, budget)
     found = kept_exact(planner.run(planner.candidates(wishes)).conclusion())
     copy = jax.tree.map(lambda leaf: leaf, found)  # A refiner that held `found` itself would keep it alive.
-    return slopes.refinable(found, lambda: _refined(problem, wishes, copy))
+    return slopes.refinable(found, lambda: _refined(problem, wishes, copy, Budget(budget.total)))
 
 
-def _searched_with_derivatives(problem: Problem, wishes: Wishes) -> Expansion:
+def _searched_with_derivatives(problem: Problem, wishes: Wishes, budget: Budget) -> Expansion:
     """The values are searched for first, which is far faster. The derivatives then start from their plan."""
     values = problem.without_derivatives()
-    least = _searched(values, wishes)
+    least = searched(values, wishes, budget)
     # The starting point may be among the variables. Serving it costs little for a smooth model in 1 dimension.
-    if values.facts.dim == 1 and not values.facts.reading.not_smooth:
-        least = _refined(values, wishes, least)
-    planner = Planner(problem)
+    has_no_slopes = basis_of(least.layout).highest_derivative(least.layout) == 0
+    if has_no_slopes or (values.facts.dim == 1 and not values.facts.reading.not_smooth):
+        least = _refined(values, wishes, least, Budget(budget.total))
+    budget.spent = 0.0  # The derivatives have a budget of their own.
+    planner = Planner(problem, budget)
 
     def candidates() -> Candidates:
         yield least.plan
@@ -71,21 +82,23 @@ def _searched_with_derivatives(problem: Problem, wishes: Wishes) -> Expansion:
     return planner.run(candidates()).conclusion()
 
 
-def _followed(problem: Problem, plan: Plan) -> Expansion:
+def _followed(problem: Problem, plan: Plan, budget: Budget) -> Expansion:
     """One solve. A search follows if the plan was made for another task: other paths, or the values alone."""
-    planner, basis = Planner(problem), basis_of(plan)
+    planner, basis = Planner(problem, Budget()), basis_of(plan)
     planner.check_hazards(basis)
+    if limitation := first_that_holds(basis.limitations(problem.facts)):
+        planner.refuse(limitation)
     missed = not planner.score(basis.adapted(problem.facts, plan)).passes and problem.checked
     if missed and (planner.values_passed or basis.is_outgrown(problem.facts, plan)):
-        return _searched(problem, Wishes())
+        return searched(problem, Wishes(), budget)
     return planner.conclusion()
 
 
-def _refined(problem: Problem, wishes: Wishes, found: Expansion) -> Expansion:
+def _refined(problem: Problem, wishes: Wishes, found: Expansion, budget: Budget) -> Expansion:
     """A solve whose derivatives in the starting point pass too, or else the one that comes nearest."""
     if found.is_exact or not problem.checked or (miss := slopes.misses(found).max()) <= 1:
         return found
-    planner = Planner(problem, with_slopes=True)
+    planner = Planner(problem, budget, with_slopes=True)
     with contextlib.suppress(AccuracyError):  # The next basis may have hazards of its own.
         planner.run(planner.candidates(wishes, found.layout))
     return planner.best if planner.best is not None and planner.miss < miss else found
@@ -99,11 +112,13 @@ class Planner:
     """
 
     problem: Problem
+    budget: Budget
     with_slopes: bool = False
     best: Expansion | None = None
     miss: float = np.inf  # of the best
     attempts: list[Attempt] = dataclasses.field(default_factory=list)
     doubt: Doubt | None = None  # why a solve was not trusted, whatever its checks
+    limitation: Doubt | None = None  # why a basis was passed over
     values_passed: bool = False  # in some solve, although its derivatives may not have
 
     def run(self, candidates: Candidates) -> Self:
@@ -114,12 +129,16 @@ class Planner:
         """Those of each basis in turn. The basis of `least` starts at that plan's order."""
         problem, facts = self.problem, self.problem.facts
         bases = bases_for(problem, wishes)
-        if facts.has_active_face and not (bases := [basis for basis in bases if basis.reflects]):
-            self.refuse(ACTIVE_FACE)
+        if wishes.order is not None:  # The caller has chosen the cost.
+            self.budget.total = np.inf
         for basis in bases:
             lowest = least.order if least and basis_of(least) == basis else 0
             ladder = (plan for plan in basis.ladder(facts, wishes) if plan.order >= lowest)
+            ladder = (basis.with_slopes(plan) if self.with_slopes else plan for plan in ladder)
             first = list(itertools.islice(ladder, 1))  # An `order` that is too large raises before anything compiles.
+            if limitation := first_that_holds(basis.limitations(facts)):
+                self.limitation = limitation
+                continue
             self.check_hazards(basis)
             yield from basis.candidates(facts, itertools.chain(first, ladder), is_last=basis == bases[-1])
             if not problem.checked and wishes.order is not None:  # The caller wants to see this truncation's error.
@@ -131,12 +150,17 @@ class Planner:
             self.refuse(hazard)
 
     def score(self, plan: Plan) -> Score:
-        """Solve with the plan, unless it is in doubt beforehand."""
+        """Solve with the plan, unless it is in doubt beforehand or beyond the budget."""
+        budget = self.budget
+        work = basis_of(plan).work(self.problem.facts, plan) + budget.compiling(plan.placed(None), _COMPILING)
+        if self.attempts and not budget.affords(work):
+            return _NOT_TRUSTED
         doubt = first_that_holds(doubts(self.problem, plan))
-        solution = None if doubt else solve(self.problem, plan)
+        solution = None if doubt else self._solved(plan, work)
         if solution is None or (doubt := first_that_holds(solution.doubts)):
             self.doubt = doubt
             return _NOT_TRUSTED
+        self.doubt = None
         result, derivative = solution.result, solution.derivative_misses
         self.attempts.append(attempt := _attempt(plan, result))
         self.values_passed |= bool(result.ok)
@@ -157,42 +181,33 @@ class Planner:
         """The best result if it passes. If not, the refusal names the most telling cause."""
         if self.best is not None and self.best.ok and (self.miss <= 1 or not self.problem.checked):
             return self.best
-        self.refuse(self.doubt or self._shortfall())
+        if not self.attempts:
+            self.refuse(self.doubt or self.limitation or _TOO_LARGE)
+        self.refuse(self.doubt or shortfall(self.problem, self._findings()))
 
     def refuse(self, doubt: Doubt) -> NoReturn:
-        error = AccuracyError(f"No answer can be vouched for: {doubt.cause}. {doubt.mend}{float64_advice()}")
-        error.attempts = tuple(self.attempts)
-        raise error
+        best = None if self.best is None else dataclasses.replace(known_values(self.best), ok=np.False_)
+        message = f"No answer can be vouched for: {doubt.cause}. {doubt.mend}{float64_advice()}"
+        raise AccuracyError(message, kept_exact(best), tuple(self.attempts))
+
+    def _solved(self, plan: Plan, work: float) -> Solution:
+        """One solve, whose adaptive steps may use most of what is left: the next basis needs some too."""
+        budget = self.budget
+        budget.doing = f"solving with {plan}"
+        allowance = _SHARE_OF_ONE_SOLVE * max(budget.left - work, 0)
+        solution = solve(self.problem, plan, allowance)
+        budget.spend(work + float(solution.work))
+        budget.ran_out |= bool(solution.work >= allowance)
+        return solution
 
     def _size(self, attempt: Attempt) -> float:
         """About how large the output of an attempt is, as its tolerance shows."""
         rtol = DEFAULT_RTOL if self.problem.rtol is None else max(float(self.problem.rtol), 1e-12)
         return attempt.tolerance / rtol
 
-    def _shortfall(self) -> Doubt:
-        """Why no solve met the tolerance, when none was in doubt."""
-        rtol = self.problem.rtol
-        if not self.attempts:
-            return Doubt("every lattice for this problem is too large for memory")
-        if self.values_passed:
-            return Doubt(
-                f"the values meet the tolerance, but the derivative's estimated error is {self.miss:.2g} times its own",
-                "Try a looser `rtol`, an `atol`, or a smaller `radius`.",
-            )
-        if is_promoted() and rtol is not None and rtol < np.finfo(np.float32).eps:
-            return Doubt("float32 can't hold a value to so small an `rtol`", f"Loosen it, or {TURN_FLOAT64_ON}.")
-        best = min(self.attempts, key=lambda one: np.nan_to_num(one.error / (one.tolerance + 1e-300), nan=np.inf))
-        if not np.isfinite(best.error):
-            return Doubt(
-                "no solve gave finite values: the model or `f` may be undefined, unstable or very stiff where paths go"
-            )
-        return Doubt(
-            f"the best of {len(self.attempts)} solves ({best.basis}, order {best.order}) has an estimated error of "
-            f"{best.error:.1e} against a tolerance of {best.tolerance:.1e}",
-            "Try a smaller `radius` (it should be of the order of the paths' own spread), a shorter time, a looser "
-            "`rtol`, an `atol` if the answer is near 0, or jd.monte_carlo. "
-            "jd.plot.convergence(error) draws the search.",
-        )
+    def _findings(self) -> Findings:
+        derivative_miss = self.miss if self.values_passed else None
+        return Findings(self.attempts, derivative_miss, self.budget.ran_out, self.limitation)
 
 
 def _attempt(plan: Plan, result: Expansion) -> Attempt:

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from .. import linalg
 from ..arrays import AnyArray, Scalar
 from .solvers import POLE, STAGES, RationalSolver, TaylorSolver
-from .stepping import Product, Solved, Vectors, adaptive, over_unit_interval
+from .stepping import Product, Solved, Stepped, Vectors, adaptive, over_unit_interval
 
 Matrix = Float[Array, "states states"]
 Times = Float[AnyArray, " times"]
@@ -20,7 +20,6 @@ _ENTRIES_AT_ONCE = 2**18  # of the matrices for several times, so that they stay
 _SHIFT_POWER = 0.75  # A rate below this power of eps, beside the fastest, counts as 0 in a long average.
 _AVERAGINGS = 16  # Each one multiplies a mode by at most the ratio of the shift to its rate.
 _TAYLOR = {"float64": (16, 1e-12), "float32": (8, 1e-7)}  # terms and tolerance. More terms would cancel too much.
-_MOST_RATIONAL_STEPS = 1000
 _MOST_INVERTED = 500  # states: up to here a product with the inverse is faster than two triangular solves
 
 
@@ -49,7 +48,7 @@ def averaged(matrix: Matrix, v: Vectors) -> Vectors:
     return jax.lax.fori_loop(0, _AVERAGINGS, lambda _, v: solve(v), v.T).T
 
 
-def taylor(product: Product, v: Vectors, times: Times, max_steps: int) -> Solved:
+def taylor(product: Product, v: Vectors, times: Times, most_steps: Scalar) -> Stepped:
     """Adaptive steps of the Taylor series, for large systems that are not stiff."""
     horizon, fractions = _unit_interval(times)
     length, tolerance = _TAYLOR[v.dtype.name]
@@ -57,9 +56,8 @@ def taylor(product: Product, v: Vectors, times: Times, max_steps: int) -> Solved
         diffrax.ODETerm(lambda share, v, _: horizon * product(v)),
         TaylorSolver(length, interpolates=fractions is not None),
         v,
-        controller=adaptive(tolerance),
+        controller=adaptive(tolerance, most_steps),
         first_step=1.0,
-        max_steps=max_steps,
         fractions=fractions,
     )
 
@@ -75,9 +73,8 @@ def rational(matrix: Matrix, v: Vectors, times: Times, steps: Scalar) -> Solved:
         controller=diffrax.ConstantStepSize(),
         # The controller divides the interval evenly, but rounds their number up: hence a step a shade too long.
         first_step=(1 + 4 * jnp.finfo(v.dtype).eps) / steps,
-        max_steps=_MOST_RATIONAL_STEPS,
         fractions=fractions,
-    )
+    ).values
 
 
 def _inverse(matrix: Matrix) -> Product:

@@ -1,13 +1,14 @@
 """The one call of diffrax, and its control of the step size."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from ..arrays import Scalar, real_dtype
 from ..errors import nan_unless
@@ -22,6 +23,8 @@ Product = Callable[[Vectors], Vectors]  # v ↦ G v
 _DERIVATIVE_WEIGHT = 0.05
 FINEST_STEPS = 1e-11  # the tolerance of a step in time on a lattice, whose truncation may add no error at all
 _FLOAT32_STEPS = 1e-6  # Rounding leaves no room for a finer one.
+MOST_STEPS = 20_000  # of any solve
+STEP_WORK = 3e-5  # of the smallest step; see `jaxdual.budget`
 _SHORTEST_STEP = 1e-13  # of the whole time. A solve that needs shorter ones fails.
 _DEEPEST_CUT = 0.02  # of a rejected step. The first step spans the whole time, and may be far too long.
 
@@ -31,7 +34,46 @@ def step_tolerance(in_float64: float) -> float:
     return in_float64 if real_dtype() == np.float64 else _FLOAT32_STEPS
 
 
-def adaptive(tolerance: Scalar, longest: Scalar | None = None) -> diffrax.PIDController:
+class Stepped(NamedTuple):
+    """A solution, and how many steps it took. Rejected steps count."""
+
+    values: Solved
+    steps: Float[Array, ""]
+
+
+class Adaptive(diffrax.AbstractAdaptiveStepSizeController):
+    """Another controller's steps, up to a number that may be traced. Past that the solve fails."""
+
+    inner: diffrax.PIDController
+    most: Scalar
+
+    @property
+    def rtol(self) -> Any:  # type: ignore[override]
+        return self.inner.rtol
+
+    @property
+    def atol(self) -> Any:  # type: ignore[override]
+        return self.inner.atol
+
+    @property
+    def norm(self) -> Any:  # type: ignore[override]
+        return self.inner.norm
+
+    def wrap(self, direction: Any) -> "Adaptive":
+        return Adaptive(self.inner.wrap(direction), self.most)
+
+    def init(self, *args: Any) -> tuple[Any, PyTree]:  # type: ignore[override]
+        end, state = self.inner.init(*args)
+        return end, (state, jnp.zeros((), real_dtype()))
+
+    def adapt_step_size(self, *args: Any) -> Any:  # type: ignore[override]
+        state, taken = args[-1]
+        *choice, state, result = self.inner.adapt_step_size(*args[:-1], state)  # type: ignore[call-arg]
+        result = diffrax.RESULTS.where(taken >= self.most, diffrax.RESULTS.max_steps_reached, result)
+        return *choice, (state, taken + 1), result
+
+
+def adaptive(tolerance: Scalar, most_steps: Scalar, longest: Scalar | None = None) -> Adaptive:
     """Steps whose error, and under a derivative that derivative's too, is within `tolerance` in every entry."""
 
     def largest(error: Array) -> Array:
@@ -42,7 +84,7 @@ def adaptive(tolerance: Scalar, longest: Scalar | None = None) -> diffrax.PIDCon
         return jnp.maximum(value, jnp.nan_to_num(derivative, posinf=0))
 
     norm = with_derivatives(largest, worse, _DERIVATIVE_WEIGHT)
-    return diffrax.PIDController(
+    controller = diffrax.PIDController(
         rtol=tolerance,
         atol=tolerance,
         norm=lambda error: norm(error),
@@ -51,6 +93,7 @@ def adaptive(tolerance: Scalar, longest: Scalar | None = None) -> diffrax.PIDCon
         force_dtmin=False,
         factormin=_DEEPEST_CUT,
     )
+    return Adaptive(controller, most_steps)
 
 
 def over_unit_interval(
@@ -60,15 +103,15 @@ def over_unit_interval(
     *,
     controller: diffrax.AbstractStepSizeController,
     first_step: Scalar,
-    max_steps: int,
     fractions: Float[Array, " times"] | None = None,
-) -> Solved:
-    """The solution of a linear equation at these `fractions` of the interval from 0 to 1, or else at its end.
+    linear: bool = True,
+) -> Stepped:
+    """The solution of an equation at these `fractions` of the interval from 0 to 1, or else at its end.
 
-    Each vector is scaled to size 1, so that units don't matter. The result is NaN if the steps run out.
+    If it is `linear`, each vector is scaled to size 1, so that units don't matter. The result is NaN if steps run out.
     """
     size = jax.lax.stop_gradient(jnp.abs(v).max(-1, keepdims=True))
-    size = jnp.where(size > 0, size, 1)
+    size = jnp.where(linear & (size > 0), size, 1)
     rising = None if fractions is None else jnp.argsort(fractions)
     solution = diffrax.diffeqsolve(
         term,
@@ -80,9 +123,10 @@ def over_unit_interval(
         saveat=diffrax.SaveAt(t1=True) if fractions is None else diffrax.SaveAt(ts=fractions[rising]),
         stepsize_controller=controller,
         adjoint=diffrax.ForwardMode(),
-        max_steps=max_steps,
+        max_steps=MOST_STEPS,
         throw=False,
     )
     values = jnp.asarray(solution.ys)
     values = values if rising is None else values[jnp.argsort(rising)]
-    return nan_unless(solution.result == diffrax.RESULTS.successful, values * size[None])
+    values = nan_unless(solution.result == diffrax.RESULTS.successful, values * size[None])
+    return Stepped(values, jnp.asarray(solution.stats["num_steps"], v.dtype))

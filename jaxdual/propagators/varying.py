@@ -1,4 +1,4 @@
-"""Solvers for a generator that depends on time. The backward equation runs from each end time back to the start."""
+"""Solvers for equations that depend on time. They begin afresh wherever the model has a jump or a kink in time."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,15 +6,12 @@ from typing import NamedTuple
 import diffrax
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .. import linalg
 from ..arrays import AnyArray, Scalar
-from .stepping import Product, Solved, Vectors, adaptive, over_unit_interval
+from .stepping import MOST_STEPS, Product, Stepped, Vectors, adaptive, over_unit_interval
 
-_MOST_STEPS = 20_000
 _FIRST_STEP = 1 / 64  # of the longest
 
 
@@ -27,81 +24,86 @@ class Clock(NamedTuple):
     longest_step: Scalar = 1.0  # as a share of the whole time
 
 
+class Stepping(NamedTuple):
+    """How adaptive Runge–Kutta steps are taken."""
+
+    tolerance: Scalar
+    most_steps: Scalar = MOST_STEPS  # in all
+    stiff: bool = False  # Steps are then implicit.
+
+
 class _Piece(NamedTuple):
-    """A stretch of time within which the model has no jump or kink."""
+    """A stretch of time within which the model has no jump or kink. It runs backward if `end` is before `start`."""
 
     start: Array
     end: Array
 
-    @property
-    def length(self) -> Array:
-        return self.end - self.start
-
     def time(self, share: Scalar) -> Array:
-        """So far back from the end. The ends themselves are read a hair inside, on this piece's side of a jump."""
-        t = self.end - share * self.length
-        hair = jnp.minimum(8 * jnp.finfo(t.dtype).eps * (abs(self.start) + abs(self.end)), self.length / 2)
-        return t + jax.lax.stop_gradient(jnp.clip(t, self.start + hair, self.end - hair) - t)
+        """So far along. The ends themselves are read a hair inside, on this piece's side of a jump."""
+        t, low, high = self.start + share * (self.end - self.start), jnp.minimum(*self), jnp.maximum(*self)
+        hair = jnp.minimum(8 * jnp.finfo(t.dtype).eps * (abs(low) + abs(high)), (high - low) / 2)
+        return t + jax.lax.stop_gradient(jnp.clip(t, low + hair, high - hair) - t)
 
 
-def runge_kutta(
-    product_at: Callable[[Array], Product], v: Vectors, clock: Clock, tolerance: Scalar, stiff: bool
-) -> Solved:
-    """Adaptive Runge–Kutta steps, which are implicit if the system is `stiff`."""
+def backward(product_at: Callable[[Array], Product], v: Vectors, clock: Clock, stepping: Stepping) -> Stepped:
+    """The backward equation, which is linear, from each end time back to the start."""
 
-    def advance(v: Vectors, piece: _Piece) -> Vectors:
-        whole = clock.times.max() - clock.t0
-        longest = jax.lax.stop_gradient(jnp.fmin(clock.longest_step * whole / piece.length, 1))
-        return over_unit_interval(
-            diffrax.ODETerm(lambda share, v, _: piece.length * product_at(piece.time(share))(v)),
-            diffrax.Kvaerno5() if stiff else diffrax.Tsit5(),
-            v,
-            controller=adaptive(tolerance, longest),
-            first_step=_FIRST_STEP * longest,
-            max_steps=_MOST_STEPS,
-        )[0]
+    def from_end(steps: Array, t: Array) -> tuple[Array, Vectors]:
+        found = _across(product_at, Stepped(v, steps), jnp.asarray(clock.t0), t, clock, stepping, is_forward=False)
+        return found.steps, found.values
 
-    return _in_pieces(advance, v, clock)
+    steps, values = jax.lax.scan(from_end, jnp.zeros((), v.dtype), jnp.asarray(clock.times))
+    return Stepped(values, steps)
 
 
-def collocation(
-    matrices_at: Callable[[Float[Array, " nodes"]], Float[Array, "nodes states states"]],
-    v: Float[Array, "rows states"],
+def forward(rate_at: Callable[[Array], Product], y: Vectors, clock: Clock, stepping: Stepping) -> Stepped:
+    """dy/dt = `rate_at(t)(y)`, which need not be linear, from the start through all the times."""
+    rising = jnp.argsort(clock.times)
+    edges = jnp.append(clock.t0, jnp.asarray(clock.times)[rising])
+
+    def onward(state: Stepped, ends: tuple[Array, Array]) -> tuple[Stepped, Vectors]:
+        state = _across(rate_at, state, *ends, clock, stepping, is_forward=True)
+        return state, state.values
+
+    last, values = jax.lax.scan(onward, Stepped(y, jnp.zeros((), y.dtype)), (edges[:-1], edges[1:]))
+    return Stepped(values[jnp.argsort(rising)], last.steps)
+
+
+def _across(
+    rate_at: Callable[[Array], Product],
+    state: Stepped,
+    early: Array,
+    late: Array,
     clock: Clock,
-    steps: Float[AnyArray, ""],
-    nodes: Float[AnyArray, " nodes"],
-) -> Solved:
-    """So many equal implicit Runge–Kutta steps, for small systems.
+    stepping: Stepping,
+    is_forward: bool,
+) -> Stepped:
+    """From one of two times to the other, a piece at a time."""
 
-    `nodes` are the shares of a step at which the equation holds, and end with 1. The values Yᵢ there solve the linear
-    system Yᵢ − h Σⱼ aᵢⱼ Gⱼ Yⱼ = v, where Σⱼ aᵢⱼ integrates a polynomial from 0 to node i by its values at the nodes.
-    """
-    powers, size = np.arange(1, len(nodes) + 1, dtype=v.dtype)[None], len(nodes) * v.shape[-1]
-    tableau = linalg.solve((nodes[:, None] ** (powers - 1)).T, (nodes[:, None] ** powers / powers).T).T
+    def advance(state: Stepped, low: Array, high: Array) -> Stepped:
+        piece, length = _Piece(low, high) if is_forward else _Piece(high, low), high - low
+        longest = jax.lax.stop_gradient(jnp.fmin(clock.longest_step * (clock.times.max() - clock.t0) / length, 1))
+        found = over_unit_interval(
+            diffrax.ODETerm(lambda share, v, _: length * rate_at(piece.time(share))(v)),
+            diffrax.Kvaerno5() if stepping.stiff else diffrax.Tsit5(),
+            state.values,
+            controller=adaptive(stepping.tolerance, stepping.most_steps - state.steps, longest),
+            first_step=_FIRST_STEP * longest,
+            linear=not is_forward,
+        )
+        return Stepped(found.values[0], state.steps + found.steps)
 
-    def advance(v: Vectors, piece: _Piece) -> Vectors:
-        def step(k: Array, v: Vectors) -> Vectors:
-            scaled = piece.length / steps * matrices_at(piece.time((k.astype(v.dtype) + nodes) / steps))
-            left_side = lambda y: y - jnp.einsum("ij,ojm->oim", tableau, jnp.einsum("jmn,ojn->ojm", scaled, y))
-            blocks = tableau[:, None, :, None] * jax.lax.stop_gradient(scaled).swapaxes(0, 1)[None]
-            inverse = linalg.solver(jnp.eye(size, dtype=v.dtype) - blocks.reshape(size, size))
-            solve = lambda _, y: inverse(y.reshape(len(y), size).T).T.reshape(y.shape)
-            return jax.lax.custom_linear_solve(left_side, jnp.repeat(v[:, None], len(nodes), 1), solve)[:, -1]
+    cuts = clock.cuts
+    if not len(cuts):
+        return advance(state, early, late)
+    edges = jnp.concatenate(
+        [early[None], jnp.where(cuts < late, jnp.where(cuts > early, cuts, early), late), late[None]]
+    )
+    last = jnp.sum(cuts < late)
+    first = jnp.minimum(jnp.sum(cuts <= early), last)
 
-        return jax.lax.fori_loop(jnp.int32(0), steps.astype(jnp.int32), step, v)
+    def advance_to(k: Array, state: Stepped) -> Stepped:
+        number = first + k if is_forward else last - k
+        return advance(state, edges[number], edges[number + 1])
 
-    return _in_pieces(advance, v, clock)
-
-
-def _in_pieces(advance: Callable[[Vectors, _Piece], Vectors], v: Vectors, clock: Clock) -> Solved:
-    """Backward from each end time to the start, beginning afresh at each cut."""
-    t0, cuts = jnp.asarray(clock.t0), clock.cuts
-
-    def from_end(t: Array) -> Vectors:
-        if not len(cuts):
-            return advance(v, _Piece(t0, t))
-        edges = jnp.concatenate([t0[None], jnp.where(cuts < t, jnp.where(cuts > t0, cuts, t0), t), t[None]])
-        count = jnp.sum(cuts < t) + 1
-        return jax.lax.fori_loop(0, count, lambda k, v: advance(v, _Piece(edges[count - k - 1], edges[count - k])), v)
-
-    return jax.lax.map(from_end, clock.times)
+    return jax.lax.fori_loop(0, last - first + 1, advance_to, state)

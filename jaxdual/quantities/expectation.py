@@ -65,6 +65,7 @@ def expectation(
     width: ArrayLike | None = None,
     plan: Plan | None = None,
     local: bool = False,
+    effort: float = 1.0,
 ) -> Expectation:
     """u(x) = E[exp(−∫ r ds) f(X_t) | X_t0 = x] for every x of a region, from the backward Kolmogorov equation.
 
@@ -74,21 +75,24 @@ def expectation(
         f: the observable, a function of `x` of shape `(dim,)` that returns a number, an array or a list.
         t: the end time, or a 1-D array of them. `jnp.inf` gives the stationary expectation.
         center, radius: the region, a ball or with a radius for each axis an ellipsoid, cut to the model's domain.
+            `radius=0` asks for the one start `center`, which is much the easier question.
         rtol, atol: the tolerance. `atol` defaults to rounding error at the scale of `f`; `rtol=None` lifts the check.
         discount: the rate r, a number or a function of `(t, x, params)`.
-        basis, order: `"monomial"` (equations (11) to (14) of Sugishita and Ohkubo), `"hermite"` or `"legendre"`, and
-            its order. What is left out is searched for.
+        basis, order: `"monomial"` (equations (11) to (14) of Sugishita and Ohkubo), `"hermite"`, `"legendre"` or
+            `"moving"`, and its order. What is left out is searched for.
         truncation: `"axis"` bounds each exponent, `"total"` their sum, and `"reach"` keeps what `f` leads to.
         width: of the Hermite basis.
         plan: `u.plan` of a similar problem, to solve once without a search.
         local: take the model as meant only where its paths mostly go, and skip the test for explosions and infinite
             moments far from there.
+        effort: multiplies the work that the search may do, which by default takes under half a minute.
 
     Returns:
         `u`, where `u(x)` has the shape of the points, then of `t`, then of `f`.
 
     Raises:
-        AccuracyError: if the tolerance can't be met. Under `jit` or `vmap`, `u.ok` is false and values are NaN.
+        AccuracyError: if the tolerance can't be met. Its `best` is the result that came nearest. Under `jit`
+            or `vmap`, `u.ok` is false and values are NaN.
 
     Example:
         >>> u = jd.expectation(jd.models.ornstein_uhlenbeck(), lambda x: x[0] ** 2, 1.0, radius=2.0)
@@ -97,4 +101,4 @@ def expectation(
     """
     posed = pose(sde, f, t, t0=t0, center=center, radius=radius, discount=discount)
     problem = Problem.of(Expectation, sde, posed, rtol=rtol, atol=atol, local=local)
-    return cast(Expectation, answer(problem, as_wishes(problem, basis, order, truncation, width), plan))
+    return cast(Expectation, answer(problem, as_wishes(problem, basis, order, truncation, width), plan, effort))

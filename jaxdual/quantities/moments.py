@@ -24,12 +24,16 @@ from ..planning.planner import answer
 from ..precision import in_float64
 from ..tracing.tracers import known_values
 
+_LEAST_MEAN = 1e-2  # standard deviations. From one start, a smaller mean has the tolerance of one of this size.
+
 
 class Moments(Expansion):
     """The conditional mean and covariance as functions of the starting point. See `jd.moments`.
 
     At each time its flat outputs are the mean, and then the upper triangle of the covariance.
     """
+
+    has_variances = True
 
     def outputs_of(self, raw: Outputs, sizes: bool = False) -> Outputs:
         dim, center, (i, j) = self.dim, self.region.center, np.triu_indices(self.dim)
@@ -57,8 +61,12 @@ class Moments(Expansion):
         deviations = xp.sqrt(size[:, dim:][:, i == j])
         # A variance is held to `rtol` alone, and a covariance also to that share of its largest possible size.
         own = xp.where((i != j)[None], self.rtol * deviations[:, i] * deviations[:, j], 0)
-        of_covariance = xp.where(hint[:, i] & hint[:, j], xp.minimum(floor[:, dim:], own), floor[:, dim:])
-        return xp.concatenate([floor[:, :dim], of_covariance], 1).ravel()
+        # On a wide region a covariance is seldom near 0 throughout, and so needs no more than the rounding floor.
+        is_local = self.region.is_point | (not self.series.basis.extrapolates)
+        own = xp.where(is_local, own, xp.minimum(floor[:, dim:], own))
+        of_covariance = xp.where(hint[:, i] & hint[:, j], own, floor[:, dim:])
+        of_mean = floor[:, :dim] + xp.where(is_local, _LEAST_MEAN * self.rtol * deviations, 0)
+        return xp.concatenate([of_mean, of_covariance], 1).ravel()
 
 
 @in_float64
@@ -77,6 +85,7 @@ def moments(
     width: ArrayLike | None = None,
     plan: Plan | None = None,
     local: bool = False,
+    effort: float = 1.0,
 ) -> Moments:
     """The mean and covariance of X_t given X_t0 = x, in one solve. The options and failures are `expectation`'s.
 
@@ -88,16 +97,17 @@ def moments(
         >>> round(float(mean[0]), 6), round(float(covariance[0, 0]), 6)
         (0.18394, 0.432332)
     """
+    sde = as_model(sde)
     posed = pose_moments(sde, t, t0, center, radius)
     problem = Problem.of(Moments, sde, posed, rtol=rtol, atol=atol, local=local)
-    return cast(Moments, answer(problem, as_wishes(problem, basis, order, truncation, width), plan))
+    return cast(Moments, answer(problem, as_wishes(problem, basis, order, truncation, width), plan, effort))
 
 
 def pose_moments(
     sde: SDE, t: ArrayLike, t0: ArrayLike, center: ArrayLike, radius: ArrayLike
 ) -> tuple[BackwardEquation, tuple[int, ...]]:
     """`pose`, for the observable whose expectations give a `Moments`."""
-    origin = known_values(per_axis(center, as_model(sde).dim, "center"))
+    origin = known_values(per_axis(center, sde.dim, "center"))
 
     def powers(x: State) -> Float[Array, " outputs"]:
         y, (i, j) = x - origin, np.triu_indices(len(x))

@@ -73,7 +73,7 @@ def monte_carlo(
         >>> bool(abs(mc.value - 2 / np.e) < mc.error)
         True
     """
-    sde, scheme, seed = as_model(sde).staged(), as_scheme(solver), seed_of(key)
+    sde, scheme, seed = as_model(sde).for_paths(), as_scheme(solver), seed_of(key)
     starts, count = as_starts(sde, x0), as_count(paths, "paths", 2)
     batch, points = starts.shape[:-1], starts.reshape(-1, sde.dim)
     check_streams(len(points) * count)

@@ -69,7 +69,7 @@ def simulate(
         >>> jd.simulate(sde, 1.0, [0.0, 0.5, 2.0], key=jax.random.key(0), paths=100, dt=0.01).shape
         (100, 3, 1)
     """
-    sde, scheme, seed = as_model(sde).staged(), as_scheme(solver), seed_of(key)
+    sde, scheme, seed = as_model(sde).for_paths(), as_scheme(solver), seed_of(key)
     starts, times = as_starts(sde, x0), check_times(unrounded(ts, "ts"))
     count = 1 if paths is None else as_count(paths, "paths")
     if (values := starts.size * count * len(times)) > MAX_VALUES:

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from ..arguments import as_points
 from ..arrays import AnyArray, matmul, real_dtype, surely
-from ..model.dynamics import State
+from ..model.dynamics import Noise, State
 from ..model.region import Vector
 from ..model.sde import SDE
 from .faces import in_domain, inside, ito_drift, meet_faces
@@ -165,16 +165,19 @@ def states_of(sde: SDE, free: Parts) -> Float[Array, "... dim"]:
     return jnp.where(jnp.isfinite(join(free)), inside(sde, free), jnp.nan)
 
 
-def _euler(sde: SDE, t: Array, h: Array, x: State, normals: Array) -> Parts:
-    noise, kicks = sde.noise_at(t, x), normals * _root(h)
+def shocks(noise: Noise, kicks: Float[Array, " sources"]) -> Parts:
+    """B ΔW for one path."""
     if noise.ndim == 1:
-        shocks = jax.tree.map(jnp.multiply, split(noise), split(kicks))
-    elif len(kicks) <= FEW_AXES:
-        columns = [jax.tree.map(lambda b, j=j: b * kicks[j], split(noise[:, j])) for j in range(len(kicks))]
-        shocks = jax.tree.map(lambda *terms: sum(terms), *columns)
-    else:
-        shocks = split(matmul(noise, kicks))
-    return jax.tree.map(lambda a, shock: a * h + shock, split(ito_drift(sde, t, x)), shocks)
+        return jax.tree.map(jnp.multiply, split(noise), split(kicks))
+    if len(kicks) > FEW_AXES:
+        return split(matmul(noise, kicks))
+    columns = [jax.tree.map(lambda b, j=j: b * kicks[j], split(noise[:, j])) for j in range(len(kicks))]
+    return jax.tree.map(lambda *terms: sum(terms), *columns)
+
+
+def _euler(sde: SDE, t: Array, h: Array, x: State, normals: Array) -> Parts:
+    kick = shocks(sde.noise_at(t, x), normals * _root(h))
+    return jax.tree.map(lambda a, shock: a * h + shock, split(ito_drift(sde, t, x)), kick)
 
 
 EULER = Scheme(_euler, draws=1, stability=2.0)

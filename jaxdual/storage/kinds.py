@@ -10,12 +10,14 @@ from ..analysis.lattice import Lattice, powers_of_z
 from ..bases import BASES
 from ..bases.generator import Generator
 from ..bases.hermite import monic_hermite
+from ..bases.in_frame import Chart
 from ..bases.patch import SteppedPlan
 from ..bases.plan import Plan
 from ..bases.series import Frame, Series
 from ..bases.walls import Walls
 from ..embedding.network import Fit, Network
 from ..errors import Attempt
+from ..estimation.bundle_fit import Bundles
 from ..estimation.patches import Patches
 from ..estimation.result import Estimate, StoredModel
 from ..model.box import Box
@@ -81,8 +83,10 @@ _PARTS = {
     "walls": _kind(
         Walls, "origin scale lower upper check_lower check_upper weight_center weight_fall stops turning_rate"
     ),
+    "chart": _kind(Chart, "scale logged"),
     "plan": _kind(Plan, _PLAN),
     "stepped plan": _kind(SteppedPlan, f"{_PLAN} steps projected"),
+    "bundles": _kind(Bundles, ""),
     "patches": _kind(Patches, "layout corners placements"),
     "fitted model": _kind(StoredModel, "params name"),
     "time averages": _kind(Summary, "times logged center spread pace"),

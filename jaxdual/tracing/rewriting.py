@@ -65,6 +65,19 @@ def without_assertions(jaxpr: Jaxpr, inputs: Iterable[Atom]) -> Jaxpr:
     return jaxpr.replace(eqns=_live(equations, outputs), outvars=outputs)
 
 
+def substituted(jaxpr: Jaxpr, functions: dict[int, Callable[..., Array]]) -> Jaxpr:
+    """`jaxpr` with a function in place of each equation whose `id` is listed. The functions close over no array."""
+    equations = []
+    for eqn in jaxpr.eqns:
+        if id(eqn) not in functions:
+            equations.append(eqn)
+            continue
+        writer = _Writer()
+        writer.write(_traced(functions[id(eqn)], eqn.invars), eqn.invars)
+        equations += [*writer.equations[:-1], writer.equations[-1].replace(outvars=eqn.outvars)]
+    return jaxpr.replace(eqns=equations)
+
+
 @dataclasses.dataclass
 class _Writer:
     """Collects the equations of a function and of those that it calls."""

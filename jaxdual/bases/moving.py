@@ -1,0 +1,212 @@
+"""Hermite polynomials in a frame that moves with the paths: the basis for one start or a small region.
+
+It needs a law that stays within reach of a normal one, in the variables or in their logarithms. Its series is
+asymptotic, so the search stops once a higher order is no better. This file chooses and judges its plans, and
+`in_frame.py` solves.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from ..analysis.doubts import ACTIVE_FACE, SPIKE, STRAYS, TOO_STIFF, Doubts
+from ..analysis.facts import Facts
+from ..analysis.lattice import Lattice, count
+from ..analysis.rare import MILD
+from ..analysis.spikes import has_unseen_spike
+from ..arrays import AnyArray, Flag, fetched, namespace, real_dtype
+from ..model.box import Box
+from ..model.region import Vector
+from ..tracing.program import Program
+from ..tracing.tracers import Mode
+from .basis import Basis, Candidates, Expansions, Setup, Turn
+from .in_frame import Chart, expand_in_frame, field_degree, floor_of, to_chart
+from .monomial import Monomials
+from .plan import Plan, Wishes, frozen
+from .series import Series
+
+_ORDERS = {1: (8, 14, 22), 2: (7, 12, 18), 3: (6, 9, 12), 4: (6, 8, 10), 5: (5, 7), 6: (4, 6), 7: (4, 5), 8: (4, 5)}
+_ORDERS |= {9: (4,), 10: (4,)}
+_MOST_STATES, _MOST_UNKNOWNS = 3_100, 100_000  # of the lattice, and of all its vectors together
+_SMALL = 10  # times a variable's `neighbourhood`, which makes a region twice as wide as the paths spread
+_WORK_PER_STATE = 1e-3  # to build the tables; see `jaxdual.budget`
+_SKEWED = 0.3  # A variable with more skew than this is taken in logarithms, if that halves it.
+_HOPELESS_MISS = 3e3  # No ladder has been seen to come down from here.
+# Strays are counted beyond each of these numbers of standard deviations. The checks see the nearer ones, all but the
+# share of the variance that stands second.
+_STRAY_DISTANCES = np.array([6.0, 10.0, 16.0, 30.0, 100.0, 1e3, 1e4])
+_SEEN_BY_CHECKS = 3e-2 * (6 / _STRAY_DISTANCES) ** 5
+_ROUNDINGS = 1e3  # Values that differ by fewer are the same.
+_QUARTILES_PER_DEVIATION = 1.349  # the distance between those of a normal law
+
+
+@dataclasses.dataclass(frozen=True)
+class Moving(Basis[Chart]):
+    """Its result is a polynomial of degree `plan.depth` in (x − center) / scale."""
+
+    name = "moving"
+    truncations = ("total",)
+    placement_type = Chart
+    checks_steps = True
+    extrapolates = False
+
+    def recurrence(self, order: int) -> tuple[Float[np.ndarray, " order"], Float[np.ndarray, " order"]]:
+        return Monomials().recurrence(order)
+
+    def to_monomials(self, series: Series, center: Vector) -> Float[Array, "outputs states"]:
+        return Monomials().to_monomials(series, center)
+
+    def coefficients(self, series: Series, center: Vector) -> Float[Array, "outputs states"]:
+        return self.to_monomials(series, center)
+
+    def highest_derivative(self, plan: Plan) -> float:
+        return plan.depth or 0
+
+    def obstacle(self, facts: Facts) -> str | None:
+        if facts.dim not in _ORDERS:
+            return f"a lattice that moves with the paths holds at most {max(_ORDERS)} dimensions"
+        if facts.given.stationary:
+            return "a lattice that moves with the paths needs a finite time"
+        rough = facts.reading.interpreters.observable.rough
+        return rough and f"a lattice that moves with the paths needs a smooth `f`, which has {rough}"
+
+    def grants(self, wishes: Wishes) -> bool:
+        return wishes.width is None and wishes.truncation in (None, "total")
+
+    def turn(self, facts: Facts, wishes: Wishes) -> Turn:
+        if wishes.order is not None or (facts.dim == 1 and not facts.given.is_point):
+            return Turn.ON_REQUEST
+        is_exact_elsewhere = facts.closure is not None and not facts.has_faces
+        if facts.dim == 1 or is_exact_elsewhere or self.obstacle(facts):
+            return Turn.LAST
+        if facts.given.is_point:
+            return Turn.SOON
+        is_small = facts.mode is not Mode.TRACED and (facts.region.radius <= _SMALL * facts.neighbourhood).all()
+        return Turn.SOON if is_small else Turn.LAST
+
+    def needs_tuning(self, facts: Facts) -> bool:
+        """In two dimensions a fixed basis serves laws of any shape."""
+        return facts.dim <= 2
+
+    def ladder(self, facts: Facts, wishes: Wishes) -> Iterator[Plan]:
+        for order in _ORDERS[facts.dim] if wishes.order is None else [wishes.order]:
+            lattice = Lattice(facts.dim, order, "total")
+            if order < 2 or lattice.size > _MOST_STATES:
+                raise ValueError(
+                    f"The moving lattice needs an `order` from 2 up to {_MOST_STATES:,} states, got {order}."
+                )
+            fits = lambda depth, size=lattice.size: count(facts.dim, depth, "total") * size <= _MOST_UNKNOWNS
+            if not facts.given.is_point:
+                yield Plan(self.name, lattice, max(filter(fits, range(max(order - 2, 3) + 1))))
+                continue
+            # Slopes in the start cost more than the value, so a search takes them on only when they are asked for.
+            plan = Plan(self.name, lattice, 0)
+            yield plan if facts.mode is Mode.PLAIN else self.with_slopes(plan)
+
+    def with_slopes(self, plan: Plan) -> Plan:
+        return dataclasses.replace(plan, depth=max(plan.depth or 0, 2 if plan.lattice.dim <= 4 else 1))
+
+    def candidates(self, facts: Facts, ladder: Iterable[Plan], is_last: bool) -> Candidates:
+        """The lowest order chooses among the charts, and the best of them goes up the ladder."""
+        default = self.default_placement(facts)
+        others = (
+            default._replace(logged=logged.astype(real_dtype())) for logged in (0 * default.logged, _positive(facts))
+        )
+        charts, before = list(dict.fromkeys(map(frozen, (default, *others)))), np.inf
+        for plan in ladder:
+            misses = {}
+            for chart in charts:
+                misses[chart] = (yield plan.placed(chart)).miss
+            charts = [min(charts, key=misses.__getitem__)]
+            if not misses[charts[0]] < min(before, np.inf if is_last else _HOPELESS_MISS):
+                return
+            before = misses[charts[0]]
+
+    def work(self, facts: Facts, plan: Plan) -> float:
+        return _WORK_PER_STATE * plan.lattice.size
+
+    def weakness(self, facts: Facts) -> str:
+        return "the law of the paths gets too far from a normal one in this time"
+
+    def default_placement(self, facts: Facts) -> Chart:
+        ends, region = facts.rare.ends[MILD], facts.region
+        xp, is_positive = namespace(ends, region), _positive(facts)
+        logs = xp.log(
+            xp.where(is_positive[None], xp.maximum(ends - floor_of(region)[None], np.finfo(ends.dtype).tiny), 1)
+        )
+        logged = is_positive & (_skew(ends) > xp.maximum(_SKEWED, 2 * abs(_skew(logs))))
+        return Chart(region.radius, logged.astype(real_dtype()))
+
+    def place(self, facts: Facts, plan: Plan) -> Chart:
+        """A plan's logarithms are kept where the start allows them."""
+        region, logged = facts.region, super().place(facts, plan).logged
+        return Chart(region.radius, namespace(region, logged).where(region.center > floor_of(region), logged, 0))
+
+    def expand(self, plan: Plan, setup: Setup[Chart]) -> Expansions:
+        return expand_in_frame(self, plan, setup)
+
+    def layout(self, plan: Plan, main: Series) -> Plan:
+        return Plan(plan.basis, plan.lattice, plan.depth)
+
+    def limitations(self, facts: Facts) -> Doubts:
+        if facts.rtol is None:
+            return {}
+        rare = facts.rare
+        found = {TOO_STIFF: ~rare.finished[0].all()}
+        if not facts.has_faces:
+            return found
+        is_active = ~facts.behaviour.inert
+        return found | {ACTIVE_FACE: rare.chance((rare.crossed & is_active[None, None]).any((2, 3))) > facts.negligible}
+
+    def doubts(self, facts: Facts, plan: Plan, placement: Chart) -> Doubts:
+        rare, region = facts.rare, facts.region
+        low, high = rare.lowest[MILD].min(0) - region.radius, rare.highest[MILD].max(0) + region.radius
+        box = Box((low + high) / 2, high - low, region.clipped(low), region.clipped(high))
+        nodes = field_degree(facts.dim, plan.order)
+        return {STRAYS: _has_strays(facts, placement), SPIKE: has_unseen_spike(facts.equation, box, (nodes, nodes))}
+
+    def f_scale(self, facts: Facts, plan: Plan) -> None:
+        return None
+
+
+def _positive(facts: Facts) -> Bool[AnyArray, " dim"]:
+    """The variables that have a logarithm: the starts and nearly all the paths stay above their floor."""
+    rare, region, floor = facts.rare, facts.given.starts, floor_of(facts.region)
+    touches = (rare.lowest <= floor[None, None]) | rare.crossed[:, :, 0]
+    return (region.center - region.radius > floor) & (rare.chance(touches) <= facts.negligible)
+
+
+def _skew(samples: Float[AnyArray, "samples dim"]) -> Vector:
+    offsets = samples - samples.mean(0, keepdims=True)
+    deviation = (offsets**2).mean(0, keepdims=True) ** 0.5
+    return ((offsets / namespace(samples).where(deviation > 0, deviation, 1)) ** 3).mean(0)
+
+
+def _has_strays(facts: Facts, chart: Chart) -> Flag:
+    """Whether paths that end far from the rest move the answer by more than can be neglected."""
+    rare, region = facts.rare, facts.region
+    xp, dtype = namespace(rare, chart), rare.ends.dtype
+    steps = _STRAY_DISTANCES.astype(dtype)[None]
+    with np.errstate(all="ignore"):
+        if facts.wants_variances:
+            values = to_chart(rare.ends - region.center[None, None], chart.curvature(region))
+        else:
+            values = fetched(_observed(facts.equation.observable, rare.ends))
+        early, median, late = xp.quantile(values[0], np.array([0.25, 0.5, 0.75], dtype), 0)
+        deviation = (late - early) / _QUARTILES_PER_DEVIATION + _ROUNDINGS * np.finfo(dtype).eps * abs(median)
+        deviation = xp.maximum(deviation, chart.scale) if facts.wants_variances else deviation
+        is_near = abs(values - median[None, None])[..., None] <= (deviation[:, None] * steps)[None, None]
+        chances = rare.chance(~is_near | ~rare.finished[..., None, None])
+        size = abs(values[0]).mean(0)
+        of_value = steps * (deviation / xp.where(size > 0, size, 1))[:, None]
+    moved = chances * (steps**2 if facts.wants_variances else of_value)
+    return ((moved > facts.negligible) & (chances * steps**2 > _SEEN_BY_CHECKS.astype(dtype)[None])).any()
+
+
+@jax.jit
+def _observed(f: Program, ends: Float[Array, "gains group dim"]) -> Float[Array, "gains group outputs"]:
+    return jax.vmap(jax.vmap(f))(ends)
