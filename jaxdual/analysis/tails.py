@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float
 from ..arrays import AnyArray, Flag, Scalar, when
 from ..model.equation import BackwardEquation
 from ..tracing.derivatives import with_derivatives
+from ..tracing.switches import crossings
 
 TIME_SAMPLES = 8192  # intervals at which `longest_step` reads a model
 
@@ -43,6 +44,8 @@ def hazards(equation: BackwardEquation) -> Hazards:
     base = region.clipped(region.center + 0.137 * region.radius)[None]  # It is off centre, where terms may vanish.
     out = lambda distance: base + distance * unit * rays
     is_open = region.in_domain(out(far))
+    if dim == 1 and equation.dynamics.sources == 1 and not equation.varies:
+        is_open &= ~_is_fenced(equation, base[0], unit[0] * rays)
     power = lambda near, far: jnp.log(far / near) / math.log(_RATIO)
     f_power, f_log_power = _growth_of_f(equation, lambda distance: out(distance)[: 2 * dim], far)
 
@@ -76,6 +79,19 @@ def hazards(equation: BackwardEquation) -> Hazards:
         return Hazards(explodes.any(), heavy.any(), jnp.any(noisy & (f_log_power > decay + _GROWTH_MARGIN)))
 
     return jax.tree.map(jnp.any, jax.vmap(at)(equation.sample_times()))
+
+
+def _is_fenced(equation: BackwardEquation, base: Array, rays: Float[Array, "rays 1"]) -> Bool[Array, " rays"]:
+    """In one dimension, whether the noise changes sign on the way out, at a point where the drift doesn't lead on."""
+    distances = np.append(0, np.geomspace(1e-2, 1e6, 256)).astype(base.dtype)
+    at = lambda x: equation.dynamics.at(equation.t0, x)
+
+    def along(ray: Array) -> Array:
+        found = crossings(lambda x: at(x).noise.ravel(), base[None] + distances[:, None] * ray[None], 1)
+        before, after = (at(x[0]).drift[0] * ray[0] for x in (found.before, found.after))
+        return found.found[0] & (jnp.minimum(before, after) <= 0)
+
+    return jax.vmap(along)(rays)
 
 
 def _rays(dim: int) -> Float[np.ndarray, "rays dim"]:

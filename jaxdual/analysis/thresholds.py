@@ -27,7 +27,9 @@ from .lines import Function, Lines, Point, Variable, functions_of, lines_through
 _CROSSINGS = 256  # the most on one line
 _NEWTON_STEPS = 3  # for a root and its first two derivatives
 _STEEPEST = 100  # A continuous function changes by less than this many times its size over the length of a line.
-_MOST_CUTS = {1: 32, 2: 3, 3: 3}  # on an axis, by dimension: each cut adds a whole Gauss rule to the axis
+# On an axis, by dimension, for the model and for `f`. Each cut adds a whole Gauss rule to the axis, and the model's
+# rule is used again at every step.
+_MOST_CUTS = {1: (32, 128), 2: (3, 12), 3: (3, 3)}
 
 
 class Cuts(NamedTuple):
@@ -55,9 +57,11 @@ def room(equation: BackwardEquation, box: Box | None, mode: Mode) -> Room:
     if box is None:
         return Room(times, 0, 0)
     most = _MOST_CUTS[equation.dim]
-    counts = [min(int(expected[1:].max()), most) for expected in (model, observable)]
+    counts = [min(int(expected[1:].max()), limit) for expected, limit in zip((model, observable), most, strict=True)]
     if mode is not Mode.TRACED:
-        widest = Room(times, *(most * has_switches(function.program) for function in functions_of(equation)))
+        widest = Room(
+            times, *(limit * has_switches(own.program) for own, limit in zip(functions_of(equation), most, strict=True))
+        )
         found = locate(equation, box, widest)[1:]
         counts = [max(count, int(np.isfinite(cuts).sum(1).max())) for count, cuts in zip(counts, found, strict=True)]
     return Room(times, *counts)
@@ -78,7 +82,7 @@ def _all_cuts(equation: BackwardEquation, box: Box | None, in_time: bool, in_mod
     none = jnp.zeros((dim, 0), lines.along.dtype)
 
     def in_state(function: Function) -> Array:
-        return jax.vmap(lambda axis: _cuts(function, lines, axis))(np.arange(1, dim + 1))[:, : _MOST_CUTS[dim]]
+        return jax.vmap(lambda axis: _cuts(function, lines, axis))(np.arange(1, dim + 1))[:, : max(_MOST_CUTS[dim])]
 
     return Cuts(
         _cuts(model, lines, 0) if in_time else none[0],

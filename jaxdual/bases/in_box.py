@@ -14,13 +14,14 @@ from scipy.special import roots_legendre
 from .. import linalg
 from ..analysis.lattice import Lattice
 from ..analysis.particles import turning_rate
-from ..arrays import Scalar, matmul, namespace, on_host, take
+from ..arrays import Flag, Scalar, matmul, namespace, on_host, take
 from ..model.box import WALL_ROUNDINGS, Box
 from ..model.equation import BackwardEquation
 from ..propagators.constant import averaged, rational, squaring, taylor
 from ..propagators.stepping import STEP_WORK, Stepped, step_tolerance
 from ..propagators.varying import Clock, Stepping, backward
 from ..tracing.program import Program
+from ..tracing.switches import has_switches
 from .basis import Basis, Expansions, Setup, check_size, only_constant
 from .plan import Plan
 from .quadrature import Axis, Fields, Grid, GridOperator
@@ -30,9 +31,11 @@ from .walls import Walls
 _CHECK_ORDER = 0.72  # as a share of the solution's
 # By dimension, nodes on an axis that cost little beside the solve. They resolve what a smooth coefficient's don't.
 _SPARE_NODES = {1: 1024, 2: 256, 3: 48}
+_SPARE_PIECES = 4  # An axis that kinks cut into more pieces than this shares their spare nodes among all.
 # An L-stable step erases an oscillation that it doesn't resolve, so the steps follow the radians that the flow turns
 # through. They also rise with the order, so that both errors fall together.
 _STEPS_PER_RADIAN, _ORDERS_PER_STEP = 0.7, 6
+_FILTER_DEPTH, _FILTER_POWER = 12, 10  # e-folds at the highest degree, and how sharply they set in
 _MOST_RADIANS = 150  # If the solution is constant by then it stays so, and if not the checks disagree.
 _MOST_SHARED = 700  # states. Up to here one program serves all three solves, since compiling outweighs solving.
 _TAYLOR_WORK = 2e8  # coefficients × steps, after which a solve on the grid gives up
@@ -40,7 +43,7 @@ _TAYLOR_STEPS = (500, 5000)  # the fewest and the most that it is allowed, whate
 _VARYING_TOLERANCE, _CHECK_LOOSENESS = 1e-9, 8  # of one time step. The checks' is looser, so they see that error too.
 # Measured work (see `jaxdual.budget`): of the smallest solve; for the square and the cube of a matrix's size; for one
 # node, output and polynomial of a product on the grid, by dimension; and for reading the model at one node.
-_LEAST_WORK, _WORK_PER_ENTRY, _WORK_OF_FACTORS, _WORK_OF_SQUARING = 0.02, 1e-7, 1.5e-11, 4e-9
+_LEAST_WORK, _WORK_PER_ENTRY, _WORK_OF_FACTORS, _WORK_OF_SQUARING = 0.02, 1e-7, 2e-11, 4e-9
 _WORK_PER_NODE, _WORK_OF_COEFFICIENTS = {1: 1e-9, 2: 1e-9, 3: 1.5e-9}, 3e-8
 _OUTPUTS_PER_PASS = 20  # So many outputs cost as much again as the passes over the matrix do.
 
@@ -67,18 +70,41 @@ def expand_in_box(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions:
     shape = _Shape(basis, plan.order, check_order, plan.dense, plan.checked)
     rules_for = functools.partial(gauss_rules, basis, shape.orders, walls, equation.region.faces, setup.silent)
     model_nodes, f_nodes = node_counts(equation, plan.order)
+    f_nodes = max(
+        _enough_nodes(plan.order), f_nodes * _SPARE_PIECES // max(setup.cuts.observable.shape[1] + 1, _SPARE_PIECES)
+    )
     initial = _projections(equation.observable, rules_for(setup.cuts.observable, f_nodes))
+    if has_switches(equation.observable):
+        initial = _filtered(initial, shape.orders, setup.silent.any())
     model = dataclasses.replace(equation, observable=None)
     return _propagate(
         shape, model, initial, walls, rules_for(setup.cuts.model, model_nodes), setup.clock, setup.allowance
     )
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _filtered(initial: Float[Array, "3 outputs *orders"], orders: tuple[int, ...], wanted: Flag) -> Array:
+    """The projections of an `f` with a kink, with their highest terms faded out if that is `wanted`.
+
+    A kink sends ripples through the whole box. Noise soon smooths them, but not at a face where it vanishes.
+    """
+    shares = np.arange(initial.shape[-1]) / np.maximum(orders, 1)[:, None]
+    fading = jnp.where(wanted, np.exp(-_FILTER_DEPTH * shares**_FILTER_POWER).astype(initial.dtype), 1)
+    for axis in range(2, initial.ndim):
+        initial *= jnp.expand_dims(fading, [other for other in range(1, initial.ndim) if other != axis])
+    return initial
+
+
 def node_counts(equation: BackwardEquation, order: int) -> tuple[int, int]:
     """The nodes on each axis for the model, and for `f`."""
-    enough = order * 3 // 2 + 2  # for the product of two polynomials and a smooth coefficient
+    enough = _enough_nodes(order)
     many = max(enough, _SPARE_NODES[equation.dim])
     return many if equation.dim == 1 and not equation.varies else enough, many
+
+
+def _enough_nodes(order: int) -> int:
+    """For the product of two polynomials and a smooth coefficient."""
+    return order * 3 // 2 + 2
 
 
 def _gauss_rules(

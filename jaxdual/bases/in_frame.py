@@ -29,7 +29,7 @@ from .plan import Plan
 from .products import Products, Rules, as_terms, graded, hermite_table, products, rules
 from .series import Frame, Series
 
-_MOST_TERMS = 330  # of the series of one coefficient. Fitting them is most of the work in many dimensions.
+_MOST_TERMS = 500  # of the series of one coefficient. Fitting them is most of the work in many dimensions.
 _ORDER_SHORTFALLS = np.array([0, 1, 2])  # of the solution and its checks
 # The frame begins this narrow, as a share of `Chart.scale`, and is kept from getting much narrower. A wider one would
 # resolve less of a variable that has little noise, and a narrower one would round more.
@@ -94,15 +94,15 @@ class _Solve(NamedTuple):
 
 
 def field_degree(dim: int, order: int) -> int:
-    """That of the series of the drift, the covariance and `f`."""
-    return max(degree for degree in range(order + 1) if count(dim, degree, "total") <= _MOST_TERMS)
+    """That of the series of the drift, the covariance and `f`. Their higher terms matter less than the lattice's."""
+    return max(degree for degree in range(min(order, order // 2 + 2) + 1) if count(dim, degree, "total") <= _MOST_TERMS)
 
 
 def expand_in_frame(basis: Basis, plan: Plan, setup: Setup[Chart]) -> Expansions:
     """`Basis.expand`. The checks have lower orders, other nodes and longer steps."""
     dim, degree = plan.lattice.dim, field_degree(plan.lattice.dim, plan.order)
-    # Dropping one degree may drop nothing, by symmetry. But a series of degree 2 misses too much to be a check.
-    degrees = degree, min(degree, max(plan.order - 1, 0)), max(degree - 2, min(degree - 1, 3), 0)
+    # Dropping one degree may drop nothing, by symmetry. But a series below degree 4 misses too much to be a check.
+    degrees = degree, min(degree, max(plan.order - 1, 0)), max(degree - 2, min(degree - 1, 4), 0)
     tables = products(dim, plan.order, degree, real_dtype()), rules(dim, degrees, real_dtype())
     shape = _Shape(basis, plan.order, degree, plan.depth or 0, plan.checked)
     return _propagate(shape, setup.equation, setup.placement, *tables, setup.clock, setup.rtol, setup.allowance)
@@ -182,18 +182,23 @@ def _first_vectors(
 
 
 def _states(region: Region, chart: Chart, law: _Law, z: Float[AnyArray, "dim nodes"]) -> tuple[Array, Array]:
-    """The states at these nodes, and there dx/dy for y in units of the scale. Beyond a face, the face is read."""
+    """The states at these nodes, and there dx/dy for y in units of the scale."""
     b, y = chart.curvature(region)[:, None], chart.scale[:, None] * (law.mean[:, None] + law.root @ z)
     slope, floor, center = jnp.exp(b * y), floor_of(region)[:, None], region.center[:, None]
-    x = jnp.where(b > 0, floor + (center - floor) * slope, center + y)
-    return jnp.clip(x, region.lower[:, None], region.upper[:, None]), chart.scale[:, None] * slope
+    return jnp.where(b > 0, floor + (center - floor) * slope, center + y), chart.scale[:, None] * slope
+
+
+def _defined(values: Float[Array, "... nodes"]) -> Float[Array, "... nodes"]:
+    """Where a function is undefined, its value at the first node stands in. If that matters, the checks disagree."""
+    return jnp.where(jnp.isnan(values), values[..., :1], values)
 
 
 def _rate(equation: BackwardEquation, chart: Chart, tables: Products, own: _Solve, t: Array, law: _Law) -> _Law:
     """How the frame and the vectors change."""
     dim, terms, (i, j) = equation.dim, own.fit.shape[1], np.triu_indices(equation.dim)
     x, slope = _states(equation.region, chart, law, own.nodes)
-    drift, noise, discount = jax.vmap(lambda x: equation.dynamics.at(t, x), 1, -1)(x)
+    # Paths don't go beyond a face, but nodes do. The model's own formula is smoother there than any clamp would be.
+    drift, noise, discount = jax.tree.map(_defined, jax.vmap(lambda x: equation.dynamics.at(t, x), 1, -1)(x))
     # Itô's formula takes the coefficients to y, and the frame takes their series on to z.
     covariance = jax.vmap(covariance_of, -1, -1)(noise) / (slope[:, None] * slope[None])
     bend = (chart.curvature(equation.region) * chart.scale)[:, None]

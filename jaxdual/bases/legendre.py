@@ -30,6 +30,7 @@ from ..arrays import AnyArray, Flag, fetched, namespace, real_dtype, surely, whe
 from ..model.box import Box
 from ..model.region import Region, Vector
 from ..search import compass
+from ..tracing.tracers import Mode
 from .basis import Basis, Candidates, Expansions, Score, Setup, Turn
 from .in_box import expand_in_box, node_counts, work_in_box
 from .plan import Plan, Wishes, frozen
@@ -38,6 +39,7 @@ from .walls import Scheme, Walls, place_walls
 
 _ORDERS = {1: (40, 80, 160, 280), 2: (24, 40, 58, 80), 3: (14, 22, 32, 44)}
 _STATIONARY_ORDERS = _ORDERS | {3: (11, 15, 19)}  # `t=inf` factorises a dense matrix.
+_PAYOFF_ORDERS = (54, 72)  # A kink beside a face without noise is never resolved by less.
 MAX_FACTORISED = 8_000  # states, whose matrix takes 500 MB
 
 _CHEAP, _COSTLY = 2_000, 3_000  # states. A cheap solve is tried in many boxes.
@@ -56,11 +58,16 @@ class _Setting(NamedTuple):
     louder: int = 0  # The noise of the particles that set the walls is multiplied by this power of `_LOUDNESS_FACTOR`.
     scheme: Scheme = Scheme()
     focused: bool = False  # whether the map is centred on a kink of the model
+    for_payoff: bool = False  # whether the map is made for a kink of `f`
 
     def applied(self, facts: Facts, plan: Plan) -> Plan:
         stretch, loudness = _STRETCH_FACTOR**self.stretches, _LOUDNESS_FACTOR**self.louder
         walls = place_walls(facts.sight.survey(loudness), facts.region, self.scheme, stretch, loudness)
+        walls = walls.for_payoff(facts.sight.survey(loudness)) if self.for_payoff else walls
         return plan.placed(frozen(walls.focused(_nearest_kink(facts, walls.box)) if self.focused else walls))
+
+
+_PAYOFF_SETTING = _Setting(louder=-1, for_payoff=True)  # Nearer walls leave more of the order for the kink.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +95,8 @@ class Legendre(Basis[Walls]):
     def ladder(self, facts: Facts, wishes: Wishes) -> Iterator[Plan]:
         stationary = facts.given.stationary
         orders = (_STATIONARY_ORDERS if stationary else _ORDERS)[facts.dim]
+        if facts.mode is not Mode.TRACED and facts.dim == 2 and _is_degenerate_payoff(facts):
+            orders = _PAYOFF_ORDERS
         for order in orders if wishes.order is None else [wishes.order]:
             lattice = Lattice(facts.dim, order, "axis")
             fits = lattice.size <= MAX_FACTORISED
@@ -97,7 +106,7 @@ class Legendre(Basis[Walls]):
 
     def candidates(self, facts: Facts, ladder: Iterable[Plan], is_last: bool) -> Candidates:
         """At each order a search over the box, starting from the best of the order before."""
-        before, setting = np.inf, _Setting()
+        before, setting = np.inf, _PAYOFF_SETTING if _is_degenerate_payoff(facts) else _Setting()
         for plan in ladder:
             at = functools.cache(functools.partial(_Setting.applied, facts=facts, plan=plan))
             is_cheap = plan.lattice.size <= _CHEAP and not facts.given.varies
@@ -196,6 +205,17 @@ def _tuned(
     setting = setting._replace(stretches=stretches)
     score, nearer = (yield at(setting)), setting._replace(louder=setting.louder - 1)
     return nearer if (yield at(nearer)).miss < _GAIN * score.miss else setting
+
+
+def _is_degenerate_payoff(facts: Facts) -> bool:
+    """Whether `f` has a kink, in several dimensions, and paths reach a face where the noise vanishes."""
+    has_kink = facts.reading.interpreters.observable.rough is not None
+    return (
+        has_kink
+        and facts.dim > 1
+        and facts.has_faces
+        and bool((facts.behaviour.silent & facts.behaviour.reached).any())
+    )
 
 
 def _nearest_kink(facts: Facts, box: Box) -> Float[np.ndarray, " dim"]:

@@ -29,7 +29,7 @@ from .monomial import Monomials
 from .plan import Plan, Wishes, frozen
 from .series import Series
 
-_ORDERS = {1: (8, 14, 22), 2: (7, 12, 18), 3: (6, 9, 12), 4: (6, 8, 10), 5: (5, 7), 6: (4, 6), 7: (4, 5), 8: (4, 5)}
+_ORDERS = {1: (8, 14, 22), 2: (7, 12, 18), 3: (7, 10, 13), 4: (6, 8, 10), 5: (6, 7), 6: (6,), 7: (4, 5), 8: (4, 5)}
 _ORDERS |= {9: (4,), 10: (4,)}
 _MOST_STATES, _MOST_UNKNOWNS = 3_100, 100_000  # of the lattice, and of all its vectors together
 _SMALL = 10  # times a variable's `neighbourhood`, which makes a region twice as wide as the paths spread

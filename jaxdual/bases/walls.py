@@ -23,6 +23,8 @@ _STAND_BACK = np.array([1, 1.3, 1.5])
 _MARGIN, _CHECK_MARGINS = 0.04, (0.01, 0.02)
 _CHECK_STRETCHES = (1.1, 0.93)  # of the checks' maps, so that their nodes differ from the solution's
 _FOCUS = 0.01  # The error at a jump in the drift falls with the map's scale there, until the far parts suffer.
+
+_PAYOFF_FOCUS, _PAYOFF_BULKS = 0.55, 1.4  # They did best for Heston's model.
 _PRECISION_SPENT = 0.4  # the share of the working precision's digits by which the weight may fall
 
 
@@ -90,6 +92,18 @@ class Walls(NamedTuple):
             origin=np.where(found, kink, self.origin),
             scale=np.where(found, _FOCUS * self.scale, self.scale),
             weight_fall=np.where(found, 0, self.weight_fall),
+        )
+
+    def for_payoff(self, survey: Survey) -> "Walls":
+        """The same walls, with the map for an `f` that has a kink, as an option's payoff does.
+
+        The kink needs a finer map. Where paths crowd against a wall, the solution is smooth and needs a coarser one.
+        """
+        early, _, late = survey.quantiles
+        is_crowded = np.minimum(self.origin - self.lower, self.upper - self.origin) < self.scale
+        bulk = np.maximum(abs(late - self.origin), abs(early - self.origin))
+        return self._replace(
+            scale=np.where(is_crowded, np.maximum(_PAYOFF_BULKS * bulk, self.scale), _PAYOFF_FOCUS * self.scale)
         )
 
 

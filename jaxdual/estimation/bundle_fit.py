@@ -32,6 +32,10 @@ _FINEST = 6  # the level, which has 4,096 times the work of the first
 # A network's weights can't be told apart, and some combinations of them would grow without end. So each has a wide
 # normal prior about its guess, of this many times the root mean square of all the guesses.
 _WEIGHT_SPREAD = 10
+# They also creep on for hundreds of steps that hardly change the function. So the coarse fit of a network has only a
+# share of the work, and finer bundles adjust the weights within a far narrower prior about its result.
+_NETWORK_SHARE, _SETTLED_SPREAD = 0.02, 0.1
+_FEWEST_STEPS = 8  # of the coarse fit, whatever their work
 
 
 @jax.tree_util.register_static
@@ -61,10 +65,17 @@ def with_network_prior(problem: FitProblem, guess: Free) -> FitProblem:
 
 def fit_on_bundles(problem: FitProblem, euler: Free, guess: Free, budget: Budget) -> Outcome:
     """From the better of two starts: sparse data can mislead Euler's likelihood."""
-    xp, one = namespace(problem, euler, guess), np.int32(1)
+    xp, one = namespace(problem, euler, guess), np.asarray(1, np.int32)
     guess, budget.doing = xp.clip(guess, *problem.box), "fitting on coarse bundles of paths"
     costs = [fetched(_coarse_fit(problem, start, one).cost) for start in (euler, guess)]
-    near = fetched(_coarse_fit(problem, xp.where(costs[1] < costs[0], guess, euler), problem.steps))
+    start = xp.where(costs[1] < costs[0], guess, euler)
+    work = (len(start) + 1) * fetched(tabulate(problem, start, np.int32(0), _first_strides(start))[1])
+    share = 1 if problem.prior is None else _NETWORK_SHARE
+    steps = xp.minimum(problem.steps, xp.clip(share * budget.left / work, _FEWEST_STEPS, 1e6).astype(np.int32))
+    near = fetched(_coarse_fit(problem, start, xp.asarray(steps)))
+    if problem.prior is not None:
+        curvature = problem.prior.curvature * (_WEIGHT_SPREAD / _SETTLED_SPREAD) ** 2
+        problem = dataclasses.replace(problem, prior=Prior(near.x, curvature, curvature))
     outcome = _refined(problem, near.x, budget, np.int32(1))
     is_few = outcome.used.sum().astype(float) < (1 - MOST_OMITTED) * problem.data.count.astype(float)
     status = xp.where(is_few, np.int32(Status.DEGENERATE), outcome.status)

@@ -26,6 +26,7 @@ from .transitions import Transitions
 Level = Int[AnyArray, ""] | np.int32  # Each one doubles the steps and the paths.
 _WORK_PER_STEP, _WORK_PER_ENTRY = 4e-9, 1.5e-9  # of a path, and for each entry of its drift and noise
 _COARSER = 2  # levels by which the slopes lag behind the moments
+_FEW_PARAMETERS = 16  # The slopes of more always come from the coarsest bundles.
 
 
 class Table(NamedTuple):
@@ -69,7 +70,8 @@ def tabulate(problem: FitProblem, vector: Free, level: Level, strides: Free) -> 
         small = np.finfo(vector.dtype).eps ** 0.45 * jnp.maximum(jnp.abs(vector), strides)
         moves = jnp.concatenate([jnp.diag(jnp.where(vector + small > upper, -small, small)), 0 * vector[None]])
     points = jnp.concatenate([jnp.clip(vector[None] + moves, lower[None], upper[None]), vector[None]])
-    levels = jnp.full(len(points), jnp.maximum(level - _COARSER, 0), jnp.int32).at[-1].set(level)
+    finest = int(len(vector) <= _FEW_PARAMETERS)  # level of the slopes
+    levels = jnp.full(len(points), jnp.clip(level - _COARSER, 0, finest), jnp.int32).at[-1].set(level)
 
     def at(inputs: tuple[Array, Array]) -> Innovation:
         model, factor = problem.model(inputs[0]).for_paths(), jnp.int32(1) << inputs[1]

@@ -32,7 +32,7 @@ _MOVING_THRESHOLD = Doubt(
 _TOO_LARGE = Doubt("every lattice for this problem is too large for memory")
 SEARCH_WORK = 20.0  # With what is not counted, a refusal then comes within half a minute.
 _SHARE_OF_ONE_SOLVE = 0.7
-_COMPILING = 1.5  # the work of compiling one solve
+_COMPILING = 2.0  # the work of compiling one solve
 _NOT_TRUSTED = Score(np.inf, np.inf)
 
 

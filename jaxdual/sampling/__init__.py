@@ -1,6 +1,6 @@
 """Sample paths, and expectations from them."""
 
-from .averages import monte_carlo
+from .monte_carlo import monte_carlo
 from .paths import simulate
 from .result import MonteCarlo
 
