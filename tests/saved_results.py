@@ -3,7 +3,8 @@
     python tests/saved_results.py <file> results later_results
 
 `format_1_full.npz` has `results` from the library of commit 7b97b06, and `format_1_last.npz` has `later_results` from
-903b3a4, the last to write format 1. `format_2.npz` holds both, loaded and saved again.
+903b3a4, the last to write format 1. `format_2.npz` holds both, loaded and saved again, and
+`format_2_moving.npz` holds `moving_results`.
 A fixture is never rewritten: a new format gets a new one.
 """
 
@@ -86,6 +87,15 @@ def later_results():
         "estimate in a box": fitted(models.ckls()),
         "estimate on patches": fitted(oscillator),
         "estimator with ranges": jd.train_estimator(ou, {"kappa": (1.0, 2.0)}, 1.0, TIMES, key=KEY, hidden=(8, 8)),
+    }
+
+
+def moving_results():
+    """The kinds that format 2 gained later."""
+    ts, oscillator = 0.3 * np.arange(100), models.duffing()
+    return {
+        "moving lattice": jd.moments(models.pendulum(sigma=0.2), 0.3, center=0.2, radius=0.25, basis="moving"),
+        "estimate on bundles": jd.estimate(oscillator, ts, jd.simulate(oscillator, [1, 1], ts, key=KEY, dt=0.01)),
     }
 
 

@@ -7,18 +7,17 @@ import pytest
 from scipy import integrate, linalg
 
 from jaxdual.propagators.constant import averaged, rational, squaring, taylor
-from jaxdual.propagators.varying import Clock, collocation, runge_kutta
+from jaxdual.propagators.varying import Clock, Stepping, backward, forward
 
 RNG = np.random.default_rng(0)
 RATES = RNG.uniform(0, 1, (6, 6))
 CHAIN = RATES - np.diag(RATES.sum(1))  # the generator of a Markov chain
 TURN = RATES - RATES.T
 V, TIMES = RNG.normal(size=(2, 6)), np.array([0.7, 0.0, 2.0])
-RADAU = np.array([0.4 - 0.1 * 6**0.5, 0.4 + 0.1 * 6**0.5, 1.0])  # Three nodes give order 5.
 
 CONSTANT = {
     "squaring": squaring,
-    "taylor": lambda matrix, v, times: taylor(lambda v: v @ matrix.T, v, times, 1000),
+    "taylor": lambda matrix, v, times: taylor(lambda v: v @ matrix.T, v, times, 1000).values,
     "rational": lambda matrix, v, times: rational(matrix, v, times, 60.0),
 }
 
@@ -51,7 +50,7 @@ def test_squaring_keeps_a_slow_rate_beside_a_fast_one():
 
 
 def test_taylor_steps_that_run_out_give_nan():
-    assert np.isnan(taylor(lambda v: -1e6 * v, jnp.ones((1, 2)), jnp.ones(1), 10)).all()
+    assert np.isnan(taylor(lambda v: -1e6 * v, jnp.ones((1, 2)), jnp.ones(1), 10).values).all()
 
 
 def test_the_long_average_is_the_mean_under_the_stationary_law():
@@ -64,7 +63,7 @@ def switched(t):
     return CHAIN + jnp.where(t < 0.4, jnp.sin(3 * t), -1.0) * TURN
 
 
-def backward(end):
+def by_scipy(end):
     """The backward equation ∂u/∂s = −G(s) u, from the end down to 0, in one piece on each side of the jump."""
     u = V.T.ravel()
     for span, factor in [((end, 0.4), lambda s: -1.0), ((0.4, 0.0), lambda s: np.sin(3 * s))]:
@@ -73,17 +72,20 @@ def backward(end):
     return u.reshape(6, 2).T
 
 
+product_at = lambda t: lambda v: v @ switched(t).T
 CLOCK = Clock(np.array(0.0), np.array([1.0, 0.6]), np.array([0.4, np.inf]))
 
 
 @pytest.mark.parametrize("stiff", [False, True])
 def test_runge_kutta_steps_run_backward_from_each_end(stiff):
-    found = jax.jit(lambda v: runge_kutta(lambda t: lambda v: v @ switched(t).T, v, CLOCK, 1e-10, stiff))(V)
-    np.testing.assert_allclose(found, [backward(end) for end in CLOCK.times], atol=1e-8)
+    found = jax.jit(lambda v: backward(product_at, v, CLOCK, Stepping(1e-10, stiff=stiff)))(V).values
+    np.testing.assert_allclose(found, [by_scipy(end) for end in CLOCK.times], atol=1e-8)
 
 
-def test_collocation_has_its_order_across_a_jump():
-    solve = jax.jit(lambda steps: collocation(jax.vmap(switched), V, CLOCK, steps, jnp.asarray(RADAU)))
-    expected = np.stack([backward(end) for end in CLOCK.times])
-    coarse, fine = (np.abs(solve(steps) - expected).max() for steps in (8.0, 16.0))
-    assert np.log2(coarse / fine) == pytest.approx(5, abs=0.3)
+def test_forward_steps_follow_a_nonlinear_equation_across_a_jump():
+    """dy/dt = −k y² has 1/y = 1/y₀ + ∫k."""
+    rate_at = lambda t: lambda y: -jnp.where(t < 0.4, 1.0, 3.0) * y**2
+    solve = jax.jit(lambda most: forward(rate_at, jnp.array([2.0]), CLOCK, Stepping(1e-10, most)))
+    found = solve(1000.0)
+    np.testing.assert_allclose(1 / found.values[:, 0], 0.5 + 0.4 + 3 * (CLOCK.times - 0.4), rtol=1e-8)
+    assert np.isnan(solve(found.steps / 2).values[0])

@@ -71,7 +71,7 @@ def test_format_1_still_loads(x64, tmp_path):
             np.testing.assert_allclose(np.ravel(ask(result)), answer, atol=atol)
 
 
-@pytest.mark.parametrize("file", ["format_1_full.npz", "format_1_last.npz", "format_2.npz"])
+@pytest.mark.parametrize("file", ["format_1_full.npz", "format_1_last.npz", "format_2.npz", "format_2_moving.npz"])
 def test_every_kind_of_result_gives_the_answers_that_it_gave_when_saved(file):
     for name, (result, expected) in jd.load(DATA / file).items():
         for now, then in zip(saved_results.answers(result), expected, strict=True):
@@ -90,9 +90,11 @@ def test_the_plan_of_a_format_1_result_solves_its_problem_again(name):
     np.testing.assert_allclose(saved_results.answers(again)[0], expected, rtol=1e-9)
 
 
-def test_the_table_of_kinds_has_every_field_and_the_newest_fixture_every_kind():
-    with np.load(DATA / "format_2.npz") as archive:
-        header = archive["jaxdual"].tobytes().decode()
+def test_the_table_of_kinds_has_every_field_and_the_newest_fixtures_every_kind():
+    header = ""
+    for file in DATA.glob("format_2*.npz"):
+        with np.load(file) as archive:
+            header += archive["jaxdual"].tobytes().decode()
     assert "jaxdual" not in header
     for name, kind in kinds.KINDS.items():
         fields = getattr(kind.cls, "_fields", None) or [field.name for field in dataclasses.fields(kind.cls)]

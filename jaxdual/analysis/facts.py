@@ -133,7 +133,7 @@ class Facts:
             rare = fetched(run_rare(self.equation.bare()))  # Inside a branch of a traced call it can't be kept.
             return rare.chance(rare.escaped) * _EXPLOSION_WEIGHT > self.negligible
 
-        return when(is_possible, is_likely, np.False_)
+        return when(is_possible, is_likely, is_possible)
 
     def hazards(self, with_f: bool) -> Hazards:
         """How the expectation may fail to exist. Without `f`, what is compiled for this serves every observable."""

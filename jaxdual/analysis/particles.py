@@ -125,7 +125,9 @@ def run_particles(equation: BackwardEquation, loudness: Float[Array, ""]) -> Sur
     )
 
 
-def step_particles(equation: BackwardEquation, swarm: Swarm, start: Points, loudness: Scalar = 1.0) -> Particles:
+def step_particles(
+    equation: BackwardEquation, swarm: Swarm, start: Float[Array, "particles dim"], loudness: Scalar = 1.0
+) -> Particles:
     """Heun steps, each particle with a step size of its own."""
     dynamics, region, dtype, group = equation.dynamics, equation.region, equation.t0.dtype, swarm.group
     radius = region.radius[None]

@@ -45,7 +45,7 @@ def hazards(equation: BackwardEquation) -> Hazards:
     out = lambda distance: base + distance * unit * rays
     is_open = region.in_domain(out(far))
     if dim == 1 and equation.dynamics.sources == 1 and not equation.varies:
-        is_open &= ~_is_fenced(equation, base[0], unit[0] * rays)
+        is_open &= ~_is_fenced(equation, base[0], unit * rays)
     power = lambda near, far: jnp.log(far / near) / math.log(_RATIO)
     f_power, f_log_power = _growth_of_f(equation, lambda distance: out(distance)[: 2 * dim], far)
 

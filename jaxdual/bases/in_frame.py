@@ -128,7 +128,7 @@ def _propagate(
     work_per_step = 3 * STEP_WORK + len(tables.to_matrix.weights) * _WORK_PER_ENTRY + nodes * dim * _WORK_PER_NODE
     work_per_step += products_per_step * _WORK_PER_PRODUCT
     # A series that has begun to diverge takes ever shorter steps. The fixed bases should have most of the work then.
-    most_steps = jnp.maximum(allowance / work_per_step / (4 if dim <= 3 else 1), _FEWEST_ALLOWED)
+    most_steps = jnp.maximum(allowance / work_per_step / (4 if dim <= 2 else 1), _FEWEST_ALLOWED)
 
     def solve(own: _Solve) -> tuple[Float[Array, "times outputs vectors"], Float[Array, " outputs"], Array]:
         first, unravel = ravel_pytree(_Law(jnp.zeros(dim, dtype), jnp.diag(width), own.vectors * own.mask[None]))
@@ -181,7 +181,7 @@ def _first_vectors(
     return (fits @ table.T[None]) / jnp.prod(reach[None] ** powers.astype(dtype), 1)[None, :, None]
 
 
-def _states(region: Region, chart: Chart, law: _Law, z: Float[AnyArray, "dim nodes"]) -> tuple[Array, Array]:
+def _states(region: Region, chart: Chart, law: _Law, z: Float[AnyArray, "dim nodes"]) -> tuple[Array, AnyArray]:
     """The states at these nodes, and there dx/dy for y in units of the scale."""
     b, y = chart.curvature(region)[:, None], chart.scale[:, None] * (law.mean[:, None] + law.root @ z)
     slope, floor, center = jnp.exp(b * y), floor_of(region)[:, None], region.center[:, None]

@@ -94,7 +94,7 @@ class Legendre(Basis[Walls]):
 
     def ladder(self, facts: Facts, wishes: Wishes) -> Iterator[Plan]:
         stationary = facts.given.stationary
-        orders = (_STATIONARY_ORDERS if stationary else _ORDERS)[facts.dim]
+        orders: tuple[int, ...] = (_STATIONARY_ORDERS if stationary else _ORDERS)[facts.dim]
         if facts.mode is not Mode.TRACED and facts.dim == 2 and _is_degenerate_payoff(facts):
             orders = _PAYOFF_ORDERS
         for order in orders if wishes.order is None else [wishes.order]:

@@ -29,7 +29,7 @@ from .monomial import Monomials
 from .plan import Plan, Wishes, frozen
 from .series import Series
 
-_ORDERS = {1: (8, 14, 22), 2: (7, 12, 18), 3: (7, 10, 13), 4: (6, 8, 10), 5: (6, 7), 6: (6,), 7: (4, 5), 8: (4, 5)}
+_ORDERS = {1: (8, 14, 22), 2: (7, 12, 18), 3: (7, 10, 12), 4: (6, 8, 10), 5: (6, 7), 6: (6,), 7: (4, 5), 8: (4, 5)}
 _ORDERS |= {9: (4,), 10: (4,)}
 _MOST_STATES, _MOST_UNKNOWNS = 3_100, 100_000  # of the lattice, and of all its vectors together
 _SMALL = 10  # times a variable's `neighbourhood`, which makes a region twice as wide as the paths spread
@@ -39,7 +39,7 @@ _HOPELESS_MISS = 3e3  # No ladder has been seen to come down from here.
 # Strays are counted beyond each of these numbers of standard deviations. The checks see the nearer ones, all but the
 # share of the variance that stands second.
 _STRAY_DISTANCES = np.array([6.0, 10.0, 16.0, 30.0, 100.0, 1e3, 1e4])
-_SEEN_BY_CHECKS = 3e-2 * (6 / _STRAY_DISTANCES) ** 5
+_SEEN_BY_CHECKS = 0.1 * (6 / _STRAY_DISTANCES) ** 6
 _ROUNDINGS = 1e3  # Values that differ by fewer are the same.
 _QUARTILES_PER_DEVIATION = 1.349  # the distance between those of a normal law
 
@@ -138,7 +138,7 @@ class Moving(Basis[Chart]):
         logs = xp.log(
             xp.where(is_positive[None], xp.maximum(ends - floor_of(region)[None], np.finfo(ends.dtype).tiny), 1)
         )
-        logged = is_positive & (_skew(ends) > xp.maximum(_SKEWED, 2 * abs(_skew(logs))))
+        logged = is_positive & (_skew(ends) > xp.maximum(_SKEWED, 2 * xp.abs(_skew(logs))))
         return Chart(region.radius, logged.astype(real_dtype()))
 
     def place(self, facts: Facts, plan: Plan) -> Chart:
@@ -159,8 +159,8 @@ class Moving(Basis[Chart]):
         found = {TOO_STIFF: ~rare.finished[0].all()}
         if not facts.has_faces:
             return found
-        is_active = ~facts.behaviour.inert
-        return found | {ACTIVE_FACE: rare.chance((rare.crossed & is_active[None, None]).any((2, 3))) > facts.negligible}
+        crossed = namespace(rare).any(rare.crossed & ~facts.behaviour.inert[None, None], (2, 3))
+        return found | {ACTIVE_FACE: rare.chance(crossed) > facts.negligible}
 
     def doubts(self, facts: Facts, plan: Plan, placement: Chart) -> Doubts:
         rare, region = facts.rare, facts.region
@@ -176,7 +176,7 @@ class Moving(Basis[Chart]):
 def _positive(facts: Facts) -> Bool[AnyArray, " dim"]:
     """The variables that have a logarithm: the starts and nearly all the paths stay above their floor."""
     rare, region, floor = facts.rare, facts.given.starts, floor_of(facts.region)
-    touches = (rare.lowest <= floor[None, None]) | rare.crossed[:, :, 0]
+    touches = namespace(rare, floor).logical_or(rare.lowest <= floor[None, None], rare.crossed[:, :, 0])
     return (region.center - region.radius > floor) & (rare.chance(touches) <= facts.negligible)
 
 
@@ -200,7 +200,7 @@ def _has_strays(facts: Facts, chart: Chart) -> Flag:
         deviation = (late - early) / _QUARTILES_PER_DEVIATION + _ROUNDINGS * np.finfo(dtype).eps * abs(median)
         deviation = xp.maximum(deviation, chart.scale) if facts.wants_variances else deviation
         is_near = abs(values - median[None, None])[..., None] <= (deviation[:, None] * steps)[None, None]
-        chances = rare.chance(~is_near | ~rare.finished[..., None, None])
+        chances = rare.chance(~xp.logical_and(is_near, rare.finished[..., None, None]))
         size = abs(values[0]).mean(0)
         of_value = steps * (deviation / xp.where(size > 0, size, 1))[:, None]
     moved = chances * (steps**2 if facts.wants_variances else of_value)

@@ -8,6 +8,7 @@ and a†ᵖ aᵍ takes state q + r to state p + r for every r. All of that is ta
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -114,7 +115,7 @@ def products(dim: int, order: int, degree: int, dtype: np.dtype) -> Products:
         weights = np.exp((log_factorial[m] + log_factorial[n]) / 2 - log_factorial[r, None])
         to_matrix.append((np.tile(pair, len(r)), (m * len(indices) + n).ravel(), weights.ravel()))
 
-    def gathered(parts: list[tuple[np.ndarray, ...]]) -> Sums:
+    def gathered(parts: Sequence[tuple[np.ndarray, ...]]) -> Sums:
         sources, targets, weights = map(np.concatenate, zip(*parts, strict=True))
         ranks = np.argsort(targets, kind="stable")
         return Sums(sources[ranks].astype(np.int32), targets[ranks].astype(np.int32), weights[ranks].astype(dtype))

@@ -37,7 +37,7 @@ def fit_known(
 ) -> tuple[Outcome, FitPlan]:
     """The fit where values are known. If no expansion is found that serves, bundles do."""
     euler = np.asarray(approach(problem, guess))
-    is_long = problem.sde.dim <= 3 and problem.data.count > _LONG_SERIES
+    is_long = problem.sde.dim <= 3 and int(problem.data.count) > _LONG_SERIES
     if not isinstance(given, Bundles) and _suits_an_expansion(problem, guess, given, is_long):
         with contextlib.nullcontext() if given else contextlib.suppress(AccuracyError):
             outcome, plan = fit_and_plan(problem, euler, guess, rows, given, budget)

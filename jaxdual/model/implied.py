@@ -64,9 +64,8 @@ def _faces(programs: list[Program], inputs: PyTree, stated: Faces, which: int) -
     is_face = beyond[..., -1] & (beyond[..., 1:] >= beyond[..., :-1]).all(-1)
     for _ in range(_ROUNDS if is_face.any() else 0):
         first = np.maximum(beyond.argmax(-1), 1)[..., None]
-        positions = np.linspace(
-            *(np.take_along_axis(positions, first - k, -1)[..., 0] for k in (1, 0)), _POINTS, axis=-1
-        )
+        inner, outer = (np.take_along_axis(positions, first - k, -1)[..., 0] for k in (1, 0))
+        positions = np.linspace(inner, outer, _POINTS, axis=-1)
         beyond = undefined_at(positions)
     rounded = np.vectorize(lambda x: 0.0 if abs(x) < _AT_ZERO else float(f"{x:.{_DIGITS[dtype.name]}g}"))
     return np.where(is_face, rounded(positions[..., 0]), stated)

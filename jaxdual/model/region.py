@@ -36,7 +36,8 @@ class Region(eqx.Module):
     @property
     def unit(self) -> Vector:
         """The radius; or where that is 0, as much as float32 may have rounded the centre by."""
-        return namespace(self).where(self.radius > 0, self.radius, _CENTER_SLACK * abs(self.center) + _LEAST_UNIT)
+        xp = namespace(self)
+        return xp.where(self.radius > 0, self.radius, _CENTER_SLACK * xp.abs(self.center) + _LEAST_UNIT)
 
     @property
     def is_point(self) -> Flag:

@@ -186,7 +186,7 @@ class Planner:
         self.refuse(self.doubt or shortfall(self.problem, self._findings()))
 
     def refuse(self, doubt: Doubt) -> NoReturn:
-        best = None if self.best is None else dataclasses.replace(known_values(self.best), ok=np.False_)
+        best = None if self.best is None else dataclasses.replace(known_values(self.best), ok=np.asarray(False))
         message = f"No answer can be vouched for: {doubt.cause}. {doubt.mend}{float64_advice()}"
         raise AccuracyError(message, kept_exact(best), tuple(self.attempts))
 

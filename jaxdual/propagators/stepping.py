@@ -46,27 +46,21 @@ class Adaptive(diffrax.AbstractAdaptiveStepSizeController):
 
     inner: diffrax.PIDController
     most: Scalar
+    rtol: Any  # Implicit solvers read these three.
+    atol: Any
+    norm: Any
 
-    @property
-    def rtol(self) -> Any:  # type: ignore[override]
-        return self.inner.rtol
-
-    @property
-    def atol(self) -> Any:  # type: ignore[override]
-        return self.inner.atol
-
-    @property
-    def norm(self) -> Any:  # type: ignore[override]
-        return self.inner.norm
+    def __init__(self, inner: diffrax.PIDController, most: Scalar) -> None:
+        self.inner, self.most, self.rtol, self.atol, self.norm = inner, most, inner.rtol, inner.atol, inner.norm
 
     def wrap(self, direction: Any) -> "Adaptive":
         return Adaptive(self.inner.wrap(direction), self.most)
 
-    def init(self, *args: Any) -> tuple[Any, PyTree]:  # type: ignore[override]
+    def init(self, *args: Any) -> tuple[Any, PyTree]:
         end, state = self.inner.init(*args)
         return end, (state, jnp.zeros((), real_dtype()))
 
-    def adapt_step_size(self, *args: Any) -> Any:  # type: ignore[override]
+    def adapt_step_size(self, *args: Any) -> Any:
         state, taken = args[-1]
         *choice, state, result = self.inner.adapt_step_size(*args[:-1], state)  # type: ignore[call-arg]
         result = diffrax.RESULTS.where(taken >= self.most, diffrax.RESULTS.max_steps_reached, result)

@@ -73,7 +73,7 @@ def share_out(job: Job, count: int, outputs: int, fixed: bool) -> Work:
 
 @eqx.filter_jit
 def average(
-    job: Job, work: Work, slots: Int[Array, "..."], batch: tuple[int, ...], shape: tuple[int, ...]
+    job: Job, work: Work, slots: Int[AnyArray, "..."], batch: tuple[int, ...], shape: tuple[int, ...]
 ) -> tuple[Numbers, Verdict]:
     """The numbers and the verdict, with the axes of `batch`, of the times in `slots`, and of `shape`."""
     count = len(job.starts)

@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Float, Int
 from scipy.special import chdtri
 
-from ..arrays import AnyArray, Scalar
+from ..arrays import AnyArray
 from ..model.sde import SDE
 from ..model.spread import fastest_rate
 from .faces import ends, inside, ito_drift, meet_faces
@@ -65,7 +65,7 @@ def substeps_for(sde: SDE, time: AnyArray, gap: AnyArray, states: Float[AnyArray
         drifts = jax.vmap(lambda x: ito_drift(sde, t, x))(points)
         return fastest_rate((drifts[:-1] - drifts[-1:]).T / steps[None])
 
-    steps = jnp.fmax(jax.vmap(rate, -1)(time, states) * gap, _FEWEST_STEPS)
+    steps = jnp.fmax(jax.vmap(rate, -1)(jnp.asarray(time), jnp.asarray(states)) * gap, _FEWEST_STEPS)
     return jnp.where(steps <= _MOST_SUBSTEPS * segments, jnp.ceil(steps / segments), 0).astype(jnp.int32)
 
 
@@ -126,7 +126,7 @@ def _ends(sde: SDE, tables: _Tables, legs: Legs, label: Array) -> Float[Array, "
     return jnp.moveaxis(inside(sde, free), -1, 0)
 
 
-def _heun(sde: SDE, t: Scalar, h: Array, free: Parts, normals: Array) -> Parts:
+def _heun(sde: SDE, t: Array, h: Array, free: Parts, normals: Array) -> Parts:
     """Heun's step for the drift, with the noise read half a step along it.
 
     Its weak order is 2 for additive noise. Otherwise it is 1, with an error of the fourth power of the noise.

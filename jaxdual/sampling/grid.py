@@ -34,7 +34,7 @@ class Grid(eqx.Module):
     times: Float[AnyArray, " intervals+1"]
     gaps: Float[AnyArray, " intervals"]
     taken: Int[Array, " intervals+1"]
-    total: int | Int[Array, ""]
+    total: int | Int[AnyArray, ""]
     blur: Float[Array, ""]
     ticks: Bool[Array, ""]
     ok: Bool[Array, ""]

@@ -24,7 +24,7 @@ from .result import MonteCarlo
 from .stepper import noise_width
 from .tally import DEVIATIONS, UNSEEN
 
-Values = Float[np.ndarray, "..."]  # one for each start, time and output
+Values = Float[AnyArray, "..."]  # one for each start, time and output
 
 _FIRST_STEPS = 8  # Fewer would save little, beside the work that every path needs.
 _PILOT, _PILOT_PAIRS = 4096, 1024  # paths and pairs, in one chunk and so in the smallest run
@@ -51,7 +51,7 @@ class Target(NamedTuple):
 class _Level(NamedTuple):
     """The mean of one level, from so many paths or pairs."""
 
-    count: int
+    size: int
     cost: float  # of one of them
     mean: Values
     scatter: Values  # of one of them
@@ -108,15 +108,15 @@ class _Sampler:
                 return jax.device_put(result)
             wanted = self.counts(levels, tolerance)
             is_biased = np.any(result.bias - 3 * _noise_of_bias(levels) > _BIAS_SHARE * tolerance)
-            short = [number for number, level in enumerate(levels) if wanted[number] > level.count]
+            short = [number for number, level in enumerate(levels) if wanted[number] > level.size]
             if is_biased or not short:
                 if not self.budget.affords(_PILOT_PAIRS * REFINEMENT * levels[-1].cost):
                     self.refuse(result, tolerance, "the bias of the step falls too slowly")
                 levels.append(self.level(len(levels), 0))
                 continue
-            counts = {number: _next_count(levels[number].count, wanted[number]) for number in short}
+            counts = {number: _next_count(levels[number].size, wanted[number]) for number in short}
             # The figures of a first run are rough, so it may be followed by one that costs little in any case.
-            is_settled = levels[0].count > _PILOT or max(wanted) > _MOST_STREAMS
+            is_settled = levels[0].size > _PILOT or max(wanted) > _MOST_STREAMS
             work = sum(
                 (wanted[number] if is_settled else count) * levels[number].cost for number, count in counts.items()
             )
@@ -197,11 +197,11 @@ class _Sampler:
         extrapolated = lambda now, earlier: np.abs(REFINEMENT * now - earlier) / (REFINEMENT - 1)
         differences = extrapolated(last.mean, before.mean) + 2 * extrapolated(last.timing, before.timing)
         bias = _BIAS_PER_DIFFERENCE * differences + last.slack
-        stderr = np.sqrt(sum((weight * level.scatter) ** 2 / level.count for weight, level in _weighted(levels)))
-        error = bias + DEVIATIONS * stderr + sum(UNSEEN * level.unseen / level.count for level in levels)
+        stderr = np.sqrt(sum((weight * level.scatter) ** 2 / level.size for weight, level in _weighted(levels)))
+        error = bias + DEVIATIONS * stderr + sum(UNSEEN * level.unseen / level.size for level in levels)
         value = sum(level.mean for level in levels) + last.mean / (REFINEMENT - 1)
         numbers = (np.asarray(number) for number in (value, error, stderr, bias))
-        return MonteCarlo(*numbers, np.zeros(self.axes[1], np.int32), np.ones(self.axes[1], bool), levels[0].count)  # type: ignore[arg-type, call-arg]
+        return MonteCarlo(*numbers, np.zeros(self.axes[1], np.int32), np.ones(self.axes[1], bool), levels[0].size)  # type: ignore[arg-type, call-arg]
 
     def refuse(self, result: MonteCarlo, tolerance: Values, cause: str) -> NoReturn:
         is_zero = np.any((np.abs(result.value) < result.error) & (result.error > tolerance))
@@ -224,5 +224,5 @@ def _weighted(levels: list[_Level]) -> list[tuple[float, _Level]]:
 
 def _noise_of_bias(levels: list[_Level]) -> Values:
     *_, before, last = levels
-    variance = (REFINEMENT * last.scatter) ** 2 / last.count + before.scatter**2 / before.count
+    variance = (REFINEMENT * last.scatter) ** 2 / last.size + before.scatter**2 / before.size
     return _BIAS_PER_DIFFERENCE * np.sqrt(variance) / (REFINEMENT - 1)

@@ -61,6 +61,7 @@ def test_the_polynomials_are_those_of_numpy():
         "hermite": hermite_e.hermevander(z, 12) / np.sqrt(special.factorial(n)),
         "legendre": legendre.legvander(z, 12) * np.sqrt(2 * n + 1),
     }
+    expected["moving"] = expected["monomial"]  # Its result is a polynomial in the start.
     assert set(expected) == set(BASES)
     for name, table in expected.items():
         np.testing.assert_allclose(polynomials(BASES[name], 12, z).T, table, atol=1e-12)
@@ -73,7 +74,7 @@ def test_the_polynomials_are_those_of_numpy():
         lambda: OnLattice("hermite", OSCILLATOR, 5),
         lambda: InBox(HESTON, 5, 0.0, 3.0, scale=1.0, fall=3.0),
     ],
-    ids=list(BASES),
+    ids=["monomial", "hermite", "legendre"],
 )
 def test_the_product_its_transpose_and_the_dense_form_agree(space):
     operator, (v, w) = space().operator, RNG.normal(size=(2, 3, 36))
@@ -101,7 +102,7 @@ def test_a_reversible_process_is_self_adjoint_in_the_basis_of_its_stationary_law
         (lambda: OnLattice("hermite", WELL, 12, 0.2), (-5, 5)),
         (lambda: InBox(WELL, 40, -1.2, 1.5, scale=1.0), (-1.2, 1.5)),
     ],
-    ids=list(BASES),
+    ids=["monomial", "hermite", "legendre"],
 )
 def test_the_transpose_leaves_the_stationary_law_at_rest(space, ends):
     """Boltzmann's law holds between reflecting walls too. The top states are spoilt by the truncation."""

@@ -41,6 +41,9 @@ class Family:
     ito_drift: Callable | None = None  # for a Stratonovich model
     dim: int = 1
     exact: Callable | None = None  # `exact(case)` gives the expectation at the case's points, where that is known
+    # Paths that get this far explode. The drift of the reference fades out there, and an answer is wrong if so many
+    # paths get there that they could move it.
+    escapes_beyond: float | None = None
 
 
 def even(*halves):
@@ -153,7 +156,9 @@ FAMILIES = {
         logarithmic(1e-2, 1e8),
         **positive,
     ),
-    "explosion": Family(lambda xp, t, y, a: [0.3 * a * y[0] ** 2 - y[0]], additive, ("x", "x2")),
+    "explosion": Family(
+        lambda xp, t, y, a: [0.3 * a * y[0] ** 2 - y[0]], additive, ("x", "x2"), even(12), escapes_beyond=10.0
+    ),
     "infinite moment": Family(
         reverting, lambda xp, y, s: [[0.5 * s * y[0] ** 1.25]], ("x2", "x3"), stated=True, **positive
     ),
@@ -192,7 +197,14 @@ FAMILIES = {
         even(4.5, 6),
         **plane,
     ),
-    "escape": Family(lambda xp, t, y, a: [y[1], -a * y[1] - y[0] + 0.3 * y[0] ** 3], force, ("x2", "last2"), **plane),
+    "escape": Family(
+        lambda xp, t, y, a: [y[1], -a * y[1] - y[0] + 0.3 * y[0] ** 3],
+        force,
+        ("x2", "last2"),
+        even(8, 24),
+        escapes_beyond=6.0,
+        **plane,
+    ),
 }
 
 OBSERVABLES = {
@@ -233,7 +245,7 @@ class Case:
         directions = rng.standard_normal((60, family.dim))
         lengths = np.minimum(1.5 * rng.random((60, 1)), 0.9999) / np.linalg.norm(directions, axis=1, keepdims=True)
         self.points = self.center + self.radius * lengths * directions
-        posed = f"{family.dim}-D" if family.grid else "no expectation"
+        posed = "can explode" if family.escapes_beyond else f"{family.dim}-D" if family.grid else "no expectation"
         self.row = f"{posed}, {'float64' if self.double else 'float32'}"
 
     def __repr__(self):
@@ -262,9 +274,9 @@ class Case:
             except jd.AccuracyError as error:
                 return error
 
-    def reference(self):
+    def reference(self, observable=None):
         """The true values and their uncertainty, which for finite differences comes from two grids."""
-        family = self.family
+        family, far = self.family, self.family.escapes_beyond or INF
         if family.exact:
             return family.exact(self), 0.0
         drift = lambda t, y: family.ito_drift(y, self.a, self.s) if family.ito_drift else family.drift(np, t, y, self.a)
@@ -274,9 +286,9 @@ class Case:
             return [[sum(a * b for a, b in zip(p, q, strict=True)) for q in noise] for p in noise]
 
         def on(n, steps):
-            f = lambda y: OBSERVABLES[self.observable](np, y, self.k)
+            f = observable or (lambda y: OBSERVABLES[self.observable](np, y, self.k))
             options = dict(half=1 if family.dim == 1 else 3, steps=steps, varies=family.varies)
-            both = lambda t, y: np.array(drift(t, y))
+            both = lambda t, y: np.array(drift(t, y)) * np.exp(-((y[0] / far) ** 12))
             return finite_differences.solve(family.grid(n), both, covariance, f, self.t, self.points, **options)
 
         if family.dim == 1:
@@ -291,6 +303,10 @@ class Case:
             return Verdict("refused")
         if self.family.grid is None:
             return Verdict("wrong", INF)
+        if far := self.family.escapes_beyond:
+            escaped, uncertainty = self.reference(lambda y: -np.expm1(-((y[0] / far) ** 12)))
+            if escaped.max() > self.rtol + 2 * uncertainty:
+                return Verdict("wrong", escaped.max() / self.rtol)
         truth, uncertainty = self.reference()
         own = np.abs(OBSERVABLES[self.observable](np, self.points.T, self.k)).max()
         tolerance = (

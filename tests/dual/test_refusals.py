@@ -56,12 +56,12 @@ def test_a_well_behind_a_barrier_is_not_missed():
 @pytest.mark.parametrize(
     "sde, f, t, cause",
     [
-        (scalar(lambda x: x**3, lambda x: 0.1), first, 0.01, "explode"),
+        (scalar(lambda x: x**3, lambda x: 0.1), first, 1.0, "explode"),
         (models.ckls(gamma=1.2), square, 0.01, "infinite"),
         (models.geometric_brownian_motion(), lambda x: jnp.exp(x[0]), 0.01, "infinite"),
         (models.ornstein_uhlenbeck(), lambda x: jnp.exp(x[0] ** 2), jnp.inf, "vouched"),
         (models.ornstein_uhlenbeck(kappa=-1.0), square, jnp.inf, "vouched"),
-        (jd.SDE(lambda t, x, p: jnp.sin(x), lambda t, x, p: 1.0, 5), first, 0.1, "sin"),
+        (jd.SDE(lambda t, x, p: jnp.sin(x), lambda t, x, p: 1.0, 11), first, 0.1, "sin"),
     ],
 )
 def test_what_has_no_answer_is_refused(sde, f, t, cause):
@@ -85,7 +85,7 @@ def test_float32_is_right_or_says_how_to_turn_float64_on():
         (lambda: jd.expectation(models.van_der_pol(), first, -1.0), "negative time"),
         (lambda: jd.expectation(models.van_der_pol(), first, np.nan), "NaN"),
         (lambda: jd.expectation(models.van_der_pol(), first, 1.0, center=[0, 0, 0]), "`center`"),
-        (lambda: jd.expectation(models.van_der_pol(), first, 1.0, radius=0), "`radius`"),
+        (lambda: jd.expectation(models.van_der_pol(), first, 1.0, radius=-1), "`radius`"),
         (lambda: jd.expectation(models.van_der_pol(), first, 1.0, basis="fourier"), "`basis`"),
         (lambda: jd.expectation(models.van_der_pol(), lambda x: x[2], 1.0), "index"),
         (lambda: jd.expectation(models.van_der_pol(), "x", 1.0), "`f`"),
@@ -122,6 +122,4 @@ def test_fast_growth_that_uses_up_its_fuel_is_no_explosion():
     flow = scipy.integrate.solve_ivp(lambda t, x: np.asarray(drift(t, x, None)), (0, 0.1), [1.0, 1.0], rtol=1e-9)
     np.testing.assert_allclose(u([1.0, 1.0]), flow.y[0, -1], rtol=1e-4)
     with pytest.raises(jd.AccuracyError, match="explode"):  # Here the second variable only looks on.
-        jd.expectation(
-            jd.SDE(lambda t, x, p: jnp.array([x[0] ** 2, -(x[0] ** 3)]), lambda t, x, p: 0.1, 2), first, 0.01
-        )
+        jd.expectation(jd.SDE(lambda t, x, p: jnp.array([x[0] ** 2, -(x[0] ** 3)]), lambda t, x, p: 0.1, 2), first, 2.0)

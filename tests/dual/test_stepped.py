@@ -6,7 +6,7 @@ import jaxdual as jd
 from jaxdual.analysis.lattice import Lattice
 from jaxdual.bases import SteppedPlan
 
-PLAN = SteppedPlan("hermite", Lattice(1, 24, "total"), placement=((0.3,), (0.4,)), steps=3, projected=True)
+PLAN = SteppedPlan("hermite", Lattice(1, 24, "total"), placement=((0.3,), (0.4,)), steps=8, projected=True)
 X = np.linspace(-0.5, 1.0, 7)
 
 
@@ -17,15 +17,14 @@ def forced(force):
 
 
 def solved(sde):
-    return jd.moments(sde, 1.5, t0=1.0, center=0.3, radius=0.4, plan=PLAN, rtol=None, local=True)
+    return jd.moments(sde, 0.5, center=0.3, radius=0.4, plan=PLAN, rtol=None, local=True)
 
 
-def test_a_time_dependent_model_that_is_not_polynomial():
-    periodic = lambda t: (np.cos(t) + np.sin(t)) / 2
-    mean, variance = periodic(1.5) + (np.arcsinh(X) - periodic(1.0)) * np.exp(-0.5), -np.expm1(-1) / 8
+def test_a_model_that_is_not_polynomial():
+    mean, variance = 0.5 + (np.arcsinh(X) - 0.5) * np.exp(-0.5), -np.expm1(-1) / 8
     first = np.sinh(mean) * np.exp(variance / 2)
     expected = first, (np.cosh(2 * mean) * np.exp(2 * variance) - 1) / 2 - first**2
-    found = solved(forced(jnp.cos))
+    found = solved(forced(lambda t: 0.5))
     for value, error, truth in zip(found.evaluate(X), found.error(X), expected, strict=True):
         # The expansion diverges toward the last point, and the estimate must say so.
         assert np.all(np.abs(value.ravel() - truth) < error.ravel()) and error[:4].max() < 1e-4
@@ -43,7 +42,6 @@ def test_x_log_x_is_read_inside_the_domain():
     assert mean[0] == pytest.approx(0.3 * np.exp(0.005 * np.expm1(-0.5) - 0.0025 * np.expm1(-1)), rel=1e-7)
 
 
-def test_a_pulse_between_the_nodes_is_not_answered():
-    pulse = lambda t: 100 * jnp.exp(-(((t - 1.3) / 0.002) ** 2))
-    with pytest.raises(jd.AccuracyError):
-        solved(forced(pulse))
+def test_a_model_that_reads_the_time_has_no_patch():
+    with pytest.raises(ValueError, match="depend on time"):
+        solved(forced(jnp.cos))
