@@ -26,7 +26,7 @@ _SEGMENTS, _FEWEST_SEGMENTS = 8, 2  # of a transition. The rule gives their incr
 _FEWEST_PAIRS, _MANY_PAIRS = 16, 48  # With many noises there are fewer segments, to stay below the second.
 _FEWEST_STEPS = 8
 _POOL = 61  # sets of normals for the bridges. It is prime, so that no stride through them repeats early.
-_PATTERNS = 509  # of signs, which make of one table as many different ones
+_PATTERNS = 509  # of signs and columns, which make of one table as many different ones
 _MOST_SUBSTEPS = 4096  # in a segment, before refinement. A transition that needs more has no moments.
 
 
@@ -42,15 +42,16 @@ class Legs(NamedTuple):
 class _Tables(NamedTuple):
     """For a block of transitions. The second path of a pair has the opposite normals."""
 
-    increments: Float[np.ndarray, "segments sources pairs block"]
+    rule: Float[np.ndarray, "columns pairs block"]
     weights: Float[np.ndarray, " pairs"]
     bridges: Float[np.ndarray, "pool sources pairs block"]
     signs: Float[np.ndarray, "patterns segments sources"]
+    columns: Int[np.ndarray, "patterns segments sources"]  # of `rule`, for each increment
 
 
 def size_of(sde: SDE) -> tuple[int, int]:
     """The segments of a transition, and the paths of a bundle."""
-    segments, _, pairs, _ = _tables(noise_width(sde), np.dtype("float32"), budget()).increments.shape
+    segments, pairs = _sizes(noise_width(sde))
     return segments, 2 * pairs
 
 
@@ -74,7 +75,7 @@ def bundle_moments(
 ) -> tuple[Float[Array, "dim n"], Float[Array, "dim dim n"]]:
     """The mean move and the covariance, over so many `repeats` of a bundle. Each `variant` has other noise."""
     tables = jax.tree.map(jnp.asarray, _tables(noise_width(sde), legs.gap.dtype, budget()))
-    count, block = len(legs.gap), tables.increments.shape[-1]
+    count, block = len(legs.gap), tables.rule.shape[-1]
     # A block takes as many steps as its hardest transition, so like ones go together.
     order = jnp.argsort(legs.substeps, stable=True)
     rows = jnp.pad(order, (-count % block, 0), "edge").reshape(-1, block)
@@ -103,16 +104,16 @@ def bundle_moments(
 
 def _ends(sde: SDE, tables: _Tables, legs: Legs, label: Array) -> Float[Array, "dim paths block"]:
     """Where the paths of one bundle for each transition of a block end. The `label` picks their noise."""
-    (segments, _, pairs, _), substeps, dtype = tables.increments.shape, legs.substeps.max(), legs.gap.dtype
+    (segments, pairs), substeps, dtype = _sizes(noise_width(sde)), legs.substeps.max(), legs.gap.dtype
     h = legs.gap / (segments * substeps).astype(dtype)
-    signs = tables.signs[label % _PATTERNS]
+    increments = tables.rule[tables.columns[label % _PATTERNS]] * tables.signs[label % _PATTERNS][..., None, None]
     # Each path reads the time at its own place within a step, so that no pulse falls between them all.
     delays = np.tile((np.arange(pairs) * 7 % pairs + 0.5) / pairs, 2).astype(dtype)
     advance = jax.vmap(jax.vmap(functools.partial(_heun, sde), (0, 0, 0, 1)), (0, None, 0, 1))
 
     def step(number: Array, state: tuple[Parts, Array]) -> tuple[Parts, Array]:
         segment, left = number // substeps, (substeps - number % substeps).astype(dtype)
-        fresh = tables.increments[segment] * signs[segment][:, None, None] * jnp.sqrt(left)
+        fresh = increments[segment] * jnp.sqrt(left)
         free, remainder = state[0], jnp.where(number % substeps == 0, fresh, state[1])
         bridge = (
             tables.bridges[(number + label) % _POOL] * tables.signs[(label + 7 * number) % _PATTERNS, 0][:, None, None]
@@ -122,7 +123,7 @@ def _ends(sde: SDE, tables: _Tables, legs: Legs, label: Array) -> Float[Array, "
         return advance(t, h, free, jnp.concatenate([normals, -normals], 1)), remainder - normals
 
     first = jax.vmap(jax.vmap(split))(jnp.broadcast_to(legs.start.T, (2 * pairs, *legs.start.T.shape)))
-    free, _ = jax.lax.fori_loop(jnp.int32(0), segments * substeps, step, (first, tables.increments[0]))
+    free, _ = jax.lax.fori_loop(jnp.int32(0), segments * substeps, step, (first, increments[0]))
     return jnp.moveaxis(inside(sde, free), -1, 0)
 
 
@@ -139,10 +140,15 @@ def _heun(sde: SDE, t: Array, h: Array, free: Parts, normals: Array) -> Parts:
     return meet_faces(sde, t, jax.tree.map(lambda y, a, b: y + h / 2 * a + b, halfway, second, kick))
 
 
+def _sizes(sources: int) -> tuple[int, int]:
+    """The segments, and the pairs of paths. There is a pair for each increment, or more."""
+    segments = int(np.clip(_MANY_PAIRS // sources, _FEWEST_SEGMENTS, _SEGMENTS))
+    return segments, max(segments * sources, _FEWEST_PAIRS)
+
+
 @functools.lru_cache(16)
 def _tables(sources: int, dtype: np.dtype, lanes: int) -> _Tables:
-    segments = int(np.clip(_MANY_PAIRS // sources, _FEWEST_SEGMENTS, _SEGMENTS))
-    pairs = max(segments * sources, _FEWEST_PAIRS)
+    segments, pairs = _sizes(sources)
     block, rng = int(np.clip(lanes // (8 * pairs), 8, 1024)), np.random.default_rng(0)
     # The squared radii follow χ² with two more degrees, spread a little more so that the fourth moment is exact too.
     squares = chdtri(pairs + 2, (np.arange(pairs) + 0.5) / pairs)
@@ -150,8 +156,10 @@ def _tables(sources: int, dtype: np.dtype, lanes: int) -> _Tables:
     candidates *= (1 / candidates).sum(1, keepdims=True)
     squares = candidates[abs(candidates.mean(1) - pairs - 2).argmin()]
     rows = np.linalg.qr(rng.standard_normal((block, pairs, pairs)))[0] * rng.choice([-1, 1], (block, pairs, 1))
-    increments = (rows * squares[:, None] ** 0.5).T[: segments * sources].reshape(segments, sources, pairs, block)
+    rule = (rows * squares[:, None] ** 0.5).T
+    columns = rng.permuted(np.tile(np.arange(pairs, dtype=np.int32), (_PATTERNS, 1)), axis=1)[:, : segments * sources]
     bridges = rng.standard_normal((_POOL, sources, pairs, block))
     bridges /= np.sqrt((bridges**2 / squares[:, None]).sum(2, keepdims=True))
     signs = rng.choice([-1, 1], (_PATTERNS, segments, sources))
-    return _Tables(*(part.astype(dtype) for part in (increments, 1 / (2 * squares), bridges, signs)))
+    rule, weights, bridges, signs = (part.astype(dtype) for part in (rule, 1 / (2 * squares), bridges, signs))
+    return _Tables(rule, weights, bridges, signs, columns.reshape(signs.shape))

@@ -41,11 +41,11 @@ def recovered(truth, guess, start, gap, rows, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["dual", "gmm"])
-def test_a_ring_of_genes(method):
+@pytest.mark.parametrize("method, genes, rows", [("dual", 5, 1000), ("gmm", 2, 3000)])
+def test_a_ring_of_genes(method, genes, rows):
     drift = lambda t, x, p: p["rate"] / (1 + jnp.roll(x, 1) ** 2) - x
-    ring = jd.SDE(drift, lambda t, x, p: p["noise"] * x, 4, dict(rate=5.0, noise=0.2))
-    recovered(ring, dict(rate=2.0, noise=0.5), [1, 2, 3, 1], 0.5, 1000, method=method, instruments=1)
+    ring = jd.SDE(drift, lambda t, x, p: p["noise"] * x, genes, dict(rate=5.0, noise=0.2))
+    recovered(ring, dict(rate=2.0, noise=0.5), np.arange(1, genes + 1), 0.5, rows, method=method, instruments=1)
 
 
 @pytest.mark.slow

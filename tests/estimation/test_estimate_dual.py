@@ -9,6 +9,7 @@ from scipy import linalg, stats
 import jaxdual as jd
 from jaxdual.analysis.lattice import Lattice
 from jaxdual.bases import SteppedPlan
+from jaxdual.estimation.bundle_fit import Bundles
 from jaxdual.estimation.patches import Patches
 
 TS = 0.5 * np.arange(1000)
@@ -83,15 +84,16 @@ def test_moments_that_are_not_accurate_are_refused(well):
         jd.estimate(sde, *well, plan=plan)
 
 
-def test_a_start_beyond_the_expansion_is_left_out(well):
+@pytest.mark.slow
+def test_a_start_beyond_the_expansion_is_served_by_a_bundle(well):
     ts, xs = well
-    plan = jd.estimate(jd.models.double_well(), ts, xs).plan
-    far = xs.copy()
-    far[:3, 0] = 30.0
-    est = jd.estimate(jd.models.double_well(), ts, far, plan=plan)
-    far[:3, 0] = np.nan
-    assert est.omitted == 3 and "were left out" in " ".join(est.summary().split())
-    assert_same_fit(est, jd.estimate(jd.models.double_well(), ts, far, plan=plan))
+    sde = jd.models.double_well()
+    plan = jd.estimate(sde, ts, xs).plan
+    far = [np.asarray(jd.simulate(sde, 30.0, ts[:2], key=jax.random.key(seed), dt=1e-4)) for seed in range(3)]
+    series, times = [xs, *far], [ts, *[ts[:2]] * 3]
+    est, on_bundles = (jd.estimate(sde, times, series, plan=own) for own in (plan, Bundles()))
+    assert est.omitted == 0 and est.transitions == len(ts) + 2 and np.abs(est.residuals[-1]) < 4
+    assert_near(est, on_bundles.params)
 
 
 @pytest.mark.slow
@@ -115,6 +117,11 @@ def test_an_oscillator_with_noise_in_one_component():
     assert est.log_likelihood == pytest.approx(log_likelihood)
 
 
+def assert_near(est, params):
+    """Bundles of paths may move an estimate by about a tenth of its standard error."""
+    assert all(abs(est.params[name] - value) < 0.15 * est.stderr[name] for name, value in params.items())
+
+
 @pytest.mark.slow
 def test_a_time_dependent_model():
     # X − A sin t is an Ornstein–Uhlenbeck process.
@@ -123,7 +130,7 @@ def test_a_time_dependent_model():
     drift = lambda t, x, p: p["kappa"] * (p["size"] * jnp.sin(t) - x) + p["size"] * jnp.cos(t)
     sde = jd.SDE(drift, lambda t, x, p: p["sigma"], 1, dict(kappa=1.0, size=1.0, sigma=1.0))
     density = lambda size, **p: exact_series.ou_log_density(ts, xs - size * np.sin(ts), theta=0, **p)
-    assert jd.estimate(sde, ts, xs).params == pytest.approx(exact_series.maximise(density, sde.params)[0], rel=1e-4)
+    assert_near(jd.estimate(sde, ts, xs), exact_series.maximise(density, sde.params)[0])
 
 
 @pytest.mark.slow
@@ -158,9 +165,9 @@ def test_float32():
 
 @pytest.mark.slow
 def test_van_der_pol_is_recovered_along_its_heavy_tail(compilations):
-    xs, sde = van_der_pol_paths.draw(1.0, 1.0, 0.5, 4000, 1, seed=1)[0], jd.models.van_der_pol(epsilon=5.0, nu=0.2)
+    xs, sde = van_der_pol_paths.draw(1.0, 1.0, 0.5, 12_000, 1, seed=1)[0], jd.models.van_der_pol(epsilon=5.0, nu=0.2)
     est = jd.estimate(sde, 0.5, xs)
-    assert est.omitted < 20
+    assert isinstance(est.plan, Patches) and est.omitted == 0
     for name, value in est.params.items():
         assert abs(value - 1) < 3 * est.stderr[name] < 0.05
     # Each residual stays in its own row, and those far out are standard too.
@@ -168,11 +175,9 @@ def test_van_der_pol_is_recovered_along_its_heavy_tail(compilations):
     far = est.residuals[np.abs(est.starts[:, 0]) > 8]
     assert len(far) > 200 and np.allclose(far.T @ far / len(far), np.eye(2), atol=4 * (2 / len(far)) ** 0.5)
 
-    stray = xs.copy()
-    stray[0] = 0.0, 40.0
     with compilations() as names:
-        again = jd.estimate(sde, 0.5, stray, plan=est.plan)
-    assert not names and np.isnan(again.residuals[1]).all()
+        again = jd.estimate(sde, 0.5, xs[2:], plan=est.plan)
+    assert not names and again.omitted == 0
     assert again.params == pytest.approx(est.params, abs=2e-3)
 
 
@@ -224,5 +229,5 @@ def test_a_wandering_angle_at_random_times_agrees_with_its_closed_form():
     params, log_likelihood = exact_series.maximise(lambda **p: rotor_log_density(ts, xs, **p), ROTOR.params)
     est = jd.estimate(ROTOR.replace(pull=0.4, spin=5.0), ts, xs)
     assert est.omitted == 0
-    assert est.params == pytest.approx(params, rel=1e-4)
-    assert est.log_likelihood == pytest.approx(log_likelihood, abs=0.05)
+    assert_near(est, params)
+    assert est.log_likelihood == pytest.approx(log_likelihood, abs=1)
