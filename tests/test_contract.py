@@ -14,7 +14,7 @@ def outcomes(cases):
 def test_expectations():
     cases = [case for case in map(expectations.Case, range(20)) if case.family.dim == 1][:10]
     found = outcomes(cases)
-    assert all(found[repr(case)] == "right" for case in cases if case.double and case.family.grid), found
+    assert all(found[repr(case)] == "right" for case in cases if case.row == "1-D, float64"), found
 
 
 @pytest.mark.slow

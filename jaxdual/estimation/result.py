@@ -149,9 +149,8 @@ class Estimate(eqx.Module):
     def omission(self) -> str:
         """What `omitted` means for this fit."""
         return (
-            f"{self.omitted} of {self.omitted + self.transitions} transitions have a start or a gap at which the "
-            "moments are inaccurate, and were left out. That adds no bias, but the log-likelihood and AIC cover only "
-            "the rest."
+            f"{self.omitted} of {self.omitted + self.transitions} transitions start where the model is too stiff to "
+            "step or its paths blow up, and were left out. The log-likelihood and AIC cover only the rest."
         )
 
     @property

@@ -1,7 +1,8 @@
-"""Holds a fit to the accuracy of its moments, and leaves out the transitions where they are not accurate.
+"""Holds a fit to the accuracy of its moments, and sets aside the transitions where they are not accurate.
 
 An expansion that serves the bulk of the data may fail at the far end of a heavy tail. Whether it does depends on a
 transition's start and gap, not on its end, so the remaining scores are still martingale differences: there is no bias.
+Bundles of paths then take on those that were set aside.
 """
 
 import dataclasses

@@ -1,20 +1,52 @@
-"""Bias of `jd.estimate` and coverage of its 95% intervals, over many data sets, from guesses off by a factor of 5."""
+"""Bias of `jd.estimate` and coverage of its 95% intervals, over many data sets, from poor guesses."""
 
 import time
+from typing import NamedTuple
 
 import diffrax
 import harness
 import jax
+import jax.numpy as jnp
 import numpy as np
 import van_der_pol_paths
 from tqdm import tqdm
 
 import jaxdual as jd
 
-MODELS = {  # the true model and the spacing
-    "double_well": (jd.models.double_well(), 0.5),
-    "cir": (jd.models.cir(), 1.0),
-    "van_der_pol": (jd.models.van_der_pol(), 0.5),
+
+class Design(NamedTuple):
+    sde: jd.SDE  # the true model
+    gap: float
+    rows: int = 20_000
+    sets: int = 500
+    off_by: float = 5.0  # the factor between the guess and the truth
+
+
+FORCED_VELOCITY = jd.SDE(
+    lambda t, x, p: jnp.array([x[1], p["epsilon"] * x[1] * (1 - x[0] ** 2) - x[0]]),
+    lambda t, x, p: jnp.array([[0.0], [p["nu"]]]),
+    2,
+    dict(epsilon=1.0, nu=0.5),
+)
+RING = jd.SDE(
+    lambda t, x, p: p["made"] / (1 + jnp.roll(x, 1) ** 2) - p["lost"] * x,
+    lambda t, x, p: p["sigma"] * x,
+    5,
+    dict(made=5.0, lost=1.0, sigma=0.2),
+)
+DRIVEN_WELL = jd.SDE(
+    lambda t, x, p: p["a"] * x - x**3 + p["force"] * jnp.cos(t),
+    lambda t, x, p: p["sigma"],
+    1,
+    dict(a=1.0, force=0.5, sigma=0.7),
+)
+MODELS = {
+    "double_well": Design(jd.models.double_well(), 0.5),
+    "cir": Design(jd.models.cir(), 1.0),
+    "van_der_pol": Design(jd.models.van_der_pol(), 0.5),
+    "sparse_van_der_pol": Design(FORCED_VELOCITY, 2.0, 1000, 200, 2.0),
+    "gene_ring": Design(RING, 0.5, 1000, 200, 2.0),
+    "driven_well": Design(DRIVEN_WELL, 0.5, 1000, 200, 2.0),
 }
 
 
@@ -48,13 +80,14 @@ def in_percent(sde):
 
 
 def study(name, args):
-    sde, gap = MODELS[name]
-    ts = gap * np.arange(args.observations)
-    xs, rng = data_sets(sde, ts, args.sets, args.seed), np.random.default_rng(args.seed)
+    sde, gap, rows, sets, off_by = MODELS[name]
+    rows, sets = args.observations or rows, args.sets or sets
+    ts = gap * np.arange(rows)
+    xs, rng = data_sets(sde, ts, sets, args.seed), np.random.default_rng(args.seed)
     fits, seconds = [], []
     for x in tqdm(xs, name, leave=False):
         guess, start = (
-            {key: value * 5.0 ** rng.choice([-1, 1]) for key, value in sde.params.items()},
+            {key: value * off_by ** rng.choice([-1, 1]) for key, value in sde.params.items()},
             time.perf_counter(),
         )
         try:
@@ -69,13 +102,14 @@ def study(name, args):
         {
             "model": name,
             "parameter": key,
-            "converged": f"{len(fits)}/{args.sets}",
-            "omitted %": 100 * omitted.mean() / (args.observations - 1),
-            "most omitted %": 100 * omitted.max() / (args.observations - 1),
+            "converged": f"{len(fits)}/{sets}",
+            "omitted %": 100 * omitted.mean() / (rows - 1),
+            "most omitted %": 100 * omitted.max() / (rows - 1),
             "bias %": 100 * (params[key].mean() / truth - 1),
+            "bias, s.e.": (params[key].mean() - truth) / params[key].std(),
             "± %": 100 * params[key].std() / truth / len(fits) ** 0.5,
             "spread %": 100 * params[key].std() / truth,
-            "coverage %": 100 * np.sum((intervals[key][0] <= truth) & (truth <= intervals[key][1])) / args.sets,
+            "coverage %": 100 * np.sum((intervals[key][0] <= truth) & (truth <= intervals[key][1])) / sets,
             "shift in percent units, s.e.": abs(percent.params[key] - decimal.params[key]) / decimal.stderr[key],
             "first s": seconds[0],
             "median s": np.median(seconds),
@@ -85,11 +119,11 @@ def study(name, args):
 
 
 def main():
-    args = harness.options(__doc__, sets=500, observations=20_000, models=list(MODELS))
+    args = harness.options(__doc__, sets=0, observations=0, models=list(MODELS))  # 0 is the model's own number.
     if args.quick:
         args.sets, args.observations = 4, 1000
     rows = [row for name in args.models for row in study(name, args)]
-    harness.table(rows, f"{args.sets} data sets of {args.observations} observations; a failed fit counts as a miss")
+    harness.table(rows, "A failed fit counts as a miss.")
     harness.write(args, "intervals", rows)
 
 
