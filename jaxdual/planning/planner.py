@@ -32,6 +32,7 @@ _MOVING_THRESHOLD = Doubt(
 _TOO_LARGE = Doubt("every lattice for this problem is too large for memory")
 SEARCH_WORK = 20.0  # With what is not counted, a refusal then comes within half a minute.
 _SHARE_OF_ONE_SOLVE = 0.7
+_NEAR_MISS = 100  # A solve that came this near tells more than a doubt about another basis does.
 _COMPILING = 2.0  # the work of compiling one solve
 _NOT_TRUSTED = Score(np.inf, np.inf)
 
@@ -183,7 +184,8 @@ class Planner:
             return self.best
         if not self.attempts:
             self.refuse(self.doubt or self.limitation or _TOO_LARGE)
-        self.refuse(self.doubt or shortfall(self.problem, self._findings()))
+        doubt = None if 1 < self.miss < _NEAR_MISS else self.doubt
+        self.refuse(doubt or shortfall(self.problem, self._findings()))
 
     def refuse(self, doubt: Doubt) -> NoReturn:
         best = None if self.best is None else dataclasses.replace(known_values(self.best), ok=np.asarray(False))

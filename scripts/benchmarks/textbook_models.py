@@ -1,4 +1,4 @@
-"""How many models from textbooks and papers are answered, and whether rightly. `--questions everyday` has the others."""
+"""How many models from textbooks and papers are answered, and whether rightly."""
 
 import multiprocessing
 import os

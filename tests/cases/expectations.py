@@ -222,6 +222,8 @@ OBSERVABLES = {
 
 
 class Case:
+    options = {}  # of `jd.expectation`
+
     def __init__(self, seed):
         rng, self.seed = np.random.default_rng([2024, seed]), seed
         self.name = list(FAMILIES)[rng.integers(len(FAMILIES))]
@@ -269,7 +271,7 @@ class Case:
             f = lambda x: self.worth * OBSERVABLES[self.observable](jnp, own(x), self.k)
             region = dict(center=seen(self.center), radius=self.unit * self.radius)
             try:
-                u = jd.expectation(sde, f, self.t * self.clock, rtol=self.rtol, **region)
+                u = jd.expectation(sde, f, self.t * self.clock, rtol=self.rtol, **region, **self.options)
                 return np.asarray(u(seen(self.points)), float) / self.worth
             except jd.AccuracyError as error:
                 return error
