@@ -9,6 +9,7 @@ import pytest
 import jaxdual as jd
 from jaxdual.bases.basis import Score
 from jaxdual.bases.plan import Wishes
+from jaxdual.budget import Budget
 from jaxdual.dual.problem import Problem
 from jaxdual.model.equation import pose
 from jaxdual.planning.planner import Planner
@@ -61,5 +62,5 @@ def test_a_traced_call_takes_one_of_the_candidates_of_an_eager_search(sde, t):
         offered.append(plan.placed(None))
         return Score(*[1 + (100 / plan.order) ** 9] * 2)
 
-    search(Planner(problem).candidates(Wishes()), nearly)
+    search(Planner(problem, Budget()).candidates(Wishes()), nearly)
     assert traced[0].placed(None) in offered

@@ -39,7 +39,9 @@ def fit_known(
     euler = np.asarray(approach(problem, guess))
     is_long = problem.sde.dim <= 3 and int(problem.data.count) > _LONG_SERIES
     if not isinstance(given, Bundles) and _suits_an_expansion(problem, guess, given, is_long):
-        with contextlib.nullcontext() if given else contextlib.suppress(AccuracyError):
+        # Where data rest on a face, a refusal may mean that the likelihood has no maximum. Bundles would hide that.
+        rests_on_a_face = (problem.data.start[None] == np.array(problem.sde.domain)[..., None]).any()
+        with contextlib.nullcontext() if given or rests_on_a_face else contextlib.suppress(AccuracyError):
             outcome, plan = fit_and_plan(problem, euler, guess, rows, given, budget)
             return completed(problem, outcome, Budget(budget.total)), plan
     budget.spent = 0.0

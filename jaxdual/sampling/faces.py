@@ -69,11 +69,9 @@ def noise_sizes(sde: SDE, t: Array, x: State) -> State:
 
 
 def ito_drift(sde: SDE, t: Array, x: State) -> State:
-    """The Itô drift. On a face the Stratonovich correction B ∂B can be 0 times ∞, and then its limit is taken."""
-    if sde.calculus == "ito" or not has_faces(sde):
-        return sde.ito_drift_at(t, x)
-    defined = jnp.isfinite(sde.ito_drift_at(t, x)).all()
-    return sde.ito_drift_at(t, jnp.where(defined, x, just_inside(sde, x)))
+    """The Itô drift. On a face the Stratonovich correction B ∂B can be 0 times ∞, so there its limit is taken."""
+    needs_limit = sde.calculus == "stratonovich" and has_faces(sde)
+    return sde.ito_drift_at(t, just_inside(sde, x) if needs_limit else x)
 
 
 def meet_faces(sde: SDE, t: Array, free: Parts) -> Parts:

@@ -20,10 +20,10 @@ def value():
 
 
 def test_members_agree_with_single_calls_and_a_failure_spoils_no_other(value):
-    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(value)))(jnp.array([0.5, jnp.nan, 1.5, -1.0]))
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(value)))(jnp.array([0.5, jnp.nan, 1.5, -50.0]))
     np.testing.assert_allclose(values[::2], [value(0.5), value(1.5)], rtol=1e-10)
     np.testing.assert_allclose(slopes[0], (value(0.501) - value(0.499)) / 0.002, rtol=1e-6)
-    assert np.isnan(values[1::2]).all() and np.isnan(slopes[1::2]).all()  # With ε < 0 paths can explode.
+    assert np.isnan(values[1::2]).all() and np.isnan(slopes[1::2]).all()  # With ε so far below 0, paths explode.
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ def test_a_start_beyond_the_expansion_is_served_by_a_bundle(well):
     sde = jd.models.double_well()
     plan = jd.estimate(sde, ts, xs).plan
     far = [np.asarray(jd.simulate(sde, 30.0, ts[:2], key=jax.random.key(seed), dt=1e-4)) for seed in range(3)]
-    series, times = [xs, *far], [ts, *[ts[:2]] * 3]
+    series, times = [xs[0], *far], [ts, *[ts[:2]] * 3]
     est, on_bundles = (jd.estimate(sde, times, series, plan=own) for own in (plan, Bundles()))
     assert est.omitted == 0 and est.transitions == len(ts) + 2 and np.abs(est.residuals[-1]) < 4
     assert_near(est, on_bundles.params)
@@ -176,7 +176,7 @@ def test_van_der_pol_is_recovered_along_its_heavy_tail(compilations):
     assert len(far) > 200 and np.allclose(far.T @ far / len(far), np.eye(2), atol=4 * (2 / len(far)) ** 0.5)
 
     with compilations() as names:
-        again = jd.estimate(sde, 0.5, xs[2:], plan=est.plan)
+        again = jd.estimate(sde, 0.5, xs, plan=est.plan)
     assert not names and again.omitted == 0
     assert again.params == pytest.approx(est.params, abs=2e-3)
 
