@@ -1,6 +1,6 @@
 """The fit on bundles of paths, which serves any model that can be simulated. It needs no search, so it can be traced.
 
-Coarse bundles take the guess to the answer. Then steps and paths are doubled until that no longer moves the estimates.
+Coarse bundles take the guess to the answer. Then they are refined until that no longer moves the estimates.
 """
 
 import dataclasses
@@ -20,7 +20,8 @@ from .fitting import MOST_SHIFT, FitProblem, Outcome, descend, fit
 from .likelihood import Gaussian, Prior
 from .parameters import Free, network_weights
 from .status import Status
-from .tabulated import Level, Tabulated, is_rough, tabulate
+from .tabulated import Level, Tabulated, is_rough, level_of_slopes, tabulate, with_slopes_of
+from .transitions import Transitions
 from .trimming import MOST_OMITTED
 
 _NEAR = 5e-4  # The coarse fit ends with this much of its cost left to gain, which is 0.03 standard errors.
@@ -28,6 +29,9 @@ _ROUGH_NEAR = 0.2  # A jump makes the cost of coarse bundles about this uneven.
 _LOST = 10  # what a transition without moments costs beyond the others
 _FIRST_STRIDE = 0.03  # of a parameter's size, for secants until its standard error is known
 _STRIDE = 2  # standard errors
+# From this level on, steps are nine times shorter than the model needs, and a move is taken for sampling noise. Most of
+# that is the earlier level's, which had under two fifths of the paths.
+_NOISY, _OWN_NOISE = 5, 0.52
 _FINEST = 6  # the level, which has 4,096 times the work of the first
 # A network's weights can't be told apart, and some combinations of them would grow without end. So each has a wide
 # normal prior about its guess, of this many times the root mean square of all the guesses.
@@ -51,6 +55,7 @@ class _Refinement(NamedTuple):
     level: Level
     outcome: Outcome  # whose `shift` is how far this level moved it
     work: Scalar  # of this level
+    data: Transitions  # with this level's table
 
 
 def with_network_prior(problem: FitProblem, guess: Free) -> FitProblem:
@@ -128,18 +133,24 @@ def _refined(problem: FitProblem, start: Free, budget: Budget, first_level: Leve
     """Fit on finer and finer bundles. The outcome is inaccurate if the work runs out before it stands still."""
     is_weight = network_weights(problem.sde, problem.layout)
 
-    def fit_at(level: Level, vector: Free, strides: Free) -> _Refinement:
+    def fit_at(level: Level, vector: Free, strides: Free, earlier: Transitions | None = None) -> _Refinement:
         budget.doing = "refining the bundles of paths"
-        data, work = tabulate(problem, vector, level, strides)
+        data, work = fetched(tabulate(problem, vector, level, strides))
+        data = data if earlier is None else with_slopes_of(earlier, data, level > max(level_of_slopes(len(vector)), 1))
         outcome = fetched(fit(dataclasses.replace(problem, data=data), Tabulated(vector, problem.layout), vector))
-        return _Refinement(level, dataclasses.replace(outcome, shift=_shift(outcome, vector, is_weight)), fetched(work))
+        shift = _shift(outcome, vector, is_weight)
+        shift = namespace(shift).where(level >= _NOISY, _OWN_NOISE * shift, shift)
+        return _Refinement(level, dataclasses.replace(outcome, shift=shift), work, data)
 
     def refine(state: _Refinement) -> _Refinement:
         outcome, xp = state.outcome, namespace(state)
         errors = xp.sqrt(xp.diag(outcome.covariance))
         strides = xp.where(errors > 0, _STRIDE * errors, _first_strides(outcome.vector))
         return fit_at(
-            state.level + np.int32(1), outcome.vector, strides if is_rough(problem) else _first_strides(start)
+            state.level + np.int32(1),
+            outcome.vector,
+            strides if is_rough(problem) else _first_strides(start),
+            state.data,
         )
 
     def is_wanted(state: _Refinement) -> Flag:

@@ -238,7 +238,7 @@ def _report(result: Estimate, outcome: Outcome, problem: FitProblem) -> None:
         )
     if result.status == Status.INACCURATE:
         raise AccuracyError(
-            f"Doubling the steps and the paths of the bundles still moved an estimate by {outcome.shift:.2g} standard "
+            f"Refining the steps and the paths of the bundles still moved an estimate by {outcome.shift:.2g} standard "
             f"errors (limit {MOST_SHIFT}) when the work ran out. Pass `effort=4` or more. If the observations are "
             f'closely spaced, method="euler" will do. This error\'s `best.last` holds the estimates.{float64_advice()}',
             best=result,

@@ -12,21 +12,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
-from ..arrays import AnyArray, Scalar, beside
+from ..arrays import AnyArray, Flag, Scalar, beside, namespace
 from ..model.sde import SDE
 from ..sampling.bundles import Legs, bundle_moments, size_of, substeps_for
 from ..tracing.switches import has_switches
 from .fitting import FitProblem
 from .laws import Innovation, Law, Shared
+from .likelihood import sandwich, whitening
 from .parameters import Free, Layout
 from .transitions import Transitions
 
-Level = Int[AnyArray, ""] | np.int32  # Each one doubles the steps and the paths.
-_WORK_PER_STEP, _WORK_PER_ENTRY = 4e-9, 1.5e-9  # of a path, and for each entry of its drift and noise
-_COARSER = 2  # levels by which the slopes lag behind the moments
-_FEW_PARAMETERS = 16  # The slopes of more always come from the coarsest bundles.
+Level = Int[AnyArray, ""] | np.int32  # Each has four times the work of the one before.
+# The factors of each level. The noise falls more slowly with the paths than the bias does with the steps.
+_MORE_STEPS, _MORE_PATHS = np.array([[1, 2, 3, 4, 6, 9, 13], [1, 2, 5, 16, 43, 114, 315]], np.int32)
+_WORK_PER_STEP, _WORK_PER_ENTRY = 1.5e-9, 6e-10  # of a path, and for each entry of its drift and noise
 
 
 class Table(NamedTuple):
@@ -53,6 +54,21 @@ def is_rough(problem: FitProblem) -> bool:
     return any(map(has_switches, problem.sde.programs))
 
 
+def level_of_slopes(free: int) -> int:
+    """The finest that slopes are taken at. Each parameter costs a whole set of bundles, so many get coarse ones."""
+    return 2 if free <= 3 else 1 if free <= 16 else 0
+
+
+def with_slopes_of(earlier: Transitions, data: Transitions, wanted: Flag) -> Transitions:
+    """If `wanted`, the table with its earlier slopes. Fresh noise in them would move the fit, and tell nothing."""
+    xp = namespace(earlier, data, wanted)
+    kept = wanted & earlier.valid
+    slopes = jax.tree.map(
+        lambda old, new: xp.where(beside(new, kept), old, new), earlier.table.slopes, data.table.slopes
+    )
+    return dataclasses.replace(data, table=Table(data.table.values, slopes))
+
+
 @eqx.filter_jit
 def tabulate(problem: FitProblem, vector: Free, level: Level, strides: Free) -> tuple[Transitions, Scalar]:
     """The transitions with their table, and the work of their moments. Those that have none are not valid.
@@ -70,26 +86,36 @@ def tabulate(problem: FitProblem, vector: Free, level: Level, strides: Free) -> 
         small = np.finfo(vector.dtype).eps ** 0.45 * jnp.maximum(jnp.abs(vector), strides)
         moves = jnp.concatenate([jnp.diag(jnp.where(vector + small > upper, -small, small)), 0 * vector[None]])
     points = jnp.concatenate([jnp.clip(vector[None] + moves, lower[None], upper[None]), vector[None]])
-    finest = int(len(vector) <= _FEW_PARAMETERS)  # level of the slopes
-    levels = jnp.full(len(points), jnp.clip(level - _COARSER, 0, finest), jnp.int32).at[-1].set(level)
+    levels = jnp.full(len(points), jnp.minimum(level, level_of_slopes(free)), jnp.int32).at[-1].set(level)
 
     def at(inputs: tuple[Array, Array]) -> Innovation:
-        model, factor = problem.model(inputs[0]).for_paths(), jnp.int32(1) << inputs[1]
-        move, covariance = bundle_moments(
-            model, Legs(data.time, data.gap, data.start, substeps * factor), factor, inputs[1]
-        )
+        model, level = problem.model(inputs[0]).for_paths(), inputs[1]
+        legs = Legs(data.time, data.gap, data.start, substeps * jnp.asarray(_MORE_STEPS)[level])
+        move, covariance = bundle_moments(model, legs, jnp.asarray(_MORE_PATHS)[level], level)
         return data.end - data.start - move, covariance
 
     found = jax.lax.map(at, (points, levels))
     widths = jnp.diagonal(points[:free] - points[free:-1])
     slopes = jax.tree.map(lambda part: (part[:free] - part[free:-1]) / beside(part.T, widths).T, found)
-    table = Table(jax.tree.map(lambda part: part[-1], found), slopes)
+    values = jax.tree.map(lambda part: part[-1], found)
+    table = Table(values, (slopes[0], _carried(slopes[1], (found[1][0] + found[1][free]) / 2, values[1])))
     steps = (
         size_of(sde)[0] * size_of(sde)[1] * substeps.sum().astype(vector.dtype) * 4 ** jnp.asarray(level, vector.dtype)
     )
     entries = sde.dim + jax.eval_shape(sde.noise_at, data.time[0], data.start[:, 0]).size
     served = dataclasses.replace(data, valid=(substeps > 0) & _is_finite(table), table=table)
     return served.mended(), steps * (_WORK_PER_STEP + _WORK_PER_ENTRY * entries)
+
+
+def _carried(slopes: Float[Array, "free dim dim n"], coarse: Array, fine: Array) -> Float[Array, "free dim dim n"]:
+    """The slopes of a `coarse` covariance, as the same relative changes of a `fine` one.
+
+    Where a law is thin, the two lie at slightly different angles, and a plain slope would soon make one singular.
+    """
+    product = lambda a, b: jnp.sum(a[:, :, None] * b[None], 1)
+    stretch = product(product(fine, whitening(fine)[0].swapaxes(0, 1)), whitening(coarse)[0])
+    carried = jax.vmap(lambda slope: sandwich(stretch, slope))(slopes)
+    return jnp.where(jnp.isfinite(carried), carried, slopes)  # A singular covariance is for the fit to report.
 
 
 def _is_finite(table: Table) -> Bool[Array, " n"]:

@@ -24,7 +24,8 @@ from .stepper import noise_width, shocks
 
 _SEGMENTS, _FEWEST_SEGMENTS = 8, 2  # of a transition. The rule gives their increments, and a bridge fills each in.
 _FEWEST_PAIRS, _MANY_PAIRS = 16, 48  # With many noises there are fewer segments, to stay below the second.
-_FEWEST_STEPS = 8
+_FEWEST_STEPS, _STEPS_PER_TIME_SCALE = 8, 2
+_STIFF_SHARE = 0.9  # No transition counts as less stiff than this quantile of them all.
 _POOL = 61  # sets of normals for the bridges. It is prime, so that no stride through them repeats early.
 _PATTERNS = 509  # of signs and columns, which make of one table as many different ones
 _MOST_SUBSTEPS = 4096  # in a segment, before refinement. A transition that needs more has no moments.
@@ -66,7 +67,10 @@ def substeps_for(sde: SDE, time: AnyArray, gap: AnyArray, states: Float[AnyArray
         drifts = jax.vmap(lambda x: ito_drift(sde, t, x))(points)
         return fastest_rate((drifts[:-1] - drifts[-1:]).T / steps[None])
 
-    steps = jnp.fmax(jax.vmap(rate, -1)(jnp.asarray(time), jnp.asarray(states)) * gap, _FEWEST_STEPS)
+    rates = jax.vmap(rate, -1)(jnp.asarray(time), jnp.asarray(states))
+    # Within a long gap, paths pass through states like those of the other transitions.
+    rates = jnp.fmax(rates, jnp.sort(jnp.nan_to_num(rates))[int(_STIFF_SHARE * (len(rates) - 1))])
+    steps = jnp.fmax(_STEPS_PER_TIME_SCALE * rates * gap, _FEWEST_STEPS)
     return jnp.where(steps <= _MOST_SUBSTEPS * segments, jnp.ceil(steps / segments), 0).astype(jnp.int32)
 
 
