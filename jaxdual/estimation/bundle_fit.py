@@ -26,6 +26,7 @@ from .trimming import MOST_OMITTED
 
 _NEAR = 5e-4  # The coarse fit ends with this much of its cost left to gain, which is 0.03 standard errors.
 _ROUGH_NEAR = 0.2  # A jump makes the cost of coarse bundles about this uneven.
+_STALLED = 5  # A coarse fit that ends with more than this left to gain has stuck, and the other start is tried.
 _LOST = 10  # what a transition without moments costs beyond the others
 _FIRST_STRIDE = 0.03  # of a parameter's size, for secants until its standard error is known
 _STRIDE = 2  # standard errors
@@ -73,12 +74,17 @@ def fit_on_bundles(problem: FitProblem, euler: Free, guess: Free, budget: Budget
     xp, one = namespace(problem, euler, guess), np.asarray(1, np.int32)
     guess, budget.doing = xp.clip(guess, *problem.box), "fitting on coarse bundles of paths"
     costs = [fetched(_coarse_fit(problem, start, one).cost) for start in (euler, guess)]
-    start = xp.where(costs[1] < costs[0], guess, euler)
+    start, other = xp.where(costs[1] < costs[0], xp.stack([guess, euler]), xp.stack([euler, guess]))
     work = (len(start) + 1) * fetched(tabulate(problem, start, np.int32(0), _first_strides(start))[1])
     share = 1 if problem.prior is None else _NETWORK_SHARE
     steps = xp.minimum(problem.steps, xp.clip(share * budget.left / work, _FEWEST_STEPS, 1e6).astype(np.int32))
     near = fetched(_coarse_fit(problem, start, xp.asarray(steps)))
-    if problem.prior is not None:
+    if problem.prior is None:
+        again = when(
+            ~(near.decrement < _STALLED), lambda: fetched(_coarse_fit(problem, other, xp.asarray(steps))), near
+        )
+        near = jax.tree.map(lambda new, old: xp.where(again.cost < near.cost, new, old), again, near)
+    else:
         curvature = problem.prior.curvature * (_WEIGHT_SPREAD / _SETTLED_SPREAD) ** 2
         problem = dataclasses.replace(problem, prior=Prior(near.x, curvature, curvature))
     outcome = _refined(problem, near.x, budget, np.int32(1))
