@@ -26,7 +26,7 @@ from .trimming import MOST_OMITTED
 
 _NEAR = 5e-4  # The coarse fit ends with this much of its cost left to gain, which is 0.03 standard errors.
 _ROUGH_NEAR = 0.2  # A jump makes the cost of coarse bundles about this uneven.
-_STALLED = 5  # A coarse fit that ends with more than this left to gain has stuck, and the other start is tried.
+_COARSE_SHARE = 0.25  # of the work, for the coarse fit from each start
 _LOST = 10  # what a transition without moments costs beyond the others
 _FIRST_STRIDE = 0.03  # of a parameter's size, for secants until its standard error is known
 _STRIDE = 2  # standard errors
@@ -70,22 +70,20 @@ def with_network_prior(problem: FitProblem, guess: Free) -> FitProblem:
 
 
 def fit_on_bundles(problem: FitProblem, euler: Free, guess: Free, budget: Budget) -> Outcome:
-    """From the better of two starts: sparse data can mislead Euler's likelihood."""
-    xp, one = namespace(problem, euler, guess), np.asarray(1, np.int32)
-    guess, budget.doing = xp.clip(guess, *problem.box), "fitting on coarse bundles of paths"
-    costs = [fetched(_coarse_fit(problem, start, one).cost) for start in (euler, guess)]
-    start, other = xp.where(costs[1] < costs[0], xp.stack([guess, euler]), xp.stack([euler, guess]))
-    work = (len(start) + 1) * fetched(tabulate(problem, start, np.int32(0), _first_strides(start))[1])
-    share = 1 if problem.prior is None else _NETWORK_SHARE
-    steps = xp.minimum(problem.steps, xp.clip(share * budget.left / work, _FEWEST_STEPS, 1e6).astype(np.int32))
-    near = fetched(_coarse_fit(problem, start, xp.asarray(steps)))
+    """From both starts, since sparse data can mislead Euler's likelihood. A network's guess is too poor to try."""
+    xp, budget.doing = namespace(problem, euler, guess), "fitting on coarse bundles of paths"
+
+    def coarse_fit(start: Free, share: float) -> Minimum:
+        work = (len(start) + 1) * fetched(tabulate(problem, start, np.int32(0), _first_strides(start))[1])
+        affordable = xp.clip(share * budget.left / (work + 1e-9), _FEWEST_STEPS, problem.steps.astype(work.dtype))
+        return fetched(_coarse_fit(problem, start, xp.asarray(affordable.astype(np.int32))))
+
     if problem.prior is None:
-        again = when(
-            ~(near.decrement < _STALLED), lambda: fetched(_coarse_fit(problem, other, xp.asarray(steps))), near
-        )
-        near = jax.tree.map(lambda new, old: xp.where(again.cost < near.cost, new, old), again, near)
+        first, second = (coarse_fit(start, _COARSE_SHARE) for start in (euler, xp.clip(guess, *problem.box)))
+        near = jax.tree.map(lambda one, other: xp.where(second.cost < first.cost, other, one), first, second)
     else:
-        curvature = problem.prior.curvature * (_WEIGHT_SPREAD / _SETTLED_SPREAD) ** 2
+        near, curvature = coarse_fit(euler, _NETWORK_SHARE), problem.prior.curvature
+        curvature = curvature * (_WEIGHT_SPREAD / _SETTLED_SPREAD) ** 2
         problem = dataclasses.replace(problem, prior=Prior(near.x, curvature, curvature))
     outcome = _refined(problem, near.x, budget, np.int32(1))
     is_few = outcome.used.sum().astype(float) < (1 - MOST_OMITTED) * problem.data.count.astype(float)
