@@ -75,7 +75,7 @@ def fit_on_bundles(problem: FitProblem, euler: Free, guess: Free, budget: Budget
 
     def coarse_fit(start: Free, share: float) -> Minimum:
         work = (len(start) + 1) * fetched(tabulate(problem, start, np.int32(0), _first_strides(start))[1])
-        affordable = xp.clip(share * budget.left / (work + 1e-9), _FEWEST_STEPS, problem.steps.astype(work.dtype))
+        affordable = xp.clip(share * budget.left / (work + 1e-9), _FEWEST_STEPS, problem.steps.astype(start.dtype))
         return fetched(_coarse_fit(problem, start, xp.asarray(affordable.astype(np.int32))))
 
     if problem.prior is None:

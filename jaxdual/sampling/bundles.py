@@ -124,7 +124,9 @@ def _ends(sde: SDE, tables: _Tables, legs: Legs, label: Array) -> Float[Array, "
         )
         normals = remainder / left + jnp.sqrt(1 - 1 / left) * bridge
         t = legs.time[None] + (number.astype(dtype) + delays[:, None]) * h[None]
-        return advance(t, h, free, jnp.concatenate([normals, -normals], 1)), remainder - normals
+        return advance(
+            jnp.asarray(t), jnp.asarray(h), free, jnp.concatenate([normals, -normals], 1)
+        ), remainder - normals
 
     first = jax.vmap(jax.vmap(split))(jnp.broadcast_to(legs.start.T, (2 * pairs, *legs.start.T.shape)))
     free, _ = jax.lax.fori_loop(jnp.int32(0), segments * substeps, step, (first, increments[0]))
