@@ -31,6 +31,13 @@ def epidemic():
     return {"solved s": solved, "sampled to 1e-2, s": sampled, "ratio at 1e-3": 100 * sampled / solved}
 
 
+def is_stable(plain, steps):
+    try:
+        return plain(steps, 2**18).ok
+    except jd.AccuracyError:
+        return False
+
+
 def against_euler(name, seeds):
     """Euler's best step leaves a third of the tolerance to the bias. Its time is scaled from a run of fewer paths."""
     sde, f, t, start = MEANS[name]
@@ -39,6 +46,8 @@ def against_euler(name, seeds):
     plain = lambda steps, paths: jd.monte_carlo(sde, f, t, start, key=KEY, dt=t / steps, paths=paths)
     trial, tolerance = plain(32, 2**22), RTOL * abs(truth)
     steps = np.ceil(3 * 32 * abs(float(trial.value) - truth) / tolerance)
+    while not is_stable(plain, steps):
+        steps += 1 + steps // 4
     paths = (DEVIATIONS * float(trial.stderr) * 2**11 / (2 / 3 * tolerance)) ** 2
     # A fifth of a call's work measures its bias, which plain Euler would not do.
     euler = timing.compiled(lambda: plain(steps, 2**18), 1)[0] * paths / 2**18 / 1.2
