@@ -1,15 +1,19 @@
 """The families of functions that a solution is expanded in. `basis.py` says what each must provide."""
 
 from .basis import Basis
+from .fourier import Fourier
 from .hermite import Hermite
 from .legendre import Legendre
 from .monomial import Monomials
 from .moving import Moving
+from .moving_grid import MovingGrid
 from .patch import Patch, SteppedPlan
 from .plan import Plan
 
 # A new basis is one more entry here.
-BASES: dict[str, Basis] = {basis.name: basis for basis in (Monomials(), Hermite(), Legendre(), Moving())}
+BASES: dict[str, Basis] = {
+    basis.name: basis for basis in (Monomials(), Hermite(), Legendre(), Moving(), MovingGrid(), Fourier())
+}
 
 
 def basis_of(plan: Plan) -> Basis:

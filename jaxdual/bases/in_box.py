@@ -62,12 +62,17 @@ class _Shape(NamedTuple):
         return self.order, self.check_order, self.check_order
 
 
+def orders_of(plan: Plan) -> tuple[int, int, int]:
+    """Those of the solution and of its two checks."""
+    check_order = max(0, min(plan.order - 2, round(_CHECK_ORDER * plan.order)))
+    return plan.order, check_order, check_order
+
+
 def expand_in_box(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions:
     """`Basis.expand`. The model and `f` each have rules of their own, cut at their own kinks."""
     equation, walls = setup.equation, setup.placement
     check_size(equation, plan.lattice)
-    check_order = max(0, min(plan.order - 2, round(_CHECK_ORDER * plan.order)))
-    shape = _Shape(basis, plan.order, check_order, plan.dense, plan.checked)
+    shape = _Shape(basis, *orders_of(plan)[:2], plan.dense, plan.checked)
     rules_for = functools.partial(gauss_rules, basis, shape.orders, walls, equation.region.faces, setup.silent)
     model_nodes, f_nodes = node_counts(equation, plan.order)
     f_nodes = max(

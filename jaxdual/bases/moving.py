@@ -2,44 +2,53 @@
 
 It needs a law that stays within reach of a normal one, in the variables or in their logarithms. Its series is
 asymptotic, so the search stops once a higher order is no better. This file chooses and judges its plans, and
-`in_frame.py` solves.
+`in_frame.py` solves with the carrier of `modes.py`.
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import ClassVar
 
 import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import linalg
 from ..analysis.doubts import ACTIVE_FACE, SPIKE, STRAYS, TOO_STIFF, Doubts
 from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice, count
 from ..analysis.rare import MILD
 from ..analysis.spikes import has_unseen_spike
-from ..arrays import AnyArray, Flag, fetched, namespace, real_dtype
+from ..arrays import AnyArray, Flag, fetched, matmul, namespace, real_dtype
 from ..model.box import Box
 from ..model.region import Vector
 from ..tracing.program import Program
 from ..tracing.tracers import Mode
 from .basis import Basis, Candidates, Expansions, Setup, Turn
-from .in_frame import Chart, expand_in_frame, field_degree, floor_of, to_chart
+from .chart import Chart, floor_of, to_chart
+from .in_frame import expand_in_frame
+from .modes import Modes, field_degree
 from .monomial import Monomials
 from .plan import Plan, Wishes, frozen
 from .series import Series
 
-_ORDERS = {1: (8, 14, 22), 2: (7, 12, 18), 3: (7, 10, 12), 4: (6, 8, 10), 5: (6, 7), 6: (6,), 7: (4, 5), 8: (4, 5)}
-_ORDERS |= {9: (4,), 10: (4,)}
+_ORDERS = {1: (8, 14, 22), 2: (7, 12, 18), 3: (7, 10), 4: (6, 8, 10), 5: (4, 6, 7), 6: (4, 6)}
+_ORDERS |= {7: (4, 5), 8: (4, 5), 9: (4,), 10: (4,)}
+_LEAST_FOR_VARIANCES = 6  # A lower order has checks that hold little more than Gaussian closure, which serves means.
 _MOST_STATES, _MOST_UNKNOWNS = 3_100, 100_000  # of the lattice, and of all its vectors together
+_MOST_DEPTH = 20  # A fit of higher powers of the start loses all its digits to rounding.
 _SMALL = 10  # times a variable's `neighbourhood`, which makes a region twice as wide as the paths spread
 _WORK_PER_STATE = 1e-3  # to build the tables; see `jaxdual.budget`
 _SKEWED = 0.3  # A variable with more skew than this is taken in logarithms, if that halves it.
-_HOPELESS_MISS = 3e3  # No ladder has been seen to come down from here.
-# Strays are counted beyond each of these numbers of standard deviations. The checks see the nearer ones, all but the
-# share of the variance that stands second.
-_STRAY_DISTANCES = np.array([6.0, 10.0, 16.0, 30.0, 100.0, 1e3, 1e4])
-_SEEN_BY_CHECKS = 0.1 * (6 / _STRAY_DISTANCES) ** 6
+# No ladder has been seen to come down from the first miss. Where the moving grid comes next, it is the better bet
+# from the second on.
+_HOPELESS_MISS, _MISS_FOR_GRID = 3e3, 100
+_NEAR_MISS = 10  # With a chart that comes this near, the next order is a better bet than another chart.
+_ONE_DEGREE_GAINS = 2  # about so much, which is worth trying where the next basis would cost far more
+# Strays are counted beyond each of these numbers of standard deviations.
+STRAY_DISTANCES = np.array([6.0, 10.0, 16.0, 30.0, 100.0, 1e3, 1e4])
+_BULK = 5.0  # standard deviations. The lattice sees a path within them, whatever its value of `f`.
 _ROUNDINGS = 1e3  # Values that differ by fewer are the same.
 _QUARTILES_PER_DEVIATION = 1.349  # the distance between those of a normal law
 
@@ -53,6 +62,9 @@ class Moving(Basis[Chart]):
     placement_type = Chart
     checks_steps = True
     extrapolates = False
+    orders: ClassVar[Mapping[int, tuple[int, ...]]] = _ORDERS
+    # At each of the `STRAY_DISTANCES`, the share of the variance that strays may have and still be seen by the checks.
+    seen_by_checks: ClassVar[np.ndarray] = 0.1 * (6 / STRAY_DISTANCES) ** 6
 
     def recurrence(self, order: int) -> tuple[Float[np.ndarray, " order"], Float[np.ndarray, " order"]]:
         return Monomials().recurrence(order)
@@ -67,12 +79,12 @@ class Moving(Basis[Chart]):
         return plan.depth or 0
 
     def obstacle(self, facts: Facts) -> str | None:
-        if facts.dim not in _ORDERS:
-            return f"a lattice that moves with the paths holds at most {max(_ORDERS)} dimensions"
+        if facts.dim not in self.orders:
+            return f"the {self.name} basis holds at most {max(self.orders)} dimensions"
         if facts.given.stationary:
-            return "a lattice that moves with the paths needs a finite time"
+            return "a basis that moves with the paths needs a finite time"
         rough = facts.reading.interpreters.observable.rough
-        return rough and f"a lattice that moves with the paths needs a smooth `f`, which has {rough}"
+        return rough and f"a basis that moves with the paths needs a smooth `f`, which has {rough}"
 
     def grants(self, wishes: Wishes) -> bool:
         return wishes.width is None and wishes.truncation in (None, "total")
@@ -93,19 +105,26 @@ class Moving(Basis[Chart]):
         return facts.dim <= 2
 
     def ladder(self, facts: Facts, wishes: Wishes) -> Iterator[Plan]:
-        for order in _ORDERS[facts.dim] if wishes.order is None else [wishes.order]:
+        orders = _ORDERS[facts.dim]
+        if facts.wants_variances and orders[-1] >= _LEAST_FOR_VARIANCES:
+            orders = tuple(order for order in orders if order >= _LEAST_FOR_VARIANCES)
+        for order in orders if wishes.order is None else [wishes.order]:
             lattice = Lattice(facts.dim, order, "total")
             if order < 2 or lattice.size > _MOST_STATES:
                 raise ValueError(
                     f"The moving lattice needs an `order` from 2 up to {_MOST_STATES:,} states, got {order}."
                 )
-            fits = lambda depth, size=lattice.size: count(facts.dim, depth, "total") * size <= _MOST_UNKNOWNS
-            if not facts.given.is_point:
-                yield Plan(self.name, lattice, max(filter(fits, range(max(order - 2, 3) + 1))))
-                continue
-            # Slopes in the start cost more than the value, so a search takes them on only when they are asked for.
-            plan = Plan(self.name, lattice, 0)
-            yield plan if facts.mode is Mode.PLAIN else self.with_slopes(plan)
+            yield self.with_depth(facts, lattice)
+
+    def with_depth(self, facts: Facts, lattice: Lattice) -> Plan:
+        """The plan on this lattice, with the degree that its result needs in the start."""
+        if not facts.given.is_point:
+            fits = lambda depth: count(facts.dim, depth, "total") * lattice.size <= _MOST_UNKNOWNS
+            depths = range(1, max(min(lattice.order - 2, _MOST_DEPTH), 3) + 1)
+            return Plan(self.name, lattice, max(filter(fits, depths), default=1))
+        # Slopes in the start cost more than the value, so a search takes them on only when they are asked for.
+        plan = Plan(self.name, lattice, 0)
+        return plan if facts.mode is Mode.PLAIN else self.with_slopes(plan)
 
     def with_slopes(self, plan: Plan) -> Plan:
         return dataclasses.replace(plan, depth=max(plan.depth or 0, 2 if plan.lattice.dim <= 4 else 1))
@@ -117,14 +136,19 @@ class Moving(Basis[Chart]):
             default._replace(logged=logged.astype(real_dtype())) for logged in (0 * default.logged, _positive(facts))
         )
         charts, before = list(dict.fromkeys(map(frozen, (default, *others)))), np.inf
+        hopeless = np.inf if is_last else _MISS_FOR_GRID if facts.given.is_point and facts.dim <= 3 else _HOPELESS_MISS
         for plan in ladder:
             misses = {}
             for chart in charts:
                 misses[chart] = (yield plan.placed(chart)).miss
-            charts = [min(charts, key=misses.__getitem__)]
-            if not misses[charts[0]] < min(before, np.inf if is_last else _HOPELESS_MISS):
+                if misses[chart] < _NEAR_MISS:
+                    break
+            charts = [min(misses, key=misses.__getitem__)]
+            if not misses[charts[0]] < min(before, hopeless):
                 return
             before = misses[charts[0]]
+        if before < _ONE_DEGREE_GAINS and not is_last:
+            yield self.with_depth(facts, Lattice(facts.dim, plan.order + 1, "total")).placed(charts[0])
 
     def work(self, facts: Facts, plan: Plan) -> float:
         return _WORK_PER_STATE * plan.lattice.size
@@ -147,7 +171,7 @@ class Moving(Basis[Chart]):
         return Chart(region.radius, namespace(region, logged).where(region.center > floor_of(region), logged, 0))
 
     def expand(self, plan: Plan, setup: Setup[Chart]) -> Expansions:
-        return expand_in_frame(self, plan, setup)
+        return expand_in_frame(self, plan, setup, Modes.up_to(plan.lattice.dim, plan.order))
 
     def layout(self, plan: Plan, main: Series) -> Plan:
         return Plan(plan.basis, plan.lattice, plan.depth)
@@ -166,8 +190,17 @@ class Moving(Basis[Chart]):
         rare, region = facts.rare, facts.region
         low, high = rare.lowest[MILD].min(0) - region.radius, rare.highest[MILD].max(0) + region.radius
         box = Box((low + high) / 2, high - low, region.clipped(low), region.clipped(high))
-        nodes = field_degree(facts.dim, plan.order)
-        return {STRAYS: _has_strays(facts, placement), SPIKE: has_unseen_spike(facts.equation, box, (nodes, nodes))}
+        nodes = (self.nodes_on_an_axis(plan),) * 2
+        return {STRAYS: _has_strays(self, facts, placement), SPIKE: has_unseen_spike(facts.equation, box, nodes)}
+
+    def nodes_on_an_axis(self, plan: Plan) -> int:
+        """About how many read the model where the paths are."""
+        return field_degree(plan.lattice.dim, plan.order)
+
+    def deviation(self, values: Float[AnyArray, "gains group outputs"]) -> Float[AnyArray, " outputs"]:
+        """The spread of the particles' values that the frame follows: here, that of the bulk."""
+        early, late = namespace(values).quantile(values[0], np.array([0.25, 0.75], values.dtype), 0)
+        return (late - early) / _QUARTILES_PER_DEVIATION
 
     def f_scale(self, facts: Facts, plan: Plan) -> None:
         return None
@@ -186,25 +219,33 @@ def _skew(samples: Float[AnyArray, "samples dim"]) -> Vector:
     return ((offsets / namespace(samples).where(deviation > 0, deviation, 1)) ** 3).mean(0)
 
 
-def _has_strays(facts: Facts, chart: Chart) -> Flag:
+def _has_strays(basis: Moving, facts: Facts, chart: Chart) -> Flag:
     """Whether paths that end far from the rest move the answer by more than can be neglected."""
     rare, region = facts.rare, facts.region
     xp, dtype = namespace(rare, chart), rare.ends.dtype
-    steps = _STRAY_DISTANCES.astype(dtype)[None]
+    steps = STRAY_DISTANCES.astype(dtype)[None]
     with np.errstate(all="ignore"):
-        if facts.wants_variances:
-            values = to_chart(rare.ends - region.center[None, None], chart.curvature(region))
-        else:
-            values = fetched(_observed(facts.equation.observable, rare.ends))
-        early, median, late = xp.quantile(values[0], np.array([0.25, 0.5, 0.75], dtype), 0)
-        deviation = (late - early) / _QUARTILES_PER_DEVIATION + _ROUNDINGS * np.finfo(dtype).eps * abs(median)
+        states = to_chart(rare.ends - region.center[None, None], chart.curvature(region))
+        values = states if facts.wants_variances else fetched(_observed(facts.equation.observable, rare.ends))
+        median = xp.median(values[0], 0)
+        deviation = basis.deviation(values) + _ROUNDINGS * np.finfo(dtype).eps * abs(median)
         deviation = xp.maximum(deviation, chart.scale) if facts.wants_variances else deviation
         is_near = abs(values - median[None, None])[..., None] <= (deviation[:, None] * steps)[None, None]
+        is_near |= _is_in_bulk(states, basis.deviation(states))[..., None, None]
         chances = rare.chance(~xp.logical_and(is_near, rare.finished[..., None, None]))
         size = abs(values[0]).mean(0)
         of_value = steps * (deviation / xp.where(size > 0, size, 1))[:, None]
     moved = chances * (steps**2 if facts.wants_variances else of_value)
-    return ((moved > facts.negligible) & (chances * steps**2 > _SEEN_BY_CHECKS.astype(dtype)[None])).any()
+    return ((moved > facts.negligible) & (chances * steps**2 > basis.seen_by_checks.astype(dtype)[None])).any()
+
+
+def _is_in_bulk(states: Float[AnyArray, "gains group dim"], deviation: Vector) -> Bool[AnyArray, "gains group"]:
+    """Whether each particle lies among the plain ones, along each axis and across their thin directions."""
+    xp = namespace(states)
+    offsets = states - xp.median(states[0], 0)[None, None]
+    plain = xp.nan_to_num(offsets[0], posinf=0, neginf=0)
+    whitened = matmul(offsets, linalg.pseudo_inverse(matmul(plain.T, plain) / len(plain)).root.T)
+    return (abs(offsets) <= _BULK * deviation[None, None]).all(-1) & ((whitened**2).sum(-1) <= _BULK**2)
 
 
 @jax.jit

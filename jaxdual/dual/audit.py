@@ -85,7 +85,8 @@ class DerivativeAudit:
         return _Probed(values, gaps, missed), without_derivatives(standard)
 
     def sizes(self, arguments: Arguments) -> Float[Array, " sizes"]:
-        return _sizes(arguments.equation, arguments.placement.scale)
+        box, scale = arguments.box, arguments.placement.scale
+        return _sizes(arguments.equation, scale if box is None else jnp.minimum(scale, box.upper - box.lower))
 
     def misses(self, probed: _Probed, standard: _Standard, units: Float[Array, " parts"]) -> Float[Array, " checks"]:
         return _misses(probed, standard, units)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from ..analysis.lattice import Lattice, powers_of_z
 from ..bases import BASES
+from ..bases.chart import Chart
 from ..bases.generator import Generator
 from ..bases.hermite import monic_hermite
-from ..bases.in_frame import Chart
 from ..bases.patch import SteppedPlan
 from ..bases.plan import Plan
 from ..bases.series import Frame, Series

@@ -306,7 +306,7 @@ class Case:
         if self.family.grid is None:
             return Verdict("wrong", INF)
         if far := self.family.escapes_beyond:
-            escaped, uncertainty = self.reference(lambda y: -np.expm1(-((y[0] / far) ** 12)))
+            escaped, uncertainty = self.reference(lambda y: np.expm1(-((y[0] / far) ** 12)) ** 2)
             if escaped.max() > self.rtol + 2 * uncertainty:
                 return Verdict("wrong", escaped.max() / self.rtol)
         truth, uncertainty = self.reference()

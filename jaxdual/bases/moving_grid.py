@@ -1,0 +1,81 @@
+"""A grid that moves with the paths: the basis for one start, where the law is far from normal and the noise is weak.
+
+A cloud that wraps round a limit cycle or splits between two wells makes the moving lattice diverge, and is too thin for
+a fixed box. The grid has the lattice's frame, charts and result, and `masses.py` holds the law on it.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from jaxtyping import Float
+
+from ..analysis.facts import Facts
+from ..analysis.lattice import Lattice
+from ..arrays import AnyArray, namespace, surely
+from .basis import Candidates, Expansions, Setup, Turn
+from .chart import Chart
+from .in_frame import expand_in_frame
+from .masses import FEWEST_NODES, Masses
+from .moving import STRAY_DISTANCES, Moving
+from .plan import Plan, Wishes
+
+_ORDERS = {1: (60, 120), 2: (44, 72, 96), 3: (28, 38)}  # intervals on each axis
+_TIGHT = 5e-4  # Below this `rtol`, the lowest order in two dimensions seldom passes, and compiling it is wasted.
+_MOST_NODES = 200_000
+_MOST_HOPEFUL_MISS = 300  # The next order gains a factor of about 30.
+
+
+@dataclasses.dataclass(frozen=True)
+class MovingGrid(Moving):
+    """Its order is the number of intervals on each axis."""
+
+    name = "moving grid"
+    truncations = ("axis",)
+    orders = _ORDERS
+    # Strays that are nearer than the rim are carried like any other paths.
+    seen_by_checks = np.where(STRAY_DISTANCES < 16, np.inf, 0)
+
+    def grants(self, wishes: Wishes) -> bool:
+        return wishes.width is None and wishes.truncation is None
+
+    def turn(self, facts: Facts, wishes: Wishes) -> Turn:
+        return super().turn(facts, wishes) if facts.given.is_point else Turn.ON_REQUEST
+
+    def needs_tuning(self, facts: Facts) -> bool:
+        """It costs too much to be taken untried."""
+        return True
+
+    def ladder(self, facts: Facts, wishes: Wishes) -> Iterator[Plan]:
+        is_tight = facts.dim == 2 and facts.rtol is not None and bool(surely(facts.rtol < _TIGHT))
+        for order in _ORDERS[facts.dim][is_tight:] if wishes.order is None else [wishes.order]:
+            lattice = Lattice(facts.dim, order, "axis")
+            if order + 1 < FEWEST_NODES or lattice.size > _MOST_NODES:
+                raise ValueError(
+                    f"A moving grid needs an `order` from {FEWEST_NODES - 1} up to {_MOST_NODES:,} nodes, got {order}."
+                )
+            yield self.with_depth(facts, lattice)
+
+    def candidates(self, facts: Facts, ladder: Iterable[Plan], is_last: bool) -> Candidates:
+        before = np.inf if is_last else _MOST_HOPEFUL_MISS
+        for plan in ladder:
+            if not (miss := (yield plan).miss) < before:
+                return
+            before = miss
+
+    def work(self, facts: Facts, plan: Plan) -> float:
+        return 0.0
+
+    def weakness(self, facts: Facts) -> str:
+        return "the law of the paths has finer structure, or longer tails, than a grid can follow in this time"
+
+    def expand(self, plan: Plan, setup: Setup[Chart]) -> Expansions:
+        return expand_in_frame(self, plan, setup, Masses.on_grid(plan.lattice.dim, plan.order))
+
+    def nodes_on_an_axis(self, plan: Plan) -> int:
+        """Half of them lie where the paths mostly are."""
+        return plan.order // 2
+
+    def deviation(self, values: Float[AnyArray, "gains group outputs"]) -> Float[AnyArray, " outputs"]:
+        """The frame widens to hold tails and second peaks, as the spread of slightly louder particles does."""
+        return namespace(values).nanstd(values[1], 0)
