@@ -15,6 +15,7 @@ from .job import Job
 from .layout import chunk_size
 from .paths import blow_up_message
 from .stepper import integrate
+from .strata import GROUPS, group_means, standard_error
 from .tally import DEVIATIONS, FEWEST_PATHS, ROUNDINGS, UNSEEN, Mean, Tail
 from .trial import FEWEST_PAIRS, PATHS_PER_PAIR, run_trial
 
@@ -50,6 +51,8 @@ class Numbers(NamedTuple):
     timing: Float[Array, "points values"]
     slack: Float[Array, "points values"]
     missed: Float[Array, "points values"]
+    # With strata, the standard errors of the value and of the change. `stderr` is that of independent paths.
+    stratified: tuple[Float[Array, "points values"], Float[Array, "points values"]] | None
 
 
 class Verdict(NamedTuple):
@@ -120,7 +123,9 @@ def _run_group(job: Job, work: Work, rows: Int[Array, " points"]) -> tuple[Numbe
     carried = (((heavy | swamped) & ~bounded) | ~jnp.isfinite(error)).any(-1)
     ok = job.valid(points) & (tally.failed == 0) & ~unstable & ~carried
     of_trial = map(flat, (trial.change, trial.spread, trial.timing, trial.slack, trial.missed))
-    found = Numbers(center + tally.asked.mean * unit, error, tally.asked.stderr * unit, bias, unseen, *of_trial)
+    stratified = job.strata and (standard_error(tally.grouped) * unit, flat(standard_error(trial.grouped)))
+    value, stderr = center + tally.asked.mean * unit, tally.asked.stderr * unit
+    found = Numbers(value, error, stderr, bias, unseen, *of_trial, stratified)
     return found, Verdict(ok, tally.failed, unstable, carried)
 
 
@@ -129,6 +134,7 @@ class _Tally(NamedTuple):
     run: Mean  # of all that were run
     tail: Tail
     failed: Int[Array, " points"]
+    grouped: Float[Array, "points groups values"] | None  # the mean of each group, with strata
 
 
 def _tally(job: Job, work: Work, points: Array, firsts: Array, center: Array, unit: Array) -> _Tally:
@@ -143,21 +149,24 @@ def _tally(job: Job, work: Work, points: Array, firsts: Array, center: Array, un
         asked = Mean.of(values, numbers < work.paths) if work.padded else run
         sizes = jnp.abs(jax.lax.stop_gradient(values))
         tail = Tail.of(jnp.where(sizes > rounding[:, None], sizes, 0), live, numbers[0])
-        return _Tally(asked, run, tail, (live[None] & ~sound).sum(1, jnp.int32))
+        grouped = job.strata and group_means(values) * (work.size / jnp.asarray(total, values.dtype))
+        return _Tally(asked, run, tail, (live[None] & ~sound).sum(1, jnp.int32), grouped)
 
     def add_chunk(chunk: Array, old: _Tally) -> _Tally:
         numbers = jnp.asarray(chunk, jnp.int32) * work.size + jnp.arange(work.size, dtype=jnp.int32)
         streams = job.streams(firsts, numbers)
-        states, integral = integrate(job.sde, job.scheme, job.grid, job.seed, starts, streams, rate=job.rate)
+        states, integral = integrate(
+            job.sde, job.scheme, job.grid, job.seed, starts, streams, rate=job.rate, strata=job.strata
+        )
         values = job.observe(states) if integral is None else job.observe(states) * jnp.exp(-integral)[..., None]
         sound = jnp.isfinite(states).all((1, 2)) & jnp.isfinite(values).all((1, 2))
         values = (values.reshape(len(points), work.size, -1) - center[:, None]) / unit[:, None]
         new = tally_of(values, sound.reshape(len(points), -1), numbers)
-        return _Tally(
-            old.asked.merge(new.asked), old.run.merge(new.run), old.tail.merge(new.tail), old.failed + new.failed
-        )
+        failed, grouped = jax.tree.map(jnp.add, (old.failed, old.grouped), (new.failed, new.grouped))
+        return _Tally(old.asked.merge(new.asked), old.run.merge(new.run), old.tail.merge(new.tail), failed, grouped)
 
-    shapes = jax.eval_shape(tally_of, center[:, None], jnp.ones((len(points), 1), bool), firsts[:1])
+    block = jnp.repeat(center[:, None], GROUPS, 1)
+    shapes = jax.eval_shape(tally_of, block, jnp.ones(block.shape[:2], bool), jnp.arange(GROUPS, dtype=jnp.int32))
     return jax.lax.fori_loop(0, (total + work.size - 1) // work.size, add_chunk, jax.tree.map(jnp.zeros_like, shapes))
 
 

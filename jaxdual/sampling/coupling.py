@@ -14,7 +14,7 @@ from .faces import ends, has_faces, inside, ito_drift, without_artefacts
 from .job import Job
 from .layout import Parts, join, split
 from .noise import other_seed
-from .stepper import EULER, Walker, march, noise_width, states_of
+from .stepper import EULER, Source, Walker, march, noise_width, states_of
 
 REFINEMENT = 4  # Finer than halving, so that the fine path is stable, and nearer the truth, when the coarse one is not.
 _LAST_LEAD = 0.1  # A clock stays this share of a fine step short of the end, where a bridge's drift is infinite.
@@ -102,9 +102,8 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
         t, h, pairs, normals, starts, delay
     )
     record = lambda pair: (pair.coarse.record(), pair.fine.record())
-    width = REFINEMENT * job.scheme.draws * noise_width(sde)
-    last, (coarse, fine) = march(grid, other_seed(job.seed), streams, width, step, jax.vmap(first_pair)(starts), record)
-
+    source = Source(other_seed(job.seed), streams, REFINEMENT * job.scheme.draws * noise_width(sde), job.strata)
+    last, (coarse, fine) = march(grid, source, step, jax.vmap(first_pair)(starts), record)
     by_point = lambda array: array.reshape(len(points), count, *array.shape[1:])
     by_time = lambda array: by_point(jnp.swapaxes(array, 0, 1))
 

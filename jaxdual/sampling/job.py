@@ -19,6 +19,7 @@ from ..tracing.tracers import is_eager
 from .faces import in_domain
 from .grid import Grid
 from .stepper import Scheme
+from .strata import Strata
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -35,11 +36,17 @@ class Job(eqx.Module):
     shared: Bool[Array, ""]
     observable: Program | None = None
     rate: Program | None = None
+    strata: Strata | None = None  # Without them, paths are independent.
 
     @property
     def reads_time(self) -> bool:
         programs = self.sde.drift, self.sde.diffusion, self.rate
         return any(isinstance(program, Program) and program.reads_first for program in programs)
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether this is one level of a mean to a tolerance, which alone has strata."""
+        return self.strata is not None
 
     def valid(self, points: Float[Array, "points dim"]) -> Bool[Array, " points"]:
         """Whether paths from each point can be trusted, as far as the arguments tell."""

@@ -2,7 +2,8 @@
 
 Level 0 is the mean over many paths with long steps. Each further level is the mean change when the step is quartered
 once more, on pairs of paths that share a Wiener path. Those changes scatter little, so few pairs are needed. The bias
-of Euler's scheme is proportional to the step, so a third of the last change is added once more.
+of Euler's scheme is proportional to the step, so a third of the last change is added once more. The paths of
+every level are spread evenly by `strata.py`.
 """
 
 import dataclasses
@@ -22,24 +23,25 @@ from .grid import MAX_STEPS, make_grid
 from .job import Job
 from .result import MonteCarlo
 from .stepper import noise_width
+from .strata import BLOCK, SEGMENTS, Strata
 from .tally import DEVIATIONS, UNSEEN
 
 Values = Float[AnyArray, "..."]  # one for each start, time and output
 
-_FIRST_STEPS = 8  # Fewer would save little, beside the work that every path needs.
 _PILOT, _PILOT_PAIRS = 4096, 1024  # paths and pairs, in one chunk and so in the smallest run
 _PAIR_COST = 10  # in paths of the longer step
 # Long steps don't pay if quartering them changes a path's value by more than this share of the values' own scatter.
 _WORTHWHILE = 0.35
-# Shares of the tolerance: for the bias, the noise, and each level's allowance for outcomes that were never drawn.
-_BIAS_SHARE, _NOISE_SHARE, _UNSEEN_SHARE = 0.2, 0.7, 0.02
+_BIAS_SHARE = 0.3  # of the tolerance. Another level is added if the bias is surely more.
 # The last two extrapolations differ by the bias of the last one if the weak order is ½, as at a face, and by 15 times
 # it for a smooth problem.
 _BIAS_PER_DIFFERENCE = 1.25
-_MOST_GROWTH = 100  # of a run over the one before, whose figures may be rough
+_MOST_GROWTH = 16  # of a run over the one before. Evenly spread paths gain faster than its figures foretell.
+_FAIR_NUMBER = 400_000  # of paths
 _WORK_PER_STEP, _WORK_PER_ENTRY = 2e-9, 1e-9  # of a path, and for each entry of its noise; see `jaxdual.budget`
 _WORK_PER_PATH = 1e-7
-_SPARE = 1.1  # A run is made this much larger than seems enough, so that it need not be repeated.
+_AIM = 0.9  # Runs are sized for this share of the tolerance, so that they need not be repeated.
+_STRIDE = 2**0.5  # by which a count grows while the work is shared out
 _MOST_STREAMS = 2e9
 
 
@@ -51,13 +53,18 @@ class Target(NamedTuple):
 class _Level(NamedTuple):
     """The mean of one level, from so many paths or pairs."""
 
-    size: int
+    size: float
     cost: float  # of one of them
     mean: Values
     scatter: Values  # of one of them
+    stderr: Values
     unseen: Values
     timing: Values  # as in `Trial`
     slack: Values
+
+    def grown(self, size: float) -> "_Level":
+        """What to expect of a larger run, if it gains no faster than independent paths would."""
+        return self._replace(size=size, stderr=self.stderr * (self.size / size) ** 0.5)
 
 
 class _Unsound(Exception):
@@ -66,7 +73,7 @@ class _Unsound(Exception):
 
 def first_step(times: Float[AnyArray, " times"]) -> float:
     """The longest step that is tried."""
-    return float(times[-1] - times[0]) / _FIRST_STEPS or 1.0
+    return float(times[-1] - times[0]) / SEGMENTS or 1.0
 
 
 def to_tolerance(
@@ -78,6 +85,7 @@ def to_tolerance(
     shape: tuple[int, ...],
 ) -> MonteCarlo:
     """The mean, with the axes that `average` gives it. The longest step is shortened until its paths are sound."""
+    job = dataclasses.replace(job, strata=Strata.of_width(job.scheme.draws * noise_width(job.sde)))
     sampler = _Sampler(job, target, budget, (slots, batch, shape))
     while True:
         try:
@@ -106,28 +114,26 @@ class _Sampler:
             result, tolerance = self.result(levels), self.tolerance(levels)
             if np.all(result.error <= tolerance):
                 return jax.device_put(result)
-            wanted = self.counts(levels, tolerance)
-            is_biased = np.any(result.bias - 3 * _noise_of_bias(levels) > _BIAS_SHARE * tolerance)
-            short = [number for number, level in enumerate(levels) if wanted[number] > level.size]
-            if is_biased or not short:
+            # The bias that more pairs won't remove.
+            bias = np.maximum(result.bias - 3 * _noise_of_bias(levels), levels[-1].slack)
+            if np.any(bias > _BIAS_SHARE * tolerance):
                 if not self.budget.affords(_PILOT_PAIRS * REFINEMENT * levels[-1].cost):
                     self.refuse(result, tolerance, "the bias of the step falls too slowly")
                 levels.append(self.level(len(levels), 0))
                 continue
-            counts = {number: _next_count(levels[number].size, wanted[number]) for number in short}
-            # The figures of a first run are rough, so it may be followed by one that costs little in any case.
-            is_settled = levels[0].size > _PILOT or max(wanted) > _MOST_STREAMS
-            work = sum(
-                (wanted[number] if is_settled else count) * levels[number].cost for number, count in counts.items()
-            )
-            if not self.budget.affords(work) or max(counts.values()) * len(self.job.starts) > _MOST_STREAMS:
-                self.refuse(result, tolerance, f"it needs about {wanted[0]:.1g} paths")
-            for number, count in counts.items():
-                levels[number] = self.level(number, math.ceil(count))
+            wanted = _shared_out(levels, bias, tolerance)
+            counts = [min(one.size, _MOST_GROWTH * level.size) for one, level in zip(wanted, levels, strict=True)]
+            short = [number for number, level in enumerate(levels) if counts[number] > level.size]
+            work = sum(counts[number] * levels[number].cost for number in short)
+            is_hopeless = sum(one.size * one.cost for one in wanted) > _MOST_GROWTH * self.budget.left
+            if is_hopeless or not self.budget.affords(work) or max(counts) * len(self.job.starts) > _MOST_STREAMS:
+                self.refuse(result, tolerance, f"it needs about {wanted[0].size:.1g} paths")
+            for number in short:
+                levels[number] = self.level(number, math.ceil(counts[number]))
 
     def may_refine(self) -> bool:
         """Whether shorter steps for level 0 would leave room for a fair number of paths."""
-        return _MOST_GROWTH * _PILOT * REFINEMENT * self.cost(0) < self.budget.left / 10
+        return _FAIR_NUMBER * REFINEMENT * self.cost(0) < self.budget.left / 10
 
     def cost(self, quarterings: int) -> float:
         """The work of one path from each start, with the step of level 0 quartered so often."""
@@ -144,10 +150,13 @@ class _Sampler:
         self.budget.doing = f"sampling level {number}"
         quarterings = max(number - 1, 0)
         job, (paths, pairs) = self.refined(quarterings, number), (count, 0) if number == 0 else (0, count)
-        paths, chunks = max(paths, _PILOT), max(-(-pairs // _PILOT_PAIRS), 1)
+        paths, chunks = max(-(-paths // _PILOT), 1) * _PILOT, max(-(-pairs // _PILOT_PAIRS), 1)
         work = share_out(job, _PILOT, math.prod(self.axes[2]), fixed=False)
         work = work._replace(
-            paths=np.asarray(paths, np.int32), trial_chunks=np.asarray(chunks, np.int32), trial_size=_PILOT_PAIRS
+            paths=np.asarray(paths, np.int32),
+            trial_chunks=np.asarray(chunks, np.int32),
+            size=max(2 ** int(math.log2(work.size)), BLOCK),
+            trial_size=_PILOT_PAIRS,
         )
         found: Numbers
         verdict: Verdict
@@ -156,14 +165,13 @@ class _Sampler:
         self.budget.spend(cost * (paths + _PAIR_COST * chunks * _PILOT_PAIRS))
         if not np.all(verdict.ok):
             raise _Unsound(explain(verdict, paths))
+        assert found.stratified is not None
         if number == 0:
-            return _Level(paths, cost, found.value, found.stderr * paths**0.5, found.unseen, found.timing, found.slack)
+            scatter, stderr = found.stderr * paths**0.5, found.stratified[0]
+            return _Level(paths, cost, found.value, scatter, stderr, found.unseen, found.timing, found.slack)
         # Half of the fine paths have their clocks delayed, and only the others are the next level's coarse ones.
-        scatter = found.spread * (2**0.5 if job.reads_time else 1)
-        change = found.change - found.timing
-        return _Level(
-            chunks * _PILOT_PAIRS, _PAIR_COST * cost, change, scatter, found.missed, found.timing, found.slack
-        )
+        change, size, stderr = found.change - found.timing, chunks * _PILOT_PAIRS, found.stratified[1]
+        return _Level(size, _PAIR_COST * cost, change, found.spread, stderr, found.missed, found.timing, found.slack)
 
     def refined(self, quarterings: int, number: int) -> Job:
         """The job with every step cut into equal parts, and noise of this level's own."""
@@ -179,29 +187,15 @@ class _Sampler:
         size = np.abs(sum(level.mean for level in levels)).max(starts, keepdims=True)
         return self.target.atol + self.target.rtol * size
 
-    def counts(self, levels: list[_Level], tolerance: Values) -> list[float]:
-        """The paths and pairs that meet the tolerance with the least work."""
-        with np.errstate(all="ignore"):
-            relative = lambda values: float(np.nan_to_num(values / tolerance, posinf=1e30).max())
-            scatters = [relative(DEVIATIONS * weight * level.scatter) for weight, level in _weighted(levels)]
-            total = sum(scatter * level.cost**0.5 for scatter, level in zip(scatters, levels, strict=True))
-            return [
-                max(
-                    scatter / level.cost**0.5 * total / _NOISE_SHARE**2, relative(UNSEEN * level.unseen) / _UNSEEN_SHARE
-                )
-                for scatter, level in zip(scatters, levels, strict=True)
-            ]
-
     def result(self, levels: list[_Level]) -> MonteCarlo:
         *_, before, last = levels
         extrapolated = lambda now, earlier: np.abs(REFINEMENT * now - earlier) / (REFINEMENT - 1)
         differences = extrapolated(last.mean, before.mean) + 2 * extrapolated(last.timing, before.timing)
         bias = _BIAS_PER_DIFFERENCE * differences + last.slack
-        stderr = np.sqrt(sum((weight * level.scatter) ** 2 / level.size for weight, level in _weighted(levels)))
-        error = bias + DEVIATIONS * stderr + sum(UNSEEN * level.unseen / level.size for level in levels)
+        stderr, error = _standard_error(levels), bias + _noise(levels)
         value = sum(level.mean for level in levels) + last.mean / (REFINEMENT - 1)
         numbers = (np.asarray(number) for number in (value, error, stderr, bias))
-        return MonteCarlo(*numbers, np.zeros(self.axes[1], np.int32), np.ones(self.axes[1], bool), levels[0].size)  # type: ignore[arg-type, call-arg]
+        return MonteCarlo(*numbers, np.zeros(self.axes[1], np.int32), np.ones(self.axes[1], bool), int(levels[0].size))  # type: ignore[arg-type, call-arg]
 
     def refuse(self, result: MonteCarlo, tolerance: Values, cause: str) -> NoReturn:
         is_zero = np.any((np.abs(result.value) < result.error) & (result.error > tolerance))
@@ -212,17 +206,36 @@ class _Sampler:
         )
 
 
-def _next_count(count: int, wanted: float) -> float:
-    """All that is wanted, or a rehearsal that costs little beside it."""
-    return _SPARE * wanted if wanted <= _MOST_GROWTH * count else min(_MOST_GROWTH * count, wanted / _MOST_GROWTH**0.5)
+def _shared_out(levels: list[_Level], bias: Values, tolerance: Values) -> list[_Level]:
+    """The levels, grown until they should meet the tolerance: each time, the one that gains most for its work."""
+
+    def miss(levels: list[_Level]) -> float:
+        error = bias + _noise_of_bias(levels) + _noise(levels)
+        with np.errstate(all="ignore"):
+            return float(np.nan_to_num(error / tolerance, posinf=1e30).max())
+
+    def with_more(levels: list[_Level], number: int) -> list[_Level]:
+        return [level.grown(_STRIDE * level.size) if i == number else level for i, level in enumerate(levels)]
+
+    while True:  # Something must grow, since the levels as they stand have missed.
+        before = miss(levels)
+        gain = lambda i, old=levels, before=before: (before - miss(with_more(old, i))) / (old[i].size * old[i].cost)
+        levels = with_more(levels, max(range(len(levels)), key=gain))
+        if miss(levels) <= _AIM or max(level.size for level in levels) > _MOST_GROWTH * _MOST_STREAMS:
+            return levels
 
 
-def _weighted(levels: list[_Level]) -> list[tuple[float, _Level]]:
-    """Each level with its weight in the extrapolated mean."""
-    return [(1.0, level) for level in levels[:-1]] + [(REFINEMENT / (REFINEMENT - 1), levels[-1])]
+def _standard_error(levels: list[_Level]) -> Values:
+    """Of the extrapolated mean, in which the last level has more weight."""
+    last = REFINEMENT / (REFINEMENT - 1) * levels[-1].stderr
+    return np.sqrt(sum(level.stderr**2 for level in levels[:-1]) + last**2)
+
+
+def _noise(levels: list[_Level]) -> Values:
+    """The bound of `tally.py`. Twin paths meet a rare event together, so they count as one."""
+    return DEVIATIONS * _standard_error(levels) + sum(UNSEEN * level.unseen / (level.size / 2) for level in levels)
 
 
 def _noise_of_bias(levels: list[_Level]) -> Values:
     *_, before, last = levels
-    variance = (REFINEMENT * last.scatter) ** 2 / last.size + before.scatter**2 / before.size
-    return _BIAS_PER_DIFFERENCE * np.sqrt(variance) / (REFINEMENT - 1)
+    return _BIAS_PER_DIFFERENCE * np.hypot(REFINEMENT * last.stderr, before.stderr) / (REFINEMENT - 1)

@@ -24,6 +24,7 @@ from .faces import in_domain, inside, ito_drift, meet_faces
 from .grid import Grid
 from .layout import FEW_AXES, Parts, budget, join, split
 from .noise import normals_of_steps
+from .strata import Strata, bridged, without_twins
 
 Carry = TypeVar("Carry")
 Rate = Callable[..., Float[Array, ""]]
@@ -45,6 +46,15 @@ class Scheme(NamedTuple):
     step: Callable[..., Parts]
     draws: int
     stability: float
+
+
+class Source(NamedTuple):
+    """The noise of some paths: `width` fresh normals for each path and step, spread evenly if there are `strata`."""
+
+    seed: UInt32[Array, "2"]
+    streams: Int[AnyArray, " paths"]
+    width: int
+    strata: Strata | None = None
 
 
 class Sum(NamedTuple):
@@ -100,6 +110,7 @@ def integrate(
     *,
     rate: Rate | None = None,
     vary: Callable[[SDE], SDE] | None = None,
+    strata: Strata | None = None,
 ) -> tuple[Float[Array, "paths intervals dim"], Float[Array, "paths intervals"] | None]:
     """The states at the end of each interval, and there the integral of `rate(t, x, params)`.
 
@@ -114,49 +125,54 @@ def integrate(
         return jax.vmap(one, (0, 1, 0))(walkers, normals, vary)
 
     walkers = jax.vmap(lambda start: Walker.at(start, rate))(starts)
-    _, (free, integral) = march(grid, seed, streams, scheme.draws * noise_width(sde), step, walkers, Walker.record)
+    noise = Source(seed, streams, scheme.draws * noise_width(sde), strata)
+    _, (free, integral) = march(grid, noise, step, walkers, Walker.record)
     return jnp.swapaxes(states_of(sde, free), 0, 1), None if integral is None else integral.T
 
 
 def march(
     grid: Grid,
-    seed: UInt32[Array, "2"],
-    streams: Int[AnyArray, " paths"],
-    width: int,
+    source: Source,
     step: Callable[[Array, Array, Carry, Float[Array, "width paths"]], Carry],
     first: Carry,
     record: Callable[[Carry], PyTree],
 ) -> tuple[Carry, PyTree]:
-    """Apply `step(t, h, carry, normals)` across the grid, with `width` fresh normals for each path and step.
+    """Apply `step(t, h, carry, normals)` across the grid.
 
     Returns the last carry, and its `record` at the end of each interval, stacked along a new first axis.
     """
-    block = 2 * int(np.clip(_PAIRS_PER_STATE * budget() // (len(streams) * width), 1, _MOST_PAIRS))
+    seed, streams, width, strata = source
+    increments = None if strata is None else strata.increments(seed, streams)
+    streams = streams if strata is None else without_twins(streams)
+    block = 2 * int(np.clip(_PAIRS_PER_STATE * budget() // (len(source.streams) * width), 1, _MOST_PAIRS))
     if fixed := isinstance(grid.total, int):  # Every block then runs in full, so they are made equal and short.
         blocks = math.ceil(grid.total / block)
         block = 2 * math.ceil(grid.total / (2 * blocks))
     intervals = len(grid.gaps)
     at = lambda array, i: jax.lax.dynamic_index_in_dim(array, i, 0, False, allow_negative_indices=False)
 
-    def run_block(number: Array, carried: tuple[Carry, PyTree]) -> tuple[Carry, PyTree]:
+    def run_block(number: Array, carried: tuple[Carry, PyTree, PyTree]) -> tuple[Carry, PyTree, PyTree]:
         done = jnp.asarray(number, jnp.int32) * block
         slots, times, lengths = grid.steps(done + jnp.arange(block, dtype=jnp.int32))
         pairs = normals_of_steps(seed, streams, done // 2 + jnp.arange(block // 2, dtype=jnp.int32), width)
 
-        def run_step(i: Array, carried: tuple[Carry, PyTree]) -> tuple[Carry, PyTree]:
-            (carry, saved), pair = carried, at(pairs, i >> 1)
+        def run_step(i: Array, carried: tuple[Carry, PyTree, PyTree]) -> tuple[Carry, PyTree, PyTree]:
+            (carry, saved, remainder), pair = carried, at(pairs, i >> 1)
             normals = jnp.where(i & 1 == 0, pair.real, pair.imag).astype(real_dtype())
+            if increments is not None:
+                normals, remainder = bridged(increments, remainder, normals, done + i, grid.total)
             carry = step(at(times, i), at(lengths, i), carry, normals)
             write = lambda rows, row: jax.lax.dynamic_update_index_in_dim(
                 rows, row, at(slots, i), 0, allow_negative_indices=False
             )
-            return carry, None if saved is None else jax.tree.map(write, saved, record(carry))
+            return carry, None if saved is None else jax.tree.map(write, saved, record(carry)), remainder
 
         return jax.lax.fori_loop(0, block if fixed else jnp.minimum(block, grid.total - done), run_step, carried)
 
     empty_rows = lambda row: jnp.zeros((intervals, *row.shape), row.dtype)
     saved = None if intervals == 1 else jax.tree.map(empty_rows, record(first))
-    last, saved = jax.lax.fori_loop(0, (grid.total + block - 1) // block, run_block, (first, saved))
+    remainder = None if increments is None else increments[0]
+    last, saved, _ = jax.lax.fori_loop(0, (grid.total + block - 1) // block, run_block, (first, saved, remainder))
     return last, jax.tree.map(lambda row: row[None], record(last)) if saved is None else saved
 
 

@@ -13,6 +13,7 @@ from ..tracing.switches import has_switches
 from .coupling import REFINEMENT, Pairs, delays, run_pairs
 from .faces import clearance, ends
 from .job import Job
+from .strata import group_means
 from .tally import ROUNDINGS, UNSEEN
 
 Values = Float[Array, "points times outputs"]
@@ -43,6 +44,7 @@ class Trial(NamedTuple):
     Attributes:
         change: the fine value less the coarse one.
         spread: the standard deviation of that change.
+        grouped: with strata, each group's change on the paths whose clocks are not delayed.
         timing: half the difference in `change` between the paths with delayed clocks and the others.
         further: the change that would follow if the fine states went on as far as the bias may lie.
         slack: what the value can change by through errors that `change` doesn't show.
@@ -56,6 +58,7 @@ class Trial(NamedTuple):
 
     change: Values
     spread: Values
+    grouped: Float[Array, "points groups times outputs"] | None
     timing: Values
     further: Values
     slack: Values
@@ -135,6 +138,7 @@ def _summarise(job: Job, points: Float[Array, "points dim"], pairs: Pairs) -> Tr
     return Trial(
         change=change.mean(1),
         spread=_root_mean_square(change - change.mean(1, keepdims=True)),
+        grouped=job.strata and group_means(change[:, : count // 2] if job.reads_time else change),
         timing=(delayed * change).mean(1) if job.reads_time else jnp.zeros_like(center),
         further=further,
         slack=slack + ROUNDINGS * np.finfo(dtype).eps * jnp.abs(values).mean(1),
@@ -164,10 +168,11 @@ def _sensitivity(job: Job, pairs: Pairs) -> tuple[Values, Values]:
     further = change_by((_BIAS_PER_CHANGE - 1) * lag).mean(1)
 
     # The leading term of the bias passes through 0 now and then, as in an oscillation, and the next term remains. It
-    # is of the order of the square of the largest relative lag.
+    # is of the order of the square of the largest relative lag. Several levels of steps measure it instead.
     relative_lag = _ratio(jnp.abs(lag), excursions.mean(1, keepdims=True), otherwise=0).max(-1, keepdims=True)
     rounding = ROUNDINGS * np.finfo(states.dtype).eps
-    doubt = (jnp.minimum(relative_lag, 1) ** 2 + job.grid.blur + rounding) * excursions + rounding * jnp.abs(states)
+    next_term = 0 if job.has_levels else jnp.minimum(relative_lag, 1) ** 2
+    doubt = (next_term + job.grid.blur + rounding) * excursions + rounding * jnp.abs(states)
     slack = jnp.abs(change_by(_signs(states) * doubt)) + jnp.abs(change_at(pairs.alternatives))
     if job.rate is not None:  # The discount's integral is as uncertain as the time span.
         slack += job.grid.blur * jnp.abs(values * jax.scipy.special.xlogy(weights, weights))
