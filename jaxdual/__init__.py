@@ -1,9 +1,5 @@
 """Expectations, networks and parameter estimates for stochastic differential equations."""
 
-import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
-
 from . import metrics, models
 from .bases.generator import Generator
 from .bases.plan import Plan
@@ -16,9 +12,7 @@ from .quantities import Expectation, Moments, expectation, generator, moments
 from .sampling import MonteCarlo, monte_carlo, simulate
 from .storage import load, save
 from .sweeping import sweep
-
-if TYPE_CHECKING:
-    from . import plot as plot
+lazy from . import plot as plot  # It imports matplotlib.
 
 __all__ = [
     "SDE",
@@ -48,9 +42,3 @@ __all__ = [
     "sweep",
     "train_estimator",
 ]
-
-
-def __getattr__(name: str) -> ModuleType:
-    if name == "plot":  # Loaded on first use, since it imports matplotlib.
-        return importlib.import_module(".plot", __name__)
-    raise AttributeError(f"module 'jaxdual' has no attribute {name!r}")

@@ -25,7 +25,7 @@ def as_real(value: object, name: str, *, finite: bool = True) -> Float[AnyArray,
             if value is None or np.iscomplexobj(value):  # type: ignore[arg-type]
                 raise TypeError
             array = np.asarray(value, real_dtype())
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             message = f"`{name}` must be a real number or a rectangular array of them, got {value!r:.80}."
             raise TypeError(message) from None
         if finite and not np.isfinite(array).all():

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -19,8 +19,6 @@ AnyArray = Array | np.ndarray
 Flag = Bool[AnyArray, ""] | np.bool_
 Scalar = Float[AnyArray, ""] | float
 
-Tree = TypeVar("Tree")
-
 
 def real_dtype() -> np.dtype:
     """float64 if JAX has it turned on, else float32."""
@@ -32,7 +30,7 @@ def namespace(*arrays: PyTree) -> ModuleType:
     return jnp if tracers.is_traced(arrays) else np
 
 
-def fetched(tree: Tree) -> Tree:
+def fetched[Tree](tree: Tree) -> Tree:
     """`tree` in NumPy, unless it is traced."""
     return either(jax.device_get, lambda tree: tree)(tree)
 
@@ -42,7 +40,7 @@ def surely(flags: Bool[AnyArray, "*shape"] | np.bool_ | bool) -> Bool[np.ndarray
     return np.zeros(np.shape(flags), bool) if tracers.is_traced(flags) else np.asarray(flags)
 
 
-def when(wanted: Flag | bool, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
+def when[Tree](wanted: Flag | bool, compute: Callable[[], Tree], otherwise: Tree) -> Tree:
     """`compute()` if it is `wanted`. A `vmap` runs it only if some member wants it."""
 
     def branch(wanted: Array) -> Tree:
@@ -52,7 +50,7 @@ def when(wanted: Flag | bool, compute: Callable[[], Tree], otherwise: Tree) -> T
     return either(lambda wanted: compute() if wanted else otherwise, branch)(wanted)
 
 
-def on_host(function: Callable[..., Tree], *static: int) -> Callable[..., Tree]:
+def on_host[Tree](function: Callable[..., Tree], *static: int) -> Callable[..., Tree]:
     """`function` on NumPy copies of known arguments, and under `jit` if any is traced.
 
     `static` are the positions of the arguments that are not arrays.
@@ -65,7 +63,7 @@ def on_host(function: Callable[..., Tree], *static: int) -> Callable[..., Tree]:
     return functools.wraps(function)(either(in_numpy, jax.jit(function, static_argnums=static)))
 
 
-def each(function: Callable[..., Tree], items: PyTree) -> Tree:
+def each[Tree](function: Callable[..., Tree], items: PyTree) -> Tree:
     """`jax.lax.map`, or a Python loop if the items are known."""
 
     def loop(items: PyTree) -> Tree:
@@ -75,7 +73,7 @@ def each(function: Callable[..., Tree], items: PyTree) -> Tree:
     return either(loop, functools.partial(jax.lax.map, function))(items)
 
 
-def repeat(is_wanted: Callable[[Tree], Flag], step: Callable[[Tree], Tree], state: Tree) -> Tree:
+def repeat[Tree](is_wanted: Callable[[Tree], Flag], step: Callable[[Tree], Tree], state: Tree) -> Tree:
     """`jax.lax.while_loop`; or a Python loop, if the state is known, so that each part is compiled once by itself."""
 
     def loop(state: Tree) -> Tree:
@@ -86,7 +84,7 @@ def repeat(is_wanted: Callable[[Tree], Flag], step: Callable[[Tree], Tree], stat
     return either(loop, functools.partial(jax.lax.while_loop, is_wanted, step))(fetched(state))
 
 
-def take(tree: Tree, rows: int | slice | Int[AnyArray, "..."]) -> Tree:
+def take[Tree](tree: Tree, rows: int | slice | Int[AnyArray, "..."]) -> Tree:
     """These rows of every array in `tree`."""
     return jax.tree.map(lambda array: array[rows], tree)
 

@@ -30,7 +30,7 @@ class Budget:
     _compiled: set[Hashable] = dataclasses.field(default_factory=set)
 
     @classmethod
-    def of(cls, default: float, effort: float) -> "Budget":
+    def of(cls, default: float, effort: float) -> Budget:
         """A verb's `default`, times the caller's `effort`."""
         require_known(effort, ValueError("`effort` must be a fixed number, but it is traced."))
         if effort != math.inf and not non_negative(effort, "effort") > 0:

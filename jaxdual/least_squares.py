@@ -1,5 +1,6 @@
 """The Levenberg–Marquardt loop, behind network fits, Fisher scoring and the method of moments."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -45,6 +46,18 @@ class _State(NamedTuple):
     done: Bool[Array, ""]
 
 
+class _Rules(NamedTuple):
+    """The options of `levenberg_marquardt`."""
+
+    steps: Int[AnyArray, ""] | int
+    rtol: Scalar
+    atol: Scalar
+    target: Scalar
+    lower: Float[AnyArray, " n"] | float
+    upper: Float[AnyArray, " n"] | float
+    scale: Scalar | None
+
+
 def gauss_newton(residual: Float[Array, " m"], jacobian: Float[Array, "m n"]) -> Quadratic:
     """The cost ½|r|², its gradient Jᵀr and the curvature JᵀJ."""
     return jnp.sum(residual**2) / 2, matmul(residual, jacobian), matmul(jacobian.T, jacobian)
@@ -70,6 +83,7 @@ def levenberg_marquardt(
     damping: Scalar = 1e-3,
     scale: Scalar | None = None,
     race: str | None = None,
+    loop: Callable[..., _State] = jax.lax.while_loop,
 ) -> Minimum:
     """Minimise a cost over the box `lower <= x <= upper`. Works under `jit` and `vmap`; every option may be traced.
 
@@ -86,49 +100,56 @@ def levenberg_marquardt(
         damping: the first λ.
         scale: d. By default it is the largest diagonal of H so far, which makes the steps independent of units.
         race: the name of a `vmap` axis whose members all stop once one of them has reached `target`.
+        loop: `arrays.repeat` calls a `quadratic` that is compiled already, where `lax.while_loop` compiles it anew.
     """
-    start = jnp.clip(start, lower, upper).astype(start.dtype)
-    number = lambda value: jnp.asarray(value, start.dtype)
-    size, eps = start.size, float(jnp.finfo(start.dtype).eps)
-    relative = _COST_ROUNDINGS * eps if rtol is None else rtol
-    least_damping = 4 * size * eps  # This keeps the Cholesky factor of a singular H finite.
+    relative = _COST_ROUNDINGS * float(jnp.finfo(start.dtype).eps) if rtol is None else rtol
+    rules = _Rules(steps, relative, atol, target, lower, upper, scale)
+    step = lambda state: _updated(state, quadratic(state.trial), rules, race)
+    return loop(lambda state: ~state.done, step, _first_state(start, lower, upper, damping)).best
 
-    def step(state: _State) -> _State:
-        best = state.best
-        found = tuple(map(number, quadratic(state.trial)))
-        fall = best.cost - found[0]
-        accept = jnp.isfinite(sum(map(jnp.sum, found))) & (fall > 0)
-        new, old = (state.trial, *found), (best.x, best.cost, best.gradient, best.curvature)
-        x, cost, gradient, curvature = (jnp.where(accept, a, b) for a, b in zip(new, old, strict=True))
 
-        # Nielsen's rule: less damping the better the model predicted the fall, and ever more after each rejection.
-        gain = jnp.where(state.promised > 0, fall / state.promised, 0.5)
-        factor = jnp.where(accept, jnp.maximum(1 / 3, 1 - (2 * gain - 1) ** 3), state.growth)
-        damping, growth = jnp.maximum(state.damping * factor, least_damping), jnp.where(accept, 2, 2 * state.growth)
-        diagonal = jnp.maximum(state.diagonal, jnp.diag(curvature)) if scale is None else jnp.full_like(x, scale)
-
-        # The damped step is the next trial. The undamped one shows how much is left to gain.
-        unit = jnp.where(
-            at_active_bound(x, gradient, lower, upper), 0, jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-        )
-        shifts = jnp.stack([damping, number(least_damping)])[:, None, None] * jnp.eye(size, dtype=x.dtype)[None]
-        factors = jax.vmap(linalg.cholesky)((unit[:, None] * curvature * unit[None])[None] + shifts)
-        damped, undamped = jax.vmap(lambda factor: -unit * linalg.cho_solve(factor, unit * gradient))(factors)
-        trial = jnp.clip(x + damped, lower, upper).astype(x.dtype)
-        move = trial - x
-        promised = -jnp.sum(move * (gradient + jnp.sum(curvature * move[None], 1) / 2))
-        decrement = -jnp.sum(gradient * undamped) / 2
-
-        negligible = jnp.all(jnp.abs(undamped) <= _STEP_ROUNDINGS * eps * jnp.abs(x))
-        within_tolerance = decrement <= atol + relative * jnp.abs(cost)
-        converged = jnp.isfinite(cost) & (within_tolerance | negligible | (cost <= target))
-        stalled = ~jnp.isfinite(cost) | (~accept & (jnp.all(move == 0) | (damping > 1 / eps)))
-        beaten = race is not None and jax.lax.pmin(cost, race) <= target
-        best = Minimum(x, cost, gradient, curvature, decrement, best.steps + 1, converged)
-        done = converged | stalled | beaten | (best.steps >= jnp.asarray(steps, jnp.int32))
-        return _State(best, trial, promised, damping, growth, diagonal, done)
-
+@jax.jit
+def _first_state(start: Vector, lower: AnyArray | float, upper: AnyArray | float, damping: Scalar) -> _State:
+    start, number = jnp.clip(start, lower, upper).astype(start.dtype), lambda value: jnp.asarray(value, start.dtype)
     zeros, no = jnp.zeros_like(start), jnp.array(False)
     nothing_yet = Minimum(start, number(jnp.inf), zeros, jnp.diag(zeros), number(jnp.inf), jnp.zeros((), jnp.int32), no)
-    first = _State(nothing_yet, start, number(0), number(damping), number(2), zeros, no)
-    return jax.lax.while_loop(lambda state: ~state.done, step, first).best
+    return _State(nothing_yet, start, number(0), number(damping), number(2), zeros, no)
+
+
+@functools.partial(jax.jit, static_argnames="race")
+def _updated(state: _State, evaluated: Quadratic, rules: _Rules, race: str | None) -> _State:
+    """Accept or reject the trial that has been `evaluated`, and choose the next."""
+    best, (steps, relative, atol, target, lower, upper, scale) = state.best, rules
+    number = lambda value: jnp.asarray(value, best.x.dtype)
+    size, eps = best.x.size, float(jnp.finfo(best.x.dtype).eps)
+    least_damping = 4 * size * eps  # This keeps the Cholesky factor of a singular H finite.
+    found = tuple(map(number, evaluated))
+    fall = best.cost - found[0]
+    accept = jnp.isfinite(sum(map(jnp.sum, found))) & (fall > 0)
+    new, old = (state.trial, *found), (best.x, best.cost, best.gradient, best.curvature)
+    x, cost, gradient, curvature = (jnp.where(accept, a, b) for a, b in zip(new, old, strict=True))
+
+    # Nielsen's rule: less damping the better the model predicted the fall, and ever more after each rejection.
+    gain = jnp.where(state.promised > 0, fall / state.promised, 0.5)
+    factor = jnp.where(accept, jnp.maximum(1 / 3, 1 - (2 * gain - 1) ** 3), state.growth)
+    damping, growth = jnp.maximum(state.damping * factor, least_damping), jnp.where(accept, 2, 2 * state.growth)
+    diagonal = jnp.maximum(state.diagonal, jnp.diag(curvature)) if scale is None else jnp.full_like(x, scale)
+
+    # The damped step is the next trial. The undamped one shows how much is left to gain.
+    unit = jnp.where(at_active_bound(x, gradient, lower, upper), 0, jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1)))
+    shifts = jnp.stack([damping, number(least_damping)])[:, None, None] * jnp.eye(size, dtype=x.dtype)[None]
+    factors = jax.vmap(linalg.cholesky)((unit[:, None] * curvature * unit[None])[None] + shifts)
+    damped, undamped = jax.vmap(lambda factor: -unit * linalg.cho_solve(factor, unit * gradient))(factors)
+    trial = jnp.clip(x + damped, lower, upper).astype(x.dtype)
+    move = trial - x
+    promised = -jnp.sum(move * (gradient + jnp.sum(curvature * move[None], 1) / 2))
+    decrement = -jnp.sum(gradient * undamped) / 2
+
+    negligible = jnp.all(jnp.abs(undamped) <= _STEP_ROUNDINGS * eps * jnp.abs(x))
+    within_tolerance = decrement <= atol + relative * jnp.abs(cost)
+    converged = jnp.isfinite(cost) & (within_tolerance | negligible | (cost <= target))
+    stalled = ~jnp.isfinite(cost) | (~accept & (jnp.all(move == 0) | (damping > 1 / eps)))
+    beaten = race is not None and jax.lax.pmin(cost, race) <= target
+    best = Minimum(x, cost, gradient, curvature, decrement, best.steps + 1, converged)
+    done = converged | stalled | beaten | (best.steps >= jnp.asarray(steps, jnp.int32))
+    return _State(best, trial, promised, damping, growth, diagonal, done)

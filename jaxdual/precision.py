@@ -7,17 +7,12 @@ caller's transformation, so there a verb works in float32 and counts its roundin
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from .arrays import real_dtype
 from .tracing.tracers import is_eager
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Tree = TypeVar("Tree")
 
 _PROMOTED = contextvars.ContextVar("promoted", default=False)
 
@@ -27,7 +22,7 @@ def is_promoted() -> bool:
     return _PROMOTED.get()
 
 
-def in_float64(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def in_float64[**Arguments, Result](verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`verb`, with float64 on for the length of an eager call.
 
     A model that holds itself to float32, as a `lax.scan` with a float32 carry does, raises a `TypeError` when it is
@@ -51,7 +46,7 @@ def in_float64(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     return run
 
 
-def for_caller(tree: Tree) -> Tree:
+def for_caller[Tree](tree: Tree) -> Tree:
     """Values that a verb returns, rounded to float32 if that is the caller's precision."""
     if not is_promoted():
         return tree
@@ -63,6 +58,6 @@ def for_caller(tree: Tree) -> Tree:
     return jax.tree.map(rounded, tree)
 
 
-def kept_exact(tree: Tree) -> Tree:
+def kept_exact[Tree](tree: Tree) -> Tree:
     """A result that is computed with later. Its arrays stay float64 in NumPy, where JAX can't round them unseen."""
     return jax.device_get(tree) if is_promoted() else tree

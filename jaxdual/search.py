@@ -7,7 +7,7 @@ candidate that passes, so a generator needs to think only about what to try afte
 
 import itertools
 from collections.abc import Callable, Generator, Hashable, Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 
 class Scored(Protocol):
@@ -21,12 +21,12 @@ class Scored(Protocol):
         """How far the candidate is from passing. Lower is better."""
 
 
-Candidate = TypeVar("Candidate", bound=Hashable)
-Trial = TypeVar("Trial", bound=Scored)
 Position = tuple[int, ...]
 
 
-def search(candidates: Generator[Candidate, Trial, object], score: Callable[[Candidate], Trial]) -> list[Trial]:
+def search[Candidate: Hashable, Trial: Scored](
+    candidates: Generator[Candidate, Trial, object], score: Callable[[Candidate], Trial]
+) -> list[Trial]:
     """Score candidates until one passes or none is left, each only once. Returns the trials in their order."""
     trials: dict[Candidate, Trial] = {}
     trial: Any = None  # A generator is started by sending it `None`.
@@ -41,12 +41,12 @@ def search(candidates: Generator[Candidate, Trial, object], score: Callable[[Can
     return list(trials.values())
 
 
-def best_of(trials: Iterable[Trial]) -> Trial:
+def best_of[Trial: Scored](trials: Iterable[Trial]) -> Trial:
     """The trial that passed, or else the first of those that came nearest."""
     return min(trials, key=lambda trial: (not trial.passes, trial.miss))
 
 
-def compass(
+def compass[Candidate: Hashable](
     candidate_at: Callable[[Position], Candidate], start: Position, tries: int, gain: float
 ) -> Generator[Candidate, Scored, Position]:
     """A compass search over whole-numbered positions, such as the powers of a factor by which widths are multiplied.

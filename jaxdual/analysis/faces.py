@@ -5,7 +5,7 @@ is for good if the inward drift vanishes too.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,6 @@ _RUNGS = 24  # distances from a face, evenly spaced in their logarithm, at which
 _POWER_SLACK = 0.05  # by which a power that is read from two distances may fall short of the true one
 _BEYOND = np.array([3, 10])  # multiples of a sliver, so that a step at its edge has something to be compared with
 
-Found = TypeVar("Found")
 Flags = Bool[Array | np.ndarray, "2 dim"]  # for the lower and the upper face of each axis
 
 
@@ -150,7 +149,7 @@ def _payoffs(equation: BackwardEquation, face: _Face, distances: Array) -> Float
     return jax.vmap(at)(distances)
 
 
-def _each_face(
+def _each_face[Found](
     read: Callable[[_Face], Found], equation: BackwardEquation, positions: Float[AnyArray, "2 dim"]
 ) -> Found:
     """`read` of every face, with the axes of `positions`."""

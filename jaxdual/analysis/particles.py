@@ -57,7 +57,7 @@ class Survey(NamedTuple):
     def median(self) -> Float[AnyArray, " dim"]:
         return self.quantiles[1]
 
-    def including(self, corners: Float[AnyArray, "2 dim"]) -> "Survey":
+    def including(self, corners: Float[AnyArray, "2 dim"]) -> Survey:
         """The survey as if the process also spread from these corners of a box, where they lie beyond its reach."""
         xp, low, high, median = namespace(self, corners), corners[:1], corners[1:], self.median[None]
         lower, higher = (

@@ -63,7 +63,7 @@ def room(equation: BackwardEquation, box: Box | None, mode: Mode) -> Room:
             times, *(limit * has_switches(own.program) for own, limit in zip(functions_of(equation), most, strict=True))
         )
         found = locate(equation, box, widest)[1:]
-        counts = [max(count, int(np.isfinite(cuts).sum(1).max())) for count, cuts in zip(counts, found, strict=True)]
+        counts = [max(count, int((cuts < np.inf).sum(1).max())) for count, cuts in zip(counts, found, strict=True)]
     return Room(times, *counts)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import ClassVar, Generic, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,13 +25,13 @@ from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..model.region import Region, Vector
 from ..propagators.varying import Clock
-from .plan import Own, Placement, Plan, Wishes
+from .plan import Placement, Plan, Wishes
 from .series import Frame, Series
 
 MAX_NUMBERS = 100_000_000  # states × outputs × times, which is 800 MB
 
 
-class Setup(NamedTuple, Generic[Own]):
+class Setup[Own: Placement](NamedTuple):
     """What a basis is given to solve."""
 
     equation: BackwardEquation
@@ -74,7 +74,7 @@ class Score(NamedTuple):
         return self.miss <= 1
 
 
-Candidates = Generator[Plan, Score, None]  # See `jaxdual.search`.
+Candidates = Generator[Plan, Score]  # See `jaxdual.search`.
 
 
 class Turn(enum.IntEnum):
@@ -89,7 +89,7 @@ class Turn(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Basis(abc.ABC, Generic[Own]):
+class Basis[Own: Placement](abc.ABC):
     """A family of polynomials in one coordinate for each axis, and all that is particular to solving with it."""
 
     name: ClassVar[str]

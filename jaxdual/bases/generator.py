@@ -99,7 +99,7 @@ class Generator(Operator):
     family: Family = eqx.field(static=True)
 
     @classmethod
-    def of(cls, terms: Terms, lattice: Lattice, family: Family) -> "Generator":
+    def of(cls, terms: Terms, lattice: Lattice, family: Family) -> Generator:
         """These terms, acting on that family of polynomials along every axis."""
         return cls(pick(terms.values, terms_of(bands(terms.stencil, lattice, family))), terms.stencil, lattice, family)
 

@@ -171,7 +171,7 @@ def _propagate(
 
 def _starts(
     lattice: Lattice, equation: BackwardEquation, chart: Chart, solves: int
-) -> tuple[Float[Array, "dim starts"], Float[Array, "solves powers starts"]]:
+) -> tuple[Float[AnyArray, "dim starts"], Float[AnyArray, "solves powers starts"]]:
     """Starts y in units of the scale, and the least-squares fit of the powers of (x − center) / scale to them.
 
     They are spread over the region, where each check also fits a lower degree. Along an axis where the region has no

@@ -15,7 +15,7 @@ from jax import Array
 from jaxtyping import Float, Int
 from scipy.special import roots_legendre
 
-from ..arrays import Scalar, take
+from ..arrays import AnyArray, Scalar, take
 from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..propagators.constant import squaring
@@ -96,9 +96,8 @@ def _propagate(
         along, matrices = _matrices(equation, own)
         xi = own.box.coordinate(nodes)
         table = polynomials(basis, order, xi[1 - along])
-        found = _summed(
-            matrices, _Payoff.of(equation, own, along, kinks, xi[along].mean()), spans, xi[along], table, own.tail, most
-        )
+        payoff = _Payoff.of(equation, own, along, kinks, xi[along].mean())
+        found = _summed(matrices, payoff, spans, xi[along], table, own.tail, most)
         values = jnp.where(along == 0, found.values, found.values.mT).reshape(-1, order + 1, order + 1)
         kept = jnp.where(np.arange(order + 1, dtype=dtype)[:, None] <= own.order, fit, 0)
         return jnp.einsum("ai,oij,bj->oab", kept, values, kept).reshape(len(values), -1), found.frequencies
@@ -119,9 +118,9 @@ def _propagate(
 def _matrices(equation: BackwardEquation, own: _Solve) -> tuple[Int[Array, ""], Float[Array, "3 states states"]]:
     """The periodic axis, and A₀, A₁ and A₂. The box's own fields serve, without the terms of that axis's walls."""
     rules, grid = own.model_rules, as_grid(own.model_rules)
-    fields = grid.fields(equation.dynamics, equation.t0, own.order)
+    terms = grid.fields(equation.dynamics, equation.t0, own.order)
     zero = jnp.zeros(grid.shape, rules.x.dtype)
-    fields = jnp.stack([jnp.stack([fields.get((m, n), zero) for n in range(3)]) for m in range(3)])
+    fields = jnp.stack([jnp.stack([terms.get((m, n), zero) for n in range(3)]) for m in range(3)])
 
     def averaged(fields: Float[Array, "3 3 along across"], axis: int) -> tuple[Array, Array]:
         """The fields for a unit weight along the axis, and whether they are the same at every node of it."""
@@ -149,7 +148,7 @@ class _Payoff(NamedTuple):
     center: Float[Array, ""]
 
     @staticmethod
-    def of(equation: BackwardEquation, own: _Solve, along: Array, kinks: Array, center: Array) -> "_Payoff":
+    def of(equation: BackwardEquation, own: _Solve, along: Array, kinks: Array, center: Array) -> _Payoff:
         dtype, across = center.dtype, take(own.f_rules, 1 - along)
         cuts = own.box.coordinate(jnp.where(jnp.isfinite(kinks), kinks, own.box.upper[:, None]))[along]
         edges = jnp.sort(jnp.append(np.linspace(-1, 1, _PANELS + 1, dtype=dtype), jnp.clip(cuts, -1, 1)))[:, None]
@@ -179,7 +178,7 @@ def _growth(xi: Float[Array, " nodes"], sizes: Float[Array, " nodes"]) -> Float[
 def _summed(
     matrices: Float[Array, "3 states states"],
     payoff: _Payoff,
-    spans: Float[Array, " times"],
+    spans: Float[AnyArray, " times"],
     xi: Float[Array, " along"],
     table: Float[Array, "states across"],
     tail: Array,

@@ -14,13 +14,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from .. import linalg
 from ..analysis.doubts import ACTIVE_FACE, SPIKE, STRAYS, TOO_STIFF, Doubts
 from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice, count
 from ..analysis.rare import MILD
 from ..analysis.spikes import has_unseen_spike
-from ..arrays import AnyArray, Flag, fetched, matmul, namespace, real_dtype
+from ..arrays import AnyArray, Flag, fetched, namespace, real_dtype
 from ..model.box import Box
 from ..model.region import Vector
 from ..tracing.program import Program
@@ -48,7 +47,6 @@ _NEAR_MISS = 10  # With a chart that comes this near, the next order is a better
 _ONE_DEGREE_GAINS = 2  # about so much, which is worth trying where the next basis would cost far more
 # Strays are counted beyond each of these numbers of standard deviations.
 STRAY_DISTANCES = np.array([6.0, 10.0, 16.0, 30.0, 100.0, 1e3, 1e4])
-_BULK = 5.0  # standard deviations. The lattice sees a path within them, whatever its value of `f`.
 _ROUNDINGS = 1e3  # Values that differ by fewer are the same.
 _QUARTILES_PER_DEVIATION = 1.349  # the distance between those of a normal law
 
@@ -225,27 +223,19 @@ def _has_strays(basis: Moving, facts: Facts, chart: Chart) -> Flag:
     xp, dtype = namespace(rare, chart), rare.ends.dtype
     steps = STRAY_DISTANCES.astype(dtype)[None]
     with np.errstate(all="ignore"):
-        states = to_chart(rare.ends - region.center[None, None], chart.curvature(region))
-        values = states if facts.wants_variances else fetched(_observed(facts.equation.observable, rare.ends))
+        if facts.wants_variances:
+            values = to_chart(rare.ends - region.center[None, None], chart.curvature(region))
+        else:
+            values = fetched(_observed(facts.equation.observable, rare.ends))
         median = xp.median(values[0], 0)
         deviation = basis.deviation(values) + _ROUNDINGS * np.finfo(dtype).eps * abs(median)
         deviation = xp.maximum(deviation, chart.scale) if facts.wants_variances else deviation
         is_near = abs(values - median[None, None])[..., None] <= (deviation[:, None] * steps)[None, None]
-        is_near |= _is_in_bulk(states, basis.deviation(states))[..., None, None]
         chances = rare.chance(~xp.logical_and(is_near, rare.finished[..., None, None]))
         size = abs(values[0]).mean(0)
         of_value = steps * (deviation / xp.where(size > 0, size, 1))[:, None]
     moved = chances * (steps**2 if facts.wants_variances else of_value)
     return ((moved > facts.negligible) & (chances * steps**2 > basis.seen_by_checks.astype(dtype)[None])).any()
-
-
-def _is_in_bulk(states: Float[AnyArray, "gains group dim"], deviation: Vector) -> Bool[AnyArray, "gains group"]:
-    """Whether each particle lies among the plain ones, along each axis and across their thin directions."""
-    xp = namespace(states)
-    offsets = states - xp.median(states[0], 0)[None, None]
-    plain = xp.nan_to_num(offsets[0], posinf=0, neginf=0)
-    whitened = matmul(offsets, linalg.pseudo_inverse(matmul(plain.T, plain) / len(plain)).root.T)
-    return (abs(offsets) <= _BULK * deviation[None, None]).all(-1) & ((whitened**2).sum(-1) <= _BULK**2)
 
 
 @jax.jit

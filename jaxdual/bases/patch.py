@@ -50,7 +50,7 @@ class SteppedPlan(Plan):
     projected: bool = False
 
     @classmethod
-    def of(cls, dim: int, order: int, steps: int, projected: bool) -> "SteppedPlan":
+    def of(cls, dim: int, order: int, steps: int, projected: bool) -> SteppedPlan:
         """With all polynomials up to this total degree."""
         return cls(Hermite.name, Lattice(dim, order, "total"), steps=steps, projected=projected)
 
@@ -142,7 +142,7 @@ def _grid(order: int, degree: int, frame: Frame, faces: Float[AnyArray, "2 dim"]
         x = jnp.clip(origin + scale * z, lower + hair, upper - hair)
         return Axis(x, weights, scale + zeros, zeros, tables, tables[0], stops=0.0, faces=no_walls, silent=no_walls)
 
-    return Grid(list(map(axis, frame.origin, frame.scale, *faces)))
+    return Grid(list(map(axis, frame.origin, frame.scale, *faces, strict=True)))
 
 
 @functools.cache

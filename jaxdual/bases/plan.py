@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -20,9 +20,6 @@ class Placement(Protocol):
         """The length over which the basis functions change."""
 
     def __iter__(self) -> Iterator[Float[AnyArray, " dim"]]: ...
-
-
-Own = TypeVar("Own", bound=Placement)  # the placement of one basis
 
 
 @jax.tree_util.register_static
@@ -66,7 +63,7 @@ class Plan:
         return f"Plan({self.basis}, order {self.order} ({self.lattice.truncation}), {self.lattice.size} states)"
 
 
-def frozen(placement: Own) -> Own:
+def frozen[Own: Placement](placement: Own) -> Own:
     """A known placement with tuples for its arrays, so that a plan which holds it can be hashed and compared."""
     return type(placement)(*(tuple(np.asarray(field).tolist()) for field in placement))
 

@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 from scipy.special import gammaln, ndtri, roots_hermitenorm
+lazy from scipy.stats import qmc
 
 from ..analysis.lattice import Indices, Lattice, count, fingerprints
 from ..arrays import AnyArray, matmul
@@ -155,8 +156,6 @@ def _nodes(dim: int, degree: int, which: int) -> tuple[Float[np.ndarray, "dim no
         weights = (weights / weights.sum())[places].prod(0)
         kept = weights > _LEAST_WEIGHT ** max(1, degree / 8)
         return z[places[:, kept]], weights[kept]
-    from scipy.stats import qmc  # It takes long to import, and few calls come here.
-
     # The square of a polynomial of this degree has its mass this far out. Pairs z and −z keep symmetries exact.
     width = _WIDENINGS[which] * math.sqrt(1 + degree / dim)
     pairs = max(_NODES_PER_TERM * count(dim, degree, "total"), _FEWEST_NODES) // 2

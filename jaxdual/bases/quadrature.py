@@ -64,7 +64,7 @@ class Grid(NamedTuple):
         values = jax.vmap(function)(self.points()).T.reshape(-1, *self.shape)
         return _contract(values, [axis.tests.T * axis.weights[:, None] for axis in self.axes])
 
-    def operator(self, dynamics: Dynamics, t: Scalar, order: Scalar) -> "GridOperator":
+    def operator(self, dynamics: Dynamics, t: Scalar, order: Scalar) -> GridOperator:
         """The generator at time `t`, for polynomials up to `order`."""
         return GridOperator(self, self.fields(dynamics, t, order))
 

@@ -71,18 +71,18 @@ class Walls(NamedTuple):
             upper=stack(self.upper, self.upper, self.check_upper),
         )
 
-    def within(self, region: Region) -> "Walls":
+    def within(self, region: Region) -> Walls:
         """The walls of another problem's plan, within this one's domain and precision."""
         clipped = {
             name: region.clipped(getattr(self, name)) for name in ("lower", "upper", "check_lower", "check_upper")
         }
         return self._replace(weight_fall=namespace(self).minimum(self.weight_fall, _steepest_fall()), **clipped)
 
-    def in_scheme_of(self, other: "Walls") -> "Walls":
+    def in_scheme_of(self, other: "Walls") -> Walls:
         """These walls, with the rest as `other` has it."""
         return self._replace(weight_fall=other.weight_fall, stops=other.stops, turning_rate=other.turning_rate)
 
-    def focused(self, kink: Float[np.ndarray, " dim"]) -> "Walls":
+    def focused(self, kink: Float[np.ndarray, " dim"]) -> Walls:
         """The same walls, with the map centred closely on each finite `kink`, where the solution is least smooth.
 
         Those axes have no weight, which would magnify the ripples that a kink sends out.
@@ -94,7 +94,7 @@ class Walls(NamedTuple):
             weight_fall=np.where(found, 0, self.weight_fall),
         )
 
-    def for_payoff(self, survey: Survey) -> "Walls":
+    def for_payoff(self, survey: Survey) -> Walls:
         """The same walls, with the map for an `f` that has a kink, as an option's payoff does.
 
         The kink needs a finer map. Where paths crowd against a wall, the solution is smooth and needs a coarser one.

@@ -105,7 +105,7 @@ def _misses(probed: _Probed, standard: _Standard, units: Float[Array, " parts"])
     tolerance = standard.rounding[:, None] + standard.atol * jnp.minimum(units, 1)[None] + standard.rtol * size
     gaps = SAFETY * jnp.abs(probed.gaps).max(1)
     bounds = jnp.stack([gaps[0], gaps[-1], standard.size[:, None] * jnp.abs(probed.missed).sum(0)[None]])
-    return missed_by(bounds, tolerance).max((1, 2))
+    return jnp.max(missed_by(bounds, tolerance), (1, 2))
 
 
 @jax.jit

@@ -46,7 +46,7 @@ class Problem:
         rtol: ArrayLike | None,
         atol: ArrayLike | None,
         local: bool,
-    ) -> "Problem":
+    ) -> Problem:
         """From what `pose` returned for `sde`, with the tolerances checked."""
         relative = None if rtol is None else known_values(non_negative(rtol, "rtol"))
         absolute = None if atol is None else known_values(non_negative(atol, "atol"))
@@ -66,5 +66,5 @@ class Problem:
         """Whether the result is held to a tolerance."""
         return self.rtol is not None
 
-    def without_derivatives(self) -> "Problem":
+    def without_derivatives(self) -> Problem:
         return dataclasses.replace(self, equation=self.facts.given)

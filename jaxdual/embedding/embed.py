@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -37,7 +37,7 @@ _SAFE_SHARE = 0.4  # of a wanted error, at which a fit stops. Other points than 
 _ADAM_RATE = 0.03  # at the start. The weights are of size 1.
 _STALLED = 1e-4  # A start stops once a step promises less than this share of the cost.
 
-Optimiser: TypeAlias = str | optax.GradientTransformation
+type Optimiser = str | optax.GradientTransformation
 
 
 def embed(
@@ -158,7 +158,7 @@ class _Size(NamedTuple):
     starts: int
 
     @classmethod
-    def of(cls, target: Target, layers: tuple[int, ...], starts: int | None, nodes: int | None) -> "_Size":
+    def of(cls, target: Target, layers: tuple[int, ...], starts: int | None, nodes: int | None) -> _Size:
         widths = (target.inputs, *layers)
         weights = sum(map(math.prod, layer_shapes(widths)))
         nodes = nodes or max(_NODES_PER_WEIGHT * (weights + layers[-1]), _FEWEST_NODES)

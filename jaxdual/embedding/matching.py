@@ -41,7 +41,7 @@ class Orthogonal(eqx.Module):
     activation: Activation = eqx.field(static=True)
 
     @classmethod
-    def of(cls, samples: Samples, center: Array, radius: Array, activation: Activation) -> "Orthogonal":
+    def of(cls, samples: Samples, center: Array, radius: Array, activation: Activation) -> Orthogonal:
         inputs = jnp.pad((samples.inputs - center[None]) / radius[None], ((0, 0), (0, 1)), constant_values=1)
         roots, mean = jnp.sqrt(samples.weights), matmul(samples.weights, samples.values)
         size = jnp.max(jnp.abs(samples.values), 0)
@@ -98,7 +98,7 @@ class Taylor(eqx.Module):
     order: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, expansions: list[Expectation], order: int) -> "Taylor":
+    def of(cls, expansions: list[Expectation], order: int) -> Taylor:
         dim = expansions[0].dim
         if (terms := math.comb(order + dim, dim)) > MAX_TAYLOR_TERMS:
             raise ValueError(f"`order` {order} gives {terms} Taylor terms, over the limit of {MAX_TAYLOR_TERMS}.")

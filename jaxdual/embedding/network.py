@@ -67,7 +67,7 @@ class Network(Perceptron):
         scaled = (inputs.astype(finer) - beside(inputs, center.astype(finer))) / beside(inputs, radius.astype(finer))
         return super().features(scaled.astype(center.dtype))
 
-    def astype(self, dtype: DTypeLike) -> "Network":
+    def astype(self, dtype: DTypeLike) -> Network:
         """The same network in another precision."""
         return jax.tree.map(lambda leaf: leaf.astype(dtype), self)
 

@@ -120,17 +120,21 @@ def _merged(first: Outcome, rest: Outcome) -> Outcome:
     )
 
 
-@eqx.filter_jit
 def _coarse_fit(problem: FitProblem, start: Free, steps: AnyArray) -> Minimum:
-    def quadratic(vector: Free) -> Quadratic:
-        data, _ = tabulate(problem, vector, np.int32(0), _first_strides(start))
-        law = Tabulated(vector, problem.layout)
-        cost, *rest = problem.with_prior(Gaussian()).quadratic(law, problem.model, data, vector)
-        # Parameters at which some paths blow up must not gain by the loss of those transitions.
-        lost = (problem.data.count - data.count).astype(cost.dtype)
-        return cost + lost * (_LOST + jnp.abs(cost) / data.count.astype(cost.dtype)), *rest  # type: ignore[return-value]
+    """For known values the loop is Python's, which shares `tabulate` with the finer fits and can be interrupted."""
+    strides, tolerance = _first_strides(start), _ROUGH_NEAR if is_rough(problem) else _NEAR
+    quadratic = lambda vector: _coarse_cost(problem, tabulate(problem, vector, np.int32(0), strides)[0], vector)
+    return descend(problem, quadratic, start, tolerance, steps, loop=repeat)
 
-    return descend(problem, quadratic, start, _ROUGH_NEAR if is_rough(problem) else _NEAR, steps)
+
+@eqx.filter_jit
+def _coarse_cost(problem: FitProblem, data: Transitions, vector: Free) -> Quadratic:
+    cost, *rest = problem.with_prior(Gaussian()).quadratic(
+        Tabulated(vector, problem.layout), problem.model, data, vector
+    )
+    # Parameters at which some paths blow up must not gain by the loss of those transitions.
+    lost = (problem.data.count - data.count).astype(cost.dtype)
+    return cost + lost * (_LOST + jnp.abs(cost) / data.count.astype(cost.dtype)), *rest  # type: ignore[return-value]
 
 
 def _refined(problem: FitProblem, start: Free, budget: Budget, first_level: Level) -> Outcome:

@@ -83,20 +83,20 @@ def best_plan(
     return best.plan, best.kept
 
 
-def _candidates(judge: Judge, closed: bool) -> Generator[_WholeRegion | _Tiled, _Trial, None]:
+def _candidates(judge: Judge, closed: bool) -> Generator[_WholeRegion | _Tiled, _Trial]:
     if closed or judge.problem.sde.dim == 1:  # One solve on the whole region is cheap.
         yield from _whole_region()
     yield from _patches(judge)
 
 
-def _whole_region() -> Generator[_WholeRegion, _Trial, None]:
+def _whole_region() -> Generator[_WholeRegion, _Trial]:
     for rtol in _TOLERANCES:
         if (yield _WholeRegion(rtol)).refusal:
             yield _WholeRegion(None)
             return
 
 
-def _patches(judge: Judge) -> Generator[_Tiled, _Trial, None]:
+def _patches(judge: Judge) -> Generator[_Tiled, _Trial]:
     """Rising orders, for as long as they may serve."""
     dim = judge.problem.sde.dim
     is_polynomial, is_smooth = _structure(judge.part(judge.sample[:1]), judge.law, judge.vector)

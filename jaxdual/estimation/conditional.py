@@ -66,7 +66,7 @@ class Dual(Law):
             Moments, model, pose_moments(model, self.gaps.nodes, 0.0, center, radius), rtol=rtol, atol=None, local=True
         )
 
-    def following(self, plan: Plan, placement: Placement | None = None) -> "Dual":
+    def following(self, plan: Plan, placement: Placement | None = None) -> Dual:
         """The same law with this plan, at its own placement unless another is given."""
         if placement is None and plan.placement is not None:
             placement = basis_of(plan).thawed(plan.placement)
@@ -76,11 +76,11 @@ class Dual(Law):
         """The transitions in the order in which they are read fastest, and the index that undoes that."""
         return data, slice(None)
 
-    def at_nodes(self, flag: Flag) -> "Dual":
+    def at_nodes(self, flag: Flag) -> Dual:
         """If `flag`, the law that reads each transition at its nearest node: interpolation is no fault of a plan."""
         return dataclasses.replace(self, gaps=dataclasses.replace(self.gaps, distinct=self.gaps.distinct | flag))
 
-    def unchecked(self) -> "Dual":
+    def unchecked(self) -> Dual:
         """The same law, for when `error` will not be asked for."""
         return dataclasses.replace(self, plan=self.plan and dataclasses.replace(self.plan, checked=False))
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Shaped
+lazy import pandas as pd
 
 from ..tracing.tracers import either
 
@@ -33,7 +34,7 @@ def _known_times(ts: Any) -> Times:
         if array.dtype.kind in "OSU":
             array = _parsed(array.ravel()).reshape(array.shape)
         return np.where(np.ma.getmaskarray(ts), np.array(None, array.dtype), array) if np.ma.is_masked(ts) else array
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(
             f'`ts` must hold numbers, dates or ISO 8601 strings such as "2024-01-31", got {ts!r:.80}. Other ways '
             'to write a date are ambiguous: parse them first, as with pandas.to_datetime(ts, format="%d/%m/%Y").'
@@ -42,8 +43,6 @@ def _known_times(ts: Any) -> Times:
 
 def _parsed(values: Shaped[np.ndarray, " times"]) -> Shaped[np.ndarray, " times"]:
     """Strings and Python objects as one array. The format is fixed, since pandas would guess at 01/02/2024."""
-    import pandas as pd  # Only here, as it is slow to import.
-
     missing = pd.isna(values)
     kind = pd.api.types.infer_dtype(values[~missing])
     if kind == "period":

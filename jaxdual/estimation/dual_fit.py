@@ -110,7 +110,7 @@ def _fit_from(
         is_wasteful = is_first and not given and fitted.used < wanted * count
         if not (is_rough or is_wasteful):
             break
-        has_result = np.isfinite(outcome.cost)
+        has_result = np.isfinite(float(outcome.cost))
         can_plan_again = not given and (is_first or has_result)
         interpolated = None if law.gaps.distinct else law.gaps
         if not can_plan_again and interpolated is None:
@@ -128,7 +128,7 @@ def _fit_from(
 
 def _refuse(plan: Plan | Patches, outcome: Outcome | None) -> NoReturn:
     cause = "at most of the observations they are inaccurate, or the covariance is singular"
-    if outcome and np.isfinite(outcome.cost) and outcome.shift > MOST_SHIFT:
+    if outcome and np.isfinite(float(outcome.cost)) and outcome.shift > MOST_SHIFT:
         cause = f"their error could move the estimates by {outcome.shift:.2g} standard errors (limit {MOST_SHIFT})"
     raise AccuracyError(
         f"The conditional moments of {plan} can't be vouched for at the data: {cause}. "

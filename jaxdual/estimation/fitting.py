@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -138,12 +139,15 @@ def descend(
     start: Free,
     tolerance: float,
     steps: Int[AnyArray, ""] | int,
+    **options: Any,
 ) -> Minimum:
     """Levenberg–Marquardt steps within the problem's bounds, on a cost that is a sum over its transitions."""
-    rounding = 4 * jnp.finfo(start.dtype).eps
+    rounding = 4 * float(jnp.finfo(start.dtype).eps)
     atol = tolerance + rounding * problem.data.count.astype(start.dtype)
     lower, upper = problem.box
-    return levenberg_marquardt(quadratic, start, steps=steps, atol=atol, rtol=rounding, lower=lower, upper=upper)
+    return levenberg_marquardt(
+        quadratic, start, steps=steps, atol=atol, rtol=rounding, lower=lower, upper=upper, **options
+    )
 
 
 def _converge(

@@ -23,7 +23,7 @@ class Gaps(eqx.Module):
     scale: Float[AnyArray, ""]
     distinct: Flag
 
-    def between(self, low: Scalar, high: Scalar) -> "Gaps":
+    def between(self, low: Scalar, high: Scalar) -> Gaps:
         """As many nodes, for the gaps from `low` to `high` alone."""
         xp, size = namespace(self, low, high), len(self.nodes)
         spread = _spread(low, xp.maximum(high, 1.01 * low), self.scale, size)

@@ -226,7 +226,7 @@ _traced_values = jax.jit(_values)
 def _report(result: Estimate, outcome: Outcome, problem: FitProblem) -> None:
     """Raise if the model can't describe the data at all. Warn of any other failure, and of rows that need a look."""
     if result.status == Status.DEGENERATE:
-        wrong = problem.data.valid & ~np.isfinite(outcome.residuals).all(0)
+        wrong = problem.data.valid & ~np.isfinite(np.asarray(outcome.residuals)).all(0)
         where = ""
         if wrong.any():
             first = problem.data.start[:, np.argmax(wrong)]

@@ -7,21 +7,21 @@ lies far outside the range of the rest. Each component of the state is judged by
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..arrays import AnyArray
-from ..tracing.tracers import in_any_member
+from ..arrays import AnyArray, each, namespace, on_host, repeat, when
+from ..tracing.tracers import either
 from .diagnostics import LEVEL
 from .transitions import Transitions
 
 Values = Float[Array, "size"]
-Marks = Bool[Array, "size"]
+Marks = Bool[AnyArray, "size"]
 
 _SAMPLE = 127  # transitions from which a quantile is taken, since sorting them all would cost as much as the fit
 _NORMAL_QUARTILE = 0.3186  # the lower quartile of |Z|. Unlike the median, it survives 40% of wrong records.
@@ -38,8 +38,8 @@ _DISAGREEMENT = 4  # standard errors
 class Outliers(NamedTuple):
     """The rows that the model can't explain, and whether any is gross. If so, only the gross ones are marked."""
 
-    rows: Bool[Array, " rows"]
-    gross: Bool[Array, ""]
+    rows: Bool[AnyArray, " rows"]
+    gross: Bool[AnyArray, ""]
 
 
 class _Component(NamedTuple):
@@ -52,63 +52,89 @@ class _Component(NamedTuple):
     counted: Marks  # Standstills are left out, or rounded data would have a spread of 0.
 
 
-@jax.jit
+class _Glance(NamedTuple):
+    """What a sample of one component's residuals shows."""
+
+    deviation: Values  # of each residual from their median
+    spread: Float[Array, ""]
+    usual_move: Float[Array, ""]
+    suspect: Bool[Array, ""]
+
+
 def find_outliers(
-    data: Transitions, xs: Float[Array, "rows dim"], residuals: Float[Array, "dim size"], used: Marks
+    data: Transitions, xs: Float[AnyArray, "rows dim"], residuals: Float[AnyArray, "dim size"], used: Marks
 ) -> Outliers:
-    """Judge the rows `xs` by the standardised residuals of the transitions that a fit has `used`."""
-    observed = jnp.pad(xs.T, ((0, 0), (0, used.size - len(xs))), constant_values=jnp.nan)
+    """Judge the rows `xs` by the standardised residuals of the transitions that a fit has `used`.
+
+    Most data raise no suspicion, and then the closer look is skipped. Known values compile nothing.
+    """
+    components, glances = _glance(data, xs, residuals, used)
+    nothing = Outliers(np.zeros(used.size, bool), np.zeros((), bool))
+    rows, gross = when(glances.suspect.any(), lambda: _examine(components, glances), nothing)
+    return Outliers(rows[: len(xs)], gross)
+
+
+@on_host
+def _glance(data: Transitions, xs: Array, residuals: Array, used: Marks) -> tuple[_Component, _Glance]:
+    """Each component, and a first look at it, along a first axis."""
+    xp = namespace(data, xs, residuals, used)
+    observed = xp.pad(xs.T, ((0, 0), (0, used.size - len(xs))), constant_values=np.nan)
     move = data.masked(data.end - data.start)
-    counted = used[None] & (move != 0) & jnp.isfinite(residuals)
-    named, gross = jax.vmap(_judge)(_Component(observed, data.start, move, residuals, counted))
-    return Outliers(jnp.where(gross.any(), gross, named).any(0)[: len(xs)], gross.any())
+    components = _Component(observed, data.start, move, residuals, used[None] & (move != 0) & xp.isfinite(residuals))
+    return components, each(_glance_at, components)
 
 
-def _judge(component: _Component) -> tuple[Marks, Marks]:
-    """The rows to name, and those that are gross."""
-    observed, start, move, residual, counted = component
-    count = counted.sum().astype(residual.dtype)
-    widest = _limit(count, mean_excess=1.0)  # as for an exponential law, which CIR's transitions come near
+def _glance_at(component: _Component) -> _Glance:
+    xp, (observed, start, move, residual, counted) = namespace(component), component
     sample = _spread_over(counted)
-    usual_size = lambda values: _quantile(jnp.abs(values[sample]), 0.25) / _NORMAL_QUARTILE
-    deviation = jnp.where(counted, jnp.abs(residual - _quantile(residual[sample], 0.5)), 0)
-    first_spread = usual_size(deviation)
+    usual_size = lambda values: _quantile(xp.abs(values[sample]), 0.25) / _NORMAL_QUARTILE
+    deviation = xp.where(counted, xp.abs(residual - _quantile(residual[sample], 0.5)), 0)
+    spread, has_remote_start = usual_size(deviation), xp.any(counted & _is_remote(start, observed, counted))
+    return _Glance(deviation, spread, usual_size(move), has_remote_start | xp.any(deviation > _LEAST_LIMIT * spread))
 
-    def examine() -> tuple[Marks, Marks]:
-        size = deviation / _spread_of_the_bulk(deviation, counted, widest, first_spread)
-        tail = (size > _TAIL) & (size <= widest)
-        # A tail that has few members is taken to be nearer the exponential one.
-        mean_excess = (jnp.sum(size - _TAIL, where=tail) + _FEW) / (tail.sum().astype(size.dtype) + _FEW)
-        limit = jnp.clip(_limit(count, mean_excess), _LEAST_LIMIT, widest)
-        is_leap = jnp.abs(move) > _LEAP * usual_size(move)
-        large = (size > limit) & (is_leap | (jnp.abs(residual) > limit))
-        huge = large & (size > _GROSS * widest)
-        is_decisive = jnp.sum(deviation**2, where=huge) > _DECISIVE * jnp.sum(deviation**2)
-        return _blame(component, large, huge & is_decisive)
 
-    has_remote_start = jnp.any(counted & _is_remote(start, observed, counted))
-    suspect = has_remote_start | jnp.any(deviation > _LEAST_LIMIT * first_spread)
-    nothing = jnp.zeros_like(counted)
-    return jax.lax.cond(in_any_member(suspect), examine, lambda: (nothing, nothing))
+@on_host
+def _examine(components: _Component, glances: _Glance) -> Outliers:
+    xp, judged = namespace(components), each(lambda pair: _judge(*pair), (components, glances))
+    named, gross = (marks & glances.suspect[:, None] for marks in judged)
+    return Outliers(xp.where(gross.any(), gross, named).any(0), xp.asarray(gross.any()))
+
+
+def _judge(component: _Component, glance: _Glance) -> tuple[Marks, Marks]:
+    """The rows to name, and those that are gross."""
+    xp = namespace(component)
+    deviation, count = glance.deviation, component.counted.sum().astype(glance.deviation.dtype)
+    widest = _limit(count, mean_excess=1.0)  # as for an exponential law, which CIR's transitions come near
+    size = deviation / _spread_of_the_bulk(deviation, component.counted, widest, glance.spread)
+    tail = (size > _TAIL) & (size <= widest)
+    # A tail that has few members is taken to be nearer the exponential one.
+    mean_excess = (xp.sum(size - _TAIL, where=tail) + _FEW) / (tail.sum().astype(size.dtype) + _FEW)
+    limit = xp.clip(_limit(count, mean_excess), _LEAST_LIMIT, widest)
+    is_leap = xp.abs(component.move) > _LEAP * glance.usual_move
+    large = (size > limit) & (is_leap | (xp.abs(component.residual) > limit))
+    huge = large & (size > _GROSS * widest)
+    is_decisive = xp.sum(deviation**2, where=huge) > _DECISIVE * xp.sum(deviation**2)
+    return _blame(component, large, huge & is_decisive)
 
 
 def _limit(count: Float[Array, ""], mean_excess: Float[Array, ""] | float) -> Float[Array, ""]:
     """What the largest of so many residuals passes with the chance `LEVEL`, if their tail falls exponentially."""
     in_tail = 0.05 * count  # beyond 2 spreads, for a normal law and for an exponential one
-    return (_TAIL + mean_excess * jnp.log(in_tail / LEVEL)) * (1 + (_FEW / count) ** 2)
+    return (_TAIL + mean_excess * namespace(count).log(in_tail / LEVEL)) * (1 + (_FEW / count) ** 2)
 
 
 def _quantile(sample: Float[Array, " sample"], share: float) -> Float[Array, ""]:
     """The least value with this share of the sample at or below it. For so few, counting is faster than XLA's sort."""
-    ranks = jnp.sum(sample[None] <= sample[:, None], 1, dtype=jnp.int32)
-    return jnp.min(sample, where=ranks >= math.ceil(share * len(sample)), initial=jnp.inf)
+    ranks = (sample[None] <= sample[:, None]).sum(1, dtype=np.int32)
+    return sample.min(where=ranks >= math.ceil(share * len(sample)), initial=np.inf)
 
 
 def _spread_over(marks: Marks) -> Int[Array, " sample"]:
     """The positions of some marked entries, at even steps among them."""
-    tally = jnp.cumsum(marks, dtype=jnp.int32)
+    xp, tally = namespace(marks), marks.cumsum(dtype=np.int32)
     shares = (np.arange(_SAMPLE, dtype=np.float32) + 0.5) / _SAMPLE
-    return jnp.searchsorted(tally, (shares * tally[-1].astype(jnp.float32)).astype(jnp.int32), "right")
+    places = xp.searchsorted(tally, (shares * tally[-1].astype(np.float32)).astype(np.int32), "right")
+    return xp.minimum(places, len(marks) - 1)  # There may be no marks at all.
 
 
 def _spread_of_the_bulk(deviation: Values, counted: Marks, limit: Array, spread: Array) -> Array:
@@ -119,19 +145,20 @@ def _spread_of_the_bulk(deviation: Values, counted: Marks, limit: Array, spread:
 
     def widen(spreads: tuple[Array, Array]) -> tuple[Array, Array]:
         inside = counted & (deviation <= limit * spreads[1])
-        return spreads[1], jnp.sqrt(jnp.mean(deviation**2, where=inside))
+        return spreads[1], _mean(deviation**2, inside) ** 0.5
 
-    return jax.lax.while_loop(lambda spreads: spreads[1] > spreads[0], widen, widen((spread, spread)))[1]
+    return repeat(lambda spreads: spreads[1] > spreads[0], widen, widen((spread, spread)))[1]
 
 
 def _blame(component: _Component, large: Marks, decisive: Marks) -> tuple[Marks, Marks]:
     """From transitions with large residuals, and those of them that decide the fit, to the rows at fault."""
     observed, start, move, _, counted = component
-    index, moved = jnp.arange(move.size), move != 0
-    latest = jax.lax.cummax(jnp.where(moved, index, 0))  # the last move up to each row
-    following = jnp.roll(jax.lax.cummin(jnp.where(moved, index, move.size - 1), reverse=True), -1)
-    is_undone = (start[following] == observed) & (jnp.abs(move + move[following]) < _UNDONE * jnp.abs(move))
-    is_way_back = jnp.roll((large & is_undone)[latest], 1)
+    xp = namespace(component)
+    index, moved = xp.arange(move.size), move != 0
+    latest = _running_maximum(xp.where(moved, index, 0))  # the last move up to each row
+    following = xp.roll(-_running_maximum(-xp.where(moved, index, move.size - 1)[::-1])[::-1], -1)
+    is_undone = (start[following] == observed) & (xp.abs(move + move[following]) < _UNDONE * xp.abs(move))
+    is_way_back = xp.roll((large & is_undone)[latest], 1)
     with_repeats = lambda marks: marks[latest] & (observed == observed[latest])
 
     ordinary = counted & ~large
@@ -139,22 +166,30 @@ def _blame(component: _Component, large: Marks, decisive: Marks) -> tuple[Marks,
     remote_starts = counted & _is_remote(start, observed, ordinary)
     # A remote first row has no residual, and the fit bends to explain the move from it. The other rows then object.
     is_bent = remote_starts.any() & _disagree(component, ordinary & ~remote_starts)
-    spoilt_by_remote = is_bent | jnp.any(decisive & (remote_rows | remote_starts))
+    spoilt_by_remote = is_bent | xp.any(decisive & (remote_rows | remote_starts))
     gross = with_repeats(decisive & is_undone & ~is_way_back) | (remote_rows & spoilt_by_remote)
-    named = with_repeats(large & ~is_way_back & ~remote_starts) | (remote_rows & jnp.any(large & remote_starts))
+    named = with_repeats(large & ~is_way_back & ~remote_starts) | (remote_rows & xp.any(large & remote_starts))
     return named, gross
 
 
 def _is_remote(values: Float[AnyArray, " size"], observed: Values, ordinary: Marks) -> Marks:
     """Which values lie far outside the range of the ordinary observations."""
-    low = jnp.min(observed, where=ordinary, initial=jnp.inf)
-    high = jnp.max(observed, where=ordinary, initial=-jnp.inf)
+    low = observed.min(where=ordinary, initial=np.inf)
+    high = observed.max(where=ordinary, initial=-np.inf)
     margin = _REMOTE * (high - low)
     return (high > low) & ((values < low - margin) | (values > high + margin))
 
 
 def _disagree(component: _Component, among: Marks) -> Bool[Array, ""]:
     """Whether these transitions' residuals are correlated with their starts, as they are under a wrong drift."""
-    centred = lambda values: jnp.where(among, values - jnp.mean(values, where=among), 0)
+    xp = namespace(component)
+    centred = lambda values: xp.where(among, values - _mean(values, among), 0)
     products = centred(component.residual) * centred(component.start)
-    return jnp.sum(products) ** 2 > _DISAGREEMENT**2 * jnp.sum(products**2)
+    return xp.sum(products) ** 2 > _DISAGREEMENT**2 * xp.sum(products**2)
+
+
+def _mean(values: Values, among: Marks) -> Float[Array, ""]:
+    return values.sum(where=among) / among.sum().astype(values.dtype)
+
+
+_running_maximum: Callable[[Array], Array] = either(np.maximum.accumulate, jax.lax.cummax)

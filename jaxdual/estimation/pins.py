@@ -32,7 +32,7 @@ class Pin(NamedTuple):
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Pin":
+    def of(cls, array: np.ndarray) -> Pin:
         return cls(array.tobytes(), array.dtype, array.shape)
 
     @property
@@ -49,7 +49,7 @@ _FEWEST: dict[Hashable, Pins] = {}
 def pin(sde: SDE) -> Pins:
     """Pins for a staged model, as few as give its generator the form that it has with all of them."""
     drift, diffusion = sde.programs
-    constants = map(constant, drift.constants + diffusion.constants, drift.traced + diffusion.traced)
+    constants = map(constant, drift.constants + diffusion.constants, drift.traced + diffusion.traced, strict=True)
     pins = tuple(Pin.of(np.asarray(value)) if fixed else None for value, fixed in constants)
     key = drift.code, diffusion.code, sde.calculus, pins
     if key not in _FEWEST:
@@ -71,7 +71,7 @@ class _Pinned(eqx.Module):
     pins: Pins = eqx.field(static=True)
 
     def __call__(self, *args: PyTree) -> Array:
-        constants = tuple(map(_with_pin, self.program.constants, self.pins))
+        constants = tuple(map(_with_pin, self.program.constants, self.pins, strict=True))
         return Program(constants, self.program.code, self.program.traced)(*args)
 
 

@@ -163,7 +163,7 @@ class Estimate(eqx.Module):
             "Correct any wrong record, or mark it as missing with NaN."
         )
 
-    def without_functions(self) -> "Estimate":
+    def without_functions(self) -> Estimate:
         """The estimate as a file holds it. Parameters in a class of the user's own become a dict by name."""
         params, stderr = self.params, self.stderr
         if not _is_plain(params):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Real
+lazy import pandas as pd
 
 from ..arguments import as_real
 from ..arrays import AnyArray, namespace, real_dtype
@@ -65,7 +66,7 @@ def place(row: int, lengths: tuple[int, ...]) -> str:
 def list_rows(marks: Bool[AnyArray, " rows"], lengths: tuple[int, ...]) -> str:
     """The places of the first few marked rows, and how many more there are."""
     (rows,) = np.nonzero(marks)
-    places = [place(row, lengths) for row in rows[:_MOST_LISTED]]
+    places = [place(int(row), lengths) for row in rows[:_MOST_LISTED]]
     places += [f"{len(rows) - _MOST_LISTED} more"] * (len(rows) > _MOST_LISTED)
     return " and ".join(filter(None, [", ".join(places[:-1]), places[-1]]))
 
@@ -156,11 +157,9 @@ def _with_nan_for_missing(part: Any) -> Float[np.ndarray | Array, "..."]:
         if part is None or values.dtype.kind in "cmM":
             raise TypeError
         if values.dtype == object:
-            import pandas as pd  # Only here, as it is slow to import.
-
             values = np.where(pd.isna(values), np.nan, values)
         if not jnp.issubdtype(values.dtype, jnp.floating):
             values = values.astype(float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(f"`xs` must hold real numbers, in series that are rectangular, got {part!r:.80}.") from None
     return np.where(np.ma.getmaskarray(part), np.nan, values) if np.ma.isMaskedArray(part) else values

@@ -46,12 +46,12 @@ class Transitions(eqx.Module):
         """The mean square of a transition's increment, for each axis."""
         return self.mean((self.end - self.start) ** 2)
 
-    def mended(self) -> "Transitions":
+    def mended(self) -> Transitions:
         """With each entry that is not valid replaced by the last valid one, or else by the first."""
         source = jax.lax.cummax(jnp.where(self.valid, jnp.arange(self.valid.size), jnp.argmax(self.valid)))
         return dataclasses.replace(self.at(source), valid=self.valid)
 
-    def at(self, rows: Int[AnyArray, " n"]) -> "Transitions":
+    def at(self, rows: Int[AnyArray, " n"]) -> Transitions:
         """These entries, in this order."""
         return jax.tree.map(lambda a: a[..., rows], self)
 
@@ -153,19 +153,19 @@ def _pair(times: _Times, xs: Float[AnyArray, "rows dim"], rules: _Rules) -> tupl
 
 def _check_order(rows: Rows) -> None:
     series = np.repeat(np.arange(len(rows.lengths)), rows.lengths)
-    (known,) = np.nonzero(np.isfinite(rows.ts))
+    (known,) = np.nonzero(np.isfinite(np.asarray(rows.ts)))
     steps = np.where(np.diff(series[known]) == 0, np.diff(rows.ts[known]), 1)
     for wrong, cause in (
         (steps < 0, "is unsorted: the time at {} is earlier than the one before. Sort the data by time."),
         (steps == 0, "has a repeated time at {}. Drop or average the duplicates." + _coarse_hint(rows)),
     ):
         if wrong.any():
-            where = place(known[np.argmax(wrong) + 1], rows.lengths)
+            where = place(int(known[np.argmax(wrong) + 1]), rows.lengths)
             raise ValueError("`ts` must be strictly increasing, but " + cause.format(where))
 
 
 def _coarse_hint(rows: Rows) -> str:
-    span = np.ptp(rows.ts[np.isfinite(rows.ts)]) if rows.resolution else np.inf
+    span = np.ptp(np.ma.masked_invalid(rows.ts).compressed()) if rows.resolution else np.inf
     return " The times may have been rounded together: keep them in float64." * bool(
         rows.resolution * max(rows.lengths) > span > 0
     )
@@ -181,11 +181,12 @@ def _refuse(rows: Rows, sde: SDE, data: Transitions, faults: _Faults, least: int
         cause = f"outside the model's domain {box}" + (f" for component {axis}" if sde.dim > 1 else "")
         if value in box:
             cause = f"on the edge of the model's domain {box}, where the exact density is zero or infinite"
+        cause = "infinite" if abs(value) == np.inf else cause
         raise ValueError(
-            f"`xs` holds {value:g} at {place(row, rows.lengths)}, which is {'infinite' if np.isinf(value) else cause}."
+            f"`xs` holds {value:g} at {place(int(row), rows.lengths)}, which is {cause}."
             " Correct it, mark it as missing with NaN, or choose another model or method."
         )
-    hidden = np.isnan(rows.xs).all(0)
+    hidden = np.isnan(np.asarray(rows.xs)).all(0)
     if hidden.any() and not hidden.all():
         raise ValueError(f"Component {np.argmax(hidden)} of `xs` is never observed. Hidden states are not supported.")
     if faults[Status.TOO_FEW]:

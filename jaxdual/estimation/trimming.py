@@ -45,7 +45,7 @@ class _Round(NamedTuple):
     outcome: Outcome | None  # of the round before
 
     @classmethod
-    def first(cls, start: Free) -> "_Round":
+    def first(cls, start: Free) -> _Round:
         return cls(np.True_, np.int32(0), np.int32(0), start, None)
 
     def steps(self, most: Int[AnyArray, ""] | np.int32) -> Array:

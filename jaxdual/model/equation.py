@@ -75,7 +75,7 @@ class BackwardEquation(eqx.Module):
         """The longest time from the start to an end."""
         return self.times.max() - self.t0
 
-    def bare(self) -> "BackwardEquation":
+    def bare(self) -> BackwardEquation:
         """Without the observable and the earlier times, so that what is compiled for it serves any of them."""
         last = namespace(self.times).max(self.times, keepdims=True)
         return dataclasses.replace(self, observable=None, times=last, finite=(not self.stationary,))

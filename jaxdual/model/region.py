@@ -43,7 +43,7 @@ class Region(eqx.Module):
     def is_point(self) -> Flag:
         return (self.radius == 0).all()
 
-    def widened(self, least: Vector) -> "Region":
+    def widened(self, least: Vector) -> Region:
         """With no half-axis shorter than `least`."""
         return Region(self.center, namespace(self, least).maximum(self.radius, least), self.lower, self.upper)
 

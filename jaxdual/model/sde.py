@@ -84,7 +84,7 @@ class SDE(eqx.Module):
         self.has_roots = False
         self.has_roots = any(map(may_be_undefined, self.staged().programs))
 
-    def replace(self, params: PyTree = None, /, **changes: PyTree) -> "SDE":
+    def replace(self, params: PyTree = None, /, **changes: PyTree) -> SDE:
         """The same model with the named parameters changed, or with a whole new `params` pytree."""
         if params is None:
             params = self.params
@@ -164,7 +164,7 @@ class SDE(eqx.Module):
         self._check_params()
         return jax.tree.map(lambda p: np.asarray(p, real_dtype()) if isinstance(p, float) else p, self.params)
 
-    def staged(self) -> "SDE":
+    def staged(self) -> SDE:
         """The checked model with its functions traced to `Program`s: the form in which verbs hand it to `jit`."""
         params = self.checked_params()
         if isinstance(self.drift, Program):
@@ -180,7 +180,7 @@ class SDE(eqx.Module):
         assert isinstance(self.drift, Program) and isinstance(self.diffusion, Program)
         return self.drift, self.diffusion
 
-    def with_implied_faces(self) -> "SDE":
+    def with_implied_faces(self) -> SDE:
         """The model with the faces of its roots and logarithms added to its domain."""
         if not self.has_roots:
             return self
@@ -188,7 +188,7 @@ class SDE(eqx.Module):
         lower, upper = implied_faces(list(staged.programs), staged.params, np.array(self.domain)).tolist()
         return self._with(domain=(tuple(lower), tuple(upper)), has_roots=False)
 
-    def for_paths(self) -> "SDE":
+    def for_paths(self) -> SDE:
         """The staged model for stepping, where a path may overshoot the edge of a root."""
         staged = self.staged()
         drift, diffusion = map(with_clamped_roots, staged.programs)
@@ -197,7 +197,7 @@ class SDE(eqx.Module):
     def __repr__(self) -> str:
         return f"SDE({self.name or 'custom'}, dim={self.dim}, params={self.params})"
 
-    def _with(self, **fields: object) -> "SDE":
+    def _with(self, **fields: object) -> SDE:
         changed = copy.copy(self)
         for name, value in fields.items():
             object.__setattr__(changed, name, value)

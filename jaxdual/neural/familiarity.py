@@ -61,7 +61,7 @@ class Familiar(eqx.Module):
         outputs: Float[np.ndarray, "series outputs"],
         targets: Float[np.ndarray, "series parameters"],
         at_corner: Bool[np.ndarray, " series"],
-    ) -> "Familiar":
+    ) -> Familiar:
         """From simulated paths' `statistics`, the network's outputs for them, and their parameters.
 
         Some must come from the prior's corners. Those give the extreme values, and a uniform draw seldom comes near.

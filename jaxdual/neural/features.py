@@ -28,7 +28,7 @@ class Summary(eqx.Module):
     pace: Float[AnyArray, " dim"]  # the size of an increment over a unit of time
 
     @classmethod
-    def fit(cls, times: Float[AnyArray, " n"], paths: Float[np.ndarray, "series n dim"]) -> "Summary":
+    def fit(cls, times: Float[AnyArray, " n"], paths: Float[np.ndarray, "series n dim"]) -> Summary:
         """The scales of some training paths."""
         logged = paths.min((0, 1)) > _CLEAR_OF_ZERO * np.median(np.abs(paths), (0, 1))
         values = np.where(logged, np.log(np.where(logged, paths, 1)), paths)
@@ -93,7 +93,7 @@ class Scaling(eqx.Module):
     matrix: Float[AnyArray, "features features"]
 
     @classmethod
-    def whiten(cls, features: Float[np.ndarray, "series features"]) -> "Scaling":
+    def whiten(cls, features: Float[np.ndarray, "series features"]) -> Scaling:
         """To uncorrelated features of variance 1. Directions that hardly vary are damped, not blown up."""
         center, spread = features.mean(0, np.float64), features.std(0, np.float64)
         spread = np.where(spread > 1e-6 * (1 + np.abs(center)), spread, 1)
@@ -105,7 +105,7 @@ class Scaling(eqx.Module):
         )
 
     @classmethod
-    def to_unit_range(cls, features: Float[np.ndarray, "series features"]) -> "Scaling":
+    def to_unit_range(cls, features: Float[np.ndarray, "series features"]) -> Scaling:
         """Each feature to [−1, 1]."""
         low, high = features.min(0), features.max(0)
         return cls((low + high) / 2, np.diag(2 / np.where(high > low, high - low, 2)))

@@ -28,7 +28,7 @@ class ShortcutNetwork(Perceptron):
     @classmethod
     def random(
         cls, rng: np.random.Generator, sizes: list[int], activation: Activation, shortcut: np.ndarray | None = None
-    ) -> "ShortcutNetwork":
+    ) -> ShortcutNetwork:
         """Uniform weights of variance 1/inputs. With a shortcut, the network starts as that alone."""
         draw = lambda inputs, *shape: (rng.uniform(-1, 1, shape) * np.sqrt(3 / inputs)).astype(np.float32)
         layers = [(draw(m, m, n).T, draw(m, n)) for m, n in pairwise(sizes)]
@@ -49,7 +49,7 @@ class CutNormal(eqx.Module):
     scale: Float[Array, "series parameters"]
 
     @classmethod
-    def from_outputs(cls, outputs: Array, unit: Float[AnyArray, " parameters"]) -> "CutNormal":
+    def from_outputs(cls, outputs: Array, unit: Float[AnyArray, " parameters"]) -> CutNormal:
         """From the network's outputs, which are in units of the error of a linear fit."""
         location, log_scale = jnp.split(outputs, 2, -1)
         scale = jnp.exp(jnp.clip(log_scale + jnp.log(unit)[None], *_LOG_SCALES))

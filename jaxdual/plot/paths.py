@@ -34,7 +34,7 @@ def history(history: History, *, ax: Axes | None = None) -> Axes:
 
 def estimates(true: ArrayLike, estimate: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """Estimates of one parameter against its true values."""
-    ax, ends = ax or plt.gca(), [np.min(true), np.max(true)]
+    ax, ends = ax or plt.gca(), [np.asarray(true).min(), np.asarray(true).max()]
     ax.scatter(true, estimate, s=4, alpha=0.5)
     ax.plot(ends, ends, color="black", linewidth=1)
     ax.set(xlabel="true", ylabel="estimate")

@@ -32,7 +32,7 @@ def residuals(est: "Estimate", ax: Sequence[Axes] | None = None, *, lags: int = 
         ax = plt.subplots(1, 3, figsize=(11, 3), layout="constrained")[1]
     if np.asarray(ax).shape != (3,):
         raise ValueError("`ax` must be a sequence of three axes.")
-    seen = ~np.isnan(est.times)
+    seen = ~np.isnan(np.asarray(est.times))
     times, starts, z = (np.asarray(a)[seen] for a in (est.times, est.starts, est.residuals))
     shown, shifts = slice(None, None, 1 + len(z) // _MOST_POINTS), np.arange(1, min(lags, len(z) - 1) + 1)
     for axis, column in enumerate(z.T):

@@ -48,7 +48,7 @@ class _SeriesSolver(diffrax.AbstractSolver):
         summands = jnp.zeros((self.length + 1, 1, 1), y0.dtype) if kept is None else jnp.concatenate([y0[None], kept])
         return y1, last, {"summands": summands}, None, diffrax.RESULTS.successful
 
-    def interpolation_cls(self, t0: Array, t1: Array, summands: Array) -> "_WithinStep":
+    def interpolation_cls(self, t0: Array, t1: Array, summands: Array) -> _WithinStep:
         return _WithinStep(t0, t1, summands, lambda fraction: self.weights(fraction))
 
     def init(self, *unused: object) -> None:

@@ -53,7 +53,7 @@ class Adaptive(diffrax.AbstractAdaptiveStepSizeController):
     def __init__(self, inner: diffrax.PIDController, most: Scalar) -> None:
         self.inner, self.most, self.rtol, self.atol, self.norm = inner, most, inner.rtol, inner.atol, inner.norm
 
-    def wrap(self, direction: Any) -> "Adaptive":
+    def wrap(self, direction: Any) -> Adaptive:
         return Adaptive(self.inner.wrap(direction), self.most)
 
     def init(self, *args: Any) -> tuple[Any, PyTree]:

@@ -51,8 +51,9 @@ class Numbers(NamedTuple):
     timing: Float[Array, "points values"]
     slack: Float[Array, "points values"]
     missed: Float[Array, "points values"]
-    # With strata, the standard errors of the value and of the change. `stderr` is that of independent paths.
-    stratified: tuple[Float[Array, "points values"], Float[Array, "points values"]] | None
+    # With strata, the standard errors of the value and of the change. Those above are for independent paths.
+    stratified_stderr: Float[Array, "points values"] | None
+    stratified_change_stderr: Float[Array, "points values"] | None
 
 
 class Verdict(NamedTuple):
@@ -122,10 +123,20 @@ def _run_group(job: Job, work: Work, rows: Int[Array, " points"]) -> tuple[Numbe
     )
     carried = (((heavy | swamped) & ~bounded) | ~jnp.isfinite(error)).any(-1)
     ok = job.valid(points) & (tally.failed == 0) & ~unstable & ~carried
-    of_trial = map(flat, (trial.change, trial.spread, trial.timing, trial.slack, trial.missed))
-    stratified = job.strata and (standard_error(tally.grouped) * unit, flat(standard_error(trial.grouped)))
-    value, stderr = center + tally.asked.mean * unit, tally.asked.stderr * unit
-    found = Numbers(value, error, stderr, bias, unseen, *of_trial, stratified)
+    found = Numbers(
+        value=center + tally.asked.mean * unit,
+        error=error,
+        stderr=tally.asked.stderr * unit,
+        bias=bias,
+        unseen=unseen,
+        change=flat(trial.change),
+        spread=flat(trial.spread),
+        timing=flat(trial.timing),
+        slack=flat(trial.slack),
+        missed=flat(trial.missed),
+        stratified_stderr=None if tally.grouped is None else standard_error(tally.grouped) * unit,
+        stratified_change_stderr=None if trial.grouped is None else flat(standard_error(trial.grouped)),
+    )
     return found, Verdict(ok, tally.failed, unstable, carried)
 
 

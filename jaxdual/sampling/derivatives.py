@@ -9,7 +9,7 @@ which of those are jumps, and which of them move with the variables being differ
 """
 
 import functools
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -27,7 +27,6 @@ from .faces import ends, has_faces, just_inside, noise_sizes
 from .job import Job
 from .stepper import EULER, integrate
 
-Tree = TypeVar("Tree")
 Place = Float[Array, " 1+dim"]  # a time and a state
 Variables = tuple[bool, ...]  # for each array of a job, whether one derivative is taken in it
 
@@ -55,7 +54,7 @@ class _Findings(NamedTuple):
     kink: Bool[Array, ""]  # whether they cross a switch or meet a face that moves in two of the derivatives
 
 
-def guard_derivatives(job: Job, paths: int, results: Tree) -> Tree:
+def guard_derivatives[Tree](job: Job, paths: int, results: Tree) -> Tree:
     """The `results` of a traced job, whose derivatives raise if they would miss a term, or are NaN under `jit`."""
     if not (has_faces(job.sde) or _can_jump(job)):
         return results

@@ -123,7 +123,7 @@ def _settle(sde: SDE, t: Array, free: Parts) -> Parts:
     silent = noise <= (0 if exact else noise_sizes(sde, t, just_inside(sde, face)) / 2)
 
     def meet(y: Array, low: np.ndarray, high: np.ndarray, x: Array, drift: Array, silent: Array) -> Array:
-        if not np.isfinite([low, high]).any():
+        if not np.isfinite(np.stack([low, high])).any():
             return y
         mirrored = 2 * x - y
         if np.any(boxed := np.isfinite(high - low)):  # Between two faces, repeated mirroring is a triangular wave.

@@ -49,7 +49,7 @@ class Grid(eqx.Module):
         start = self.times[interval] + (real - self.taken[interval]).astype(length.dtype) * length
         return interval, start, jnp.where(numbers < self.total, length, 0)
 
-    def evenly(self, intervals: int) -> "Grid":
+    def evenly(self, intervals: int) -> Grid:
         """The same time span in equal intervals, with at least as many steps."""
         gap, numbers = self.gaps.sum() / intervals, jnp.arange(intervals + 1, dtype=jnp.int32)
         taken = numbers * ((self.total + intervals - 1) // intervals)

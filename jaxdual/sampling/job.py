@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
@@ -20,9 +19,6 @@ from .faces import in_domain
 from .grid import Grid
 from .stepper import Scheme
 from .strata import Strata
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 class Job(eqx.Module):
@@ -77,7 +73,7 @@ class CoarseClock(AccuracyError):
     """The working precision can't tell the times of the steps apart."""
 
 
-def with_fine_clock(verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def with_fine_clock[**Arguments, Result](verb: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`verb`, run again in float64 if float32 can't resolve its clock. Other calls keep the speed of float32."""
 
     @functools.wraps(verb)

@@ -13,7 +13,7 @@ Parts = tuple[Array, ...] | Array
 
 def split(vector: ArrayLike) -> Parts:
     """One path's vector in the form in which the stepper carries it."""
-    return tuple(vector[i] for i in range(len(vector))) if len(vector) <= FEW_AXES else vector  # type: ignore[arg-type, index, return-value]
+    return tuple(vector[i] for i in range(len(vector))) if len(vector) <= FEW_AXES else vector  # type: ignore[arg-type, call-overload, index, return-value]
 
 
 def join(parts: Parts) -> Array:

@@ -62,7 +62,7 @@ class _Level(NamedTuple):
     timing: Values  # as in `Trial`
     slack: Values
 
-    def grown(self, size: float) -> "_Level":
+    def grown(self, size: float) -> _Level:
         """What to expect of a larger run, if it gains no faster than independent paths would."""
         return self._replace(size=size, stderr=self.stderr * (self.size / size) ** 0.5)
 
@@ -165,12 +165,12 @@ class _Sampler:
         self.budget.spend(cost * (paths + _PAIR_COST * chunks * _PILOT_PAIRS))
         if not np.all(verdict.ok):
             raise _Unsound(explain(verdict, paths))
-        assert found.stratified is not None
+        assert found.stratified_stderr is not None and found.stratified_change_stderr is not None
         if number == 0:
-            scatter, stderr = found.stderr * paths**0.5, found.stratified[0]
+            scatter, stderr = found.stderr * paths**0.5, found.stratified_stderr
             return _Level(paths, cost, found.value, scatter, stderr, found.unseen, found.timing, found.slack)
         # Half of the fine paths have their clocks delayed, and only the others are the next level's coarse ones.
-        change, size, stderr = found.change - found.timing, chunks * _PILOT_PAIRS, found.stratified[1]
+        change, size, stderr = found.change - found.timing, chunks * _PILOT_PAIRS, found.stratified_change_stderr
         return _Level(size, _PAIR_COST * cost, change, found.spread, stderr, found.missed, found.timing, found.slack)
 
     def refined(self, quarterings: int, number: int) -> Job:

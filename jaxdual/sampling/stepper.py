@@ -6,7 +6,7 @@ over the cores.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,6 @@ from .layout import FEW_AXES, Parts, budget, join, split
 from .noise import normals_of_steps
 from .strata import Strata, bridged, without_twins
 
-Carry = TypeVar("Carry")
 Rate = Callable[..., Float[Array, ""]]
 
 # Normals come in pairs, for two steps. A block holds so many for each state variable of a full chunk, which is enough
@@ -64,10 +63,10 @@ class Sum(NamedTuple):
     lost: Parts | None
 
     @staticmethod
-    def of(first: Parts) -> "Sum":
+    def of(first: Parts) -> Sum:
         return Sum(first, jax.tree.map(jnp.zeros_like, first) if real_dtype() == np.float32 else None)
 
-    def plus(self, term: Parts) -> "Sum":
+    def plus(self, term: Parts) -> Sum:
         if self.lost is None:
             return Sum(jax.tree.map(jnp.add, self.total, term), None)
         owed = jax.tree.map(jnp.add, term, self.lost)
@@ -83,10 +82,10 @@ class Walker(NamedTuple):
     integral: Sum | None
 
     @staticmethod
-    def at(start: Vector, rate: Rate | None) -> "Walker":
+    def at(start: Vector, rate: Rate | None) -> Walker:
         return Walker(Sum.of(split(start)), None if rate is None else Sum.of(jnp.zeros((), start.dtype)))
 
-    def step(self, sde: SDE, scheme: Scheme, rate: Rate | None, t: Array, h: Array, normals: Array) -> "Walker":
+    def step(self, sde: SDE, scheme: Scheme, rate: Rate | None, t: Array, h: Array, normals: Array) -> Walker:
         x = inside(sde, self.free.total)
         free = self.free.plus(scheme.step(sde, t, h, x, normals))
         free = free._replace(total=meet_faces(sde, t + h, free.total))
@@ -130,7 +129,7 @@ def integrate(
     return jnp.swapaxes(states_of(sde, free), 0, 1), None if integral is None else integral.T
 
 
-def march(
+def march[Carry](
     grid: Grid,
     source: Source,
     step: Callable[[Array, Array, Carry, Float[Array, "width paths"]], Carry],

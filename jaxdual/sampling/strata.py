@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int, UInt32
+lazy from scipy.stats import qmc
 
 from ..arrays import AnyArray, matmul, real_dtype
 from .noise import threefry
@@ -32,10 +33,8 @@ class Strata(NamedTuple):
 
     @staticmethod
     @functools.lru_cache(16)
-    def of_width(width: int) -> "Strata":
+    def of_width(width: int) -> Strata:
         """For so many normals in a step."""
-        from scipy.stats import qmc  # It takes long to import, and few calls come here.
-
         points = (qmc.Sobol(SEGMENTS * width, bits=32, seed=0).random_base2(_SOBOL_BITS) * 2**32).astype(np.uint32)
         shifts = np.random.default_rng(0).integers(2**32, size=(_INDEX_BITS - _SOBOL_BITS, points.shape[1]))
         directions = np.concatenate([points[2 ** np.arange(_SOBOL_BITS)] ^ points[:1], shifts.astype(np.uint32)])

@@ -35,13 +35,13 @@ class Mean(NamedTuple):
     squares: Values
 
     @staticmethod
-    def of(values: Float[Array, "points paths values"], live: Bool[Array, " paths"]) -> "Mean":
+    def of(values: Float[Array, "points paths values"], live: Bool[Array, " paths"]) -> Mean:
         count = live.sum().astype(values.dtype)
         total = lambda terms: jnp.where(live[:, None], terms, 0).sum(1)
         mean = total(values) / jnp.maximum(count, 1)
         return Mean(count, mean, total((values - mean[:, None]) ** 2))
 
-    def merge(self, other: "Mean") -> "Mean":
+    def merge(self, other: "Mean") -> Mean:
         """The pairwise update of Chan, Golub and LeVeque."""
         count, shift = self.paths + other.paths, other.mean - self.mean
         share = other.paths / count
@@ -59,14 +59,14 @@ class Tail(NamedTuple):
     deviating: Int[Array, "points values"]
 
     @staticmethod
-    def of(sizes: Float[Array, "points paths values"], live: Bool[Array, " paths"], first: Array) -> "Tail":
+    def of(sizes: Float[Array, "points paths values"], live: Bool[Array, " paths"], first: Array) -> Tail:
         """The tail of the sizes of the deviations on a chunk of paths, whose numbers begin at `first`."""
         sizes = jnp.where(live[:, None], sizes, 0)
         padded = jnp.pad(sizes, ((0, 0), (0, -len(live) % _GROUPS), (0, 0)))
         maxima = padded.reshape(len(sizes), -1, _GROUPS, sizes.shape[-1]).max(1)
         return Tail(jnp.roll(maxima, first, 1), (sizes > 0).sum(1, jnp.int32))
 
-    def merge(self, other: "Tail") -> "Tail":
+    def merge(self, other: "Tail") -> Tail:
         return Tail(jnp.maximum(self.maxima, other.maxima), self.deviating + other.deviating)
 
     def extent(self) -> tuple[Values, Values, Bool[Array, "points values"]]:

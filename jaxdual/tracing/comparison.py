@@ -56,7 +56,7 @@ def _compare(program: Program, args: Sequence[AnyArray | None], center: np.ndarr
     random, dim = np.random.default_rng(0), len(center)
     state = next(i for i, arg in enumerate(args) if arg is None)
     given = [
-        *map(constant, program.constants, program.traced),
+        *map(constant, program.constants, program.traced, strict=True),
         *(Dense(center if a is None else a, False) for a in args),
     ]
     if any(is_key(dense.value) and tracers.is_traced(dense.value) for dense in given):
@@ -107,7 +107,7 @@ def _run_and_measure(program: Program, values: Sequence[AnyArray]) -> tuple[list
     for eqn in jaxpr.eqns:
         known.update(zip(eqn.outvars, evaluate(jaxpr, eqn, list(map(read, eqn.invars))), strict=True))
         for result in (known[variable] for variable in filter(is_real, eqn.outvars)):
-            largest = np.max(np.abs(result), initial=0, where=np.isfinite(result))
+            largest = np.max(np.abs(result), initial=0, where=np.abs(result) < np.inf)
             rounding = max(rounding, float(largest) * float(np.finfo(np.result_type(result, np.float32)).eps))
     return [np.asarray(read(atom)) for atom in jaxpr.outvars], rounding
 

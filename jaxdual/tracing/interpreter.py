@@ -13,7 +13,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend.core as core
@@ -61,7 +61,6 @@ _SMOOTH = {
 }
 
 
-Result = TypeVar("Result")
 Results = Value | list[Value] | list[Polynomials]  # of one operation. A lone value stands for each of its results.
 Stateless = Dense | Polynomials  # a value that the state doesn't enter
 
@@ -92,7 +91,7 @@ class Interpreter:
 
     def run(self, program: Program, *args: Value) -> list[Value]:
         """The program's outputs, square roots and all."""
-        return self.call(program.code.jaxpr, [*map(constant, program.constants, program.traced), *args])
+        return self.call(program.code.jaxpr, [*map(constant, program.constants, program.traced, strict=True), *args])
 
     def call(self, closed: Jaxpr, args: Sequence[Value]) -> list[Value]:
         """The outputs of an open or a closed jaxpr."""
@@ -108,7 +107,7 @@ class Interpreter:
             known.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def finish(self, rule: Callable[..., Result], *outputs: Value) -> Result | NotPolynomial:
+    def finish[Result](self, rule: Callable[..., Result], *outputs: Value) -> Result | NotPolynomial:
         """`rule` applied to the outputs as `Polynomials`, or the reason why they are not."""
         return _attempt(lambda: rule(*map(as_polynomials, outputs)))
 
@@ -301,7 +300,7 @@ def _positive_interval(c: Float[AnyArray, " coefficients"], strictly: bool) -> t
         return xp.where(rootless, xp.where(everywhere, -inf, inf), lower), xp.where(rootless, inf, upper)
 
 
-def _attempt(rule: Callable[..., Result], *args: object) -> Result | NotPolynomial:
+def _attempt[Result](rule: Callable[..., Result], *args: object) -> Result | NotPolynomial:
     """The result of `rule`, or the reason why it has none."""
     try:
         return rule(*args)

@@ -69,18 +69,18 @@ class Polynomials:
     fixed: bool
 
     @classmethod
-    def constant(cls, array: AnyArray | float, fixed: bool) -> "Polynomials":
+    def constant(cls, array: AnyArray | float, fixed: bool) -> Polynomials:
         values = _flat_reals(array)
         terms = np.flatnonzero(values) if fixed else np.arange(values.size)
         return cls(np.shape(array), terms, [()] * len(terms), values[terms] if fixed else values, fixed)
 
     @classmethod
-    def variables(cls, shape: tuple[int, ...], first: int = 0, power: int = 1) -> "Polynomials":
+    def variables(cls, shape: tuple[int, ...], first: int = 0, power: int = 1) -> Polynomials:
         size = math.prod(shape)
         return cls(shape, np.arange(size), [((first + i, power),) for i in range(size)], np.ones(size), True)
 
     @classmethod
-    def total(cls, shape: tuple[int, ...], parts: Sequence["Polynomials"]) -> "Polynomials":
+    def total(cls, shape: tuple[int, ...], parts: Sequence["Polynomials"]) -> Polynomials:
         """The sum of `parts`, with like terms merged and sorted."""
         monomials = [monomial for part in parts for monomial in part.monomials]
         keys = list(zip(np.concatenate([part.elements for part in parts]).tolist(), monomials, strict=True))
@@ -108,41 +108,41 @@ class Polynomials:
         """The array of values, if all are constants."""
         return add_at(self.size, self.elements, self.values).reshape(self.shape)
 
-    def take(self, terms: np.ndarray) -> "Polynomials":
+    def take(self, terms: np.ndarray) -> Polynomials:
         monomials = [self.monomials[term] for term in terms]
         return Polynomials(self.shape, self.elements[terms], monomials, pick(self.values, terms), self.fixed)
 
-    def gather(self, sources: np.ndarray) -> "Polynomials":
+    def gather(self, sources: np.ndarray) -> Polynomials:
         """An array shaped like `sources`, each element a copy of the element named there, or zero if none is."""
         targets, terms = _matches(sources.ravel(), self.elements)
         return dataclasses.replace(self.take(terms), shape=sources.shape, elements=targets)
 
-    def scatter(self, targets: np.ndarray, shape: tuple[int, ...]) -> "Polynomials":
+    def scatter(self, targets: np.ndarray, shape: tuple[int, ...]) -> Polynomials:
         """Each element added to the element that `targets` names for it, or dropped if that is negative."""
         moved = dataclasses.replace(self, elements=targets.ravel()[self.elements])
         return Polynomials.total(shape, [moved.take(np.flatnonzero(moved.elements >= 0))])
 
-    def broadcast(self, shape: tuple[int, ...]) -> "Polynomials":
+    def broadcast(self, shape: tuple[int, ...]) -> Polynomials:
         if shape == self.shape:
             return self
         return self.gather(np.broadcast_to(np.arange(self.size).reshape(self.shape), shape))
 
-    def __add__(self, other: "Polynomials") -> "Polynomials":
+    def __add__(self, other: "Polynomials") -> Polynomials:
         shape = np.broadcast_shapes(self.shape, other.shape)
         return Polynomials.total(shape, [self.broadcast(shape), other.broadcast(shape)])
 
-    def __neg__(self) -> "Polynomials":
+    def __neg__(self) -> Polynomials:
         return dataclasses.replace(self, values=-self.values)
 
-    def __sub__(self, other: "Polynomials") -> "Polynomials":
+    def __sub__(self, other: "Polynomials") -> Polynomials:
         return self + -other
 
-    def __mul__(self, other: "Polynomials") -> "Polynomials":
+    def __mul__(self, other: "Polynomials") -> Polynomials:
         shape = np.broadcast_shapes(self.shape, other.shape)
         a, b = self.broadcast(shape), other.broadcast(shape)
         return a.contract(a.elements, a.elements, b, b.elements, 0 * b.elements, shape)
 
-    def __pow__(self, power: int) -> "Polynomials":
+    def __pow__(self, power: int) -> Polynomials:
         if power <= 1:
             return self if power else Polynomials.constant(np.ones(self.shape), True)
         root = self ** (power // 2)
@@ -156,7 +156,7 @@ class Polynomials:
         other_keys: np.ndarray,
         other_offsets: np.ndarray,
         shape: tuple[int, ...],
-    ) -> "Polynomials":
+    ) -> Polynomials:
         """Multiply each pair of terms with equal keys into the element at the sum of their offsets."""
         left, right = _matches(keys, other_keys)
         pairs = [(self.monomials[i], other.monomials[j]) for i, j in zip(left.tolist(), right.tolist(), strict=True)]

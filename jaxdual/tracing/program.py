@@ -78,7 +78,7 @@ class Program(eqx.Module):
         has_body = any(eqn.primitive.name in BODIES for eqn in jaxpr.eqns)
         return not has_body or dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][place]
 
-    def without_assertions(self, on: slice) -> "Program":
+    def without_assertions(self, on: slice) -> Program:
         """The same function, less each `equinox.error_if` that tests one of these of its arguments.
 
         A solver evaluates a model at states and times that no path reaches, where such a test has no bearing.

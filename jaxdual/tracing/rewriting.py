@@ -56,7 +56,7 @@ def without_assertions(jaxpr: Jaxpr, inputs: Iterable[Atom]) -> Jaxpr:
     for eqn in jaxpr.eqns:
         operands, count = [replacements.get(id(atom), atom) for atom in eqn.invars], guarded_operands(eqn)
         if count and not dependent.isdisjoint(map(id, operands[count:])):
-            replacements.update(zip(map(id, eqn.outvars[-count:]), operands, strict=False))
+            replacements.update(zip(map(id, eqn.outvars[-count:]), operands, strict=True))
             continue
         if not dependent.isdisjoint(map(id, operands)):
             dependent.update(map(id, eqn.outvars))
@@ -88,7 +88,7 @@ class _Writer:
     def write(self, closed: Jaxpr, operands: Sequence[Atom]) -> list[Atom]:
         """Add a copy of `closed` that acts on `operands`, and return its outputs."""
         jaxpr, values = opened(closed)
-        inputs = [*map(self._constant, jaxpr.constvars, values), *operands]
+        inputs = [*map(self._constant, jaxpr.constvars, values, strict=True), *operands]
         names = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
         rename = lambda atoms: [atom if isinstance(atom, core.Literal) else names[atom] for atom in atoms]
         for eqn in jaxpr.eqns:

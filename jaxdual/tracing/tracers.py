@@ -3,7 +3,6 @@
 import contextlib
 import enum
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.extend.core as core
@@ -12,9 +11,6 @@ import numpy as np
 from equinox.internal import unvmap_any
 from jax import Array
 from jaxtyping import Bool, PyTree
-
-Result = TypeVar("Result")
-Tree = TypeVar("Tree")
 
 
 def is_traced(*trees: PyTree) -> bool:
@@ -50,12 +46,12 @@ def mode_of(arguments: PyTree) -> Mode:
     return Mode.DIFFERENTIATED if is_traced(arguments) else Mode.PLAIN
 
 
-def either(known: Callable[..., Result], traced: Callable[..., Result]) -> Callable[..., Result]:
+def either[Result](known: Callable[..., Result], traced: Callable[..., Result]) -> Callable[..., Result]:
     """One function from two implementations: the first for known arguments, and the second if any is traced."""
     return lambda *args: (traced if is_traced(args) else known)(*args)
 
 
-def known_values(tree: Tree) -> Tree:
+def known_values[Tree](tree: Tree) -> Tree:
     """`tree` without its derivatives. Under an eager `grad` that leaves plain values, on which a search can run."""
 
     def value_of(tracer: jax.core.Tracer) -> Array | np.ndarray:
@@ -65,17 +61,17 @@ def known_values(tree: Tree) -> Tree:
     return map_tracers(value_of, tree)
 
 
-def without_derivatives(tree: Tree) -> Tree:
+def without_derivatives[Tree](tree: Tree) -> Tree:
     """`jax.lax.stop_gradient`, except that NumPy arrays stay as they are."""
     return map_tracers(jax.lax.stop_gradient, tree)
 
 
-def with_stand_ins(tree: Tree, number: float) -> Tree:
+def with_stand_ins[Tree](tree: Tree, number: float) -> Tree:
     """`tree` with `number` in place of every traced value, for questions about structure alone."""
     return map_tracers(lambda tracer: np.full(tracer.shape, number).astype(tracer.dtype), tree)
 
 
-def map_tracers(function: Callable[..., object], tree: Tree) -> Tree:
+def map_tracers[Tree](function: Callable[..., object], tree: Tree) -> Tree:
     """`jax.tree.map` over the traced leaves alone."""
     return jax.tree.map(lambda leaf: function(leaf) if isinstance(leaf, jax.core.Tracer) else leaf, tree)
 

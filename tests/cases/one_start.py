@@ -1,4 +1,4 @@
-"""The problems of `expectations` from one start. Half are put to the moving lattice, whether or not it suits."""
+"""The problems of `expectations` from one start. Half are put to a moving basis, whether or not it suits."""
 
 import numpy as np
 
@@ -10,5 +10,5 @@ class Case(expectations.Case):
         super().__init__(100_000 + seed)
         self.radius, self.points = 0.0, self.center[None]
         can_move = np.isfinite(self.t) and self.observable not in ("call", "step")
-        self.options = dict(basis="moving") if seed % 2 and can_move else {}
-        self.row = "moving lattice" if self.options else "any basis" if self.family.grid else "no expectation"
+        self.options = dict(basis="moving" if seed % 4 == 1 else "moving grid") if seed % 2 and can_move else {}
+        self.row = self.options.get("basis", "any basis" if self.family.grid else "no expectation")

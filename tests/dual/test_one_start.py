@@ -103,14 +103,15 @@ KNOWN = {
     "Langevin SEIR": ([1203.24, 89.005, 272.80, 4610, 288.0, 1567.6], 3e-4),
     "Langevin Michaelis–Menten": ([137.900, *[np.nan] * 3, 36.510, *[np.nan] * 3], 1e-4),
     "Heston call in log price": ([5.78515545], 1e-4),
+    "Heston call, Andersen's case": ([13.08467], 1e-3),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*KNOWN, "CEV call"])
+@pytest.mark.parametrize("name", [*KNOWN, "CEV call", "Heston calls at five strikes"])
 def test_everyday_problems(name):
     question = everyday.QUESTIONS[name]
-    expected, rtol = KNOWN.get(name, ([question.exact], 1e-4))
+    expected, rtol = KNOWN.get(name, (np.ravel(question.exact), 1e-4))
     known = np.isfinite(expected)
     np.testing.assert_allclose(question.answer()[0][known], np.array(expected)[known], rtol=rtol)
 

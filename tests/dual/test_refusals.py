@@ -86,7 +86,7 @@ def test_float32_is_right_or_says_how_to_turn_float64_on():
         (lambda: jd.expectation(models.van_der_pol(), first, np.nan), "NaN"),
         (lambda: jd.expectation(models.van_der_pol(), first, 1.0, center=[0, 0, 0]), "`center`"),
         (lambda: jd.expectation(models.van_der_pol(), first, 1.0, radius=-1), "`radius`"),
-        (lambda: jd.expectation(models.van_der_pol(), first, 1.0, basis="fourier"), "`basis`"),
+        (lambda: jd.expectation(models.van_der_pol(), first, 1.0, basis="wavelet"), "`basis`"),
         (lambda: jd.expectation(models.van_der_pol(), lambda x: x[2], 1.0), "index"),
         (lambda: jd.expectation(models.van_der_pol(), "x", 1.0), "`f`"),
         (lambda: jd.expectation(models.cir(), first, 1.0, center=-5.0), "domain"),

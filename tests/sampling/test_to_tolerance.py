@@ -7,6 +7,7 @@ import pytest
 from scipy.stats import norm
 
 import jaxdual as jd
+from jaxdual.sampling import strata
 
 KEY, OU = jax.random.key(0), jd.models.ornstein_uhlenbeck(kappa=3.0)
 
@@ -40,6 +41,22 @@ def test_the_error_covers_the_truth(sde, f, truth):
     for seed in range(10):
         mc = jd.monte_carlo(sde, f, 1.0, 1.0, key=jax.random.key(seed), rtol=0.01)
         assert abs(mc.value - truth) <= mc.error <= 0.0102 * truth
+
+
+@pytest.mark.parametrize("steps", [3, 8, 21])
+def test_evenly_spread_paths_are_wiener_paths(steps):
+    count, rng = 1024 * strata.BLOCK, np.random.default_rng(0)
+    increments = jax.jit(strata.Strata.increments)(strata.Strata.of_width(2), np.uint32([1, 2]), jnp.arange(count))
+    remainder, rows = increments[0], []
+    for number in jnp.arange(steps):
+        drawn = rng.standard_normal((4, count // 2))  # Each step has two parts.
+        normals, remainder = jax.jit(strata.bridged)(increments, remainder, drawn, number, steps)
+        rows.append(normals)
+    normals = np.concatenate(rows)
+    np.testing.assert_allclose(normals @ normals.T / count, np.eye(4 * steps), atol=0.03)
+    np.testing.assert_allclose((normals**4).mean(1), 3, atol=0.25)
+    # The end of the path is far more even than that of independent paths, whose mean would be about 4e-3.
+    assert abs(normals[::2].sum(0).mean()) / (2 * steps) ** 0.5 < 2e-4
 
 
 def test_a_value_of_zero_needs_an_atol():
