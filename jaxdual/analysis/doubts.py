@@ -31,7 +31,7 @@ ACTIVE_FACE = Doubt(
     "Leave out any `plan` and `basis`, or use jd.monte_carlo.",
 )
 STRAYS = Doubt(
-    "some paths end far from all the others, as after an extinction or in another well, where a lattice that moves "
+    "some paths end far from all the others, as after an extinction or in another well, where a basis that moves "
     "with the paths can't see them",
     "Try a shorter time or a looser `rtol`, or use jd.monte_carlo.",
 )

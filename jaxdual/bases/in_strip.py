@@ -112,7 +112,8 @@ def _propagate(
     initial = jnp.zeros((len(size_of_f), plan.lattice.size), dtype).at[:, 0].set(size_of_f)
     series = functools.partial(Series, frame=around, basis=basis, lattice=plan.lattice)
     work = frequencies.max().astype(dtype) * work_per_frequency
-    return Expansions(series(solved[0]), series(checks), series(initial), work)
+    check_boxes = jax.tree.map(lambda field: jnp.stack([field] * len(checks)), around)
+    return Expansions(series(solved[0]), series(checks, frame=check_boxes), series(initial), work)
 
 
 def _matrices(equation: BackwardEquation, own: _Solve) -> tuple[Int[Array, ""], Float[Array, "3 states states"]]:

@@ -28,10 +28,10 @@ class Plan:
     """A basis, a lattice and a solver. Take one from `u.plan`, and pass it as `plan=` to solve without a search.
 
     Attributes:
-        basis: `"monomial"`, `"hermite"`, `"legendre"` or `"moving"`.
+        basis: `"monomial"`, `"hermite"`, `"legendre"`, `"fourier"`, `"moving"` or `"moving grid"`.
         lattice: the multi-indices; `order` is its order.
         depth: for a `"reach"` lattice that doesn't close, the number of jumps that it follows. For the moving
-            lattice, the degree of its result in the starting point.
+            bases, the degree of the result in the starting point.
         dense: whether a Legendre operator is formed and factorised, rather than applied on its grid.
         placement: origins, widths and walls, which change no shape. Without it they are derived from the model.
             Its fields are tuples. Inside `jit` traced arrays, as in `u.placement`, may take their place.

@@ -31,7 +31,7 @@ _MOVING_THRESHOLD = Doubt(
 )
 _TOO_LARGE = Doubt("every lattice for this problem is too large for memory")
 SEARCH_WORK = 20.0  # With what is not counted, a refusal then comes within half a minute.
-_SHARE_OF_ONE_SOLVE = 0.7
+_SHARE_OF_ONE_SOLVE, _ONE_DIGIT = 0.7, 10
 _NEAR_MISS = 100  # A solve that came this near tells more than a doubt about another basis does.
 _COMPILING = 2.0  # the work of compiling one solve
 _NOT_TRUSTED = Score(np.inf, np.inf)
@@ -193,10 +193,14 @@ class Planner:
         raise AccuracyError(message, kept_exact(best), tuple(self.attempts))
 
     def _solved(self, plan: Plan, work: float) -> Solution:
-        """One solve, whose adaptive steps may use most of what is left: the next basis needs some too."""
+        """One solve, whose adaptive steps may use most of what is left: the next basis needs some too.
+
+        If this basis has come within one digit of the tolerance, it is the better bet, and may use all.
+        """
         budget = self.budget
         budget.doing = f"solving with {plan}"
-        allowance = _SHARE_OF_ONE_SOLVE * max(budget.left - work, 0)
+        is_close = self.best is not None and self.best.layout.basis == plan.basis and self.miss < _ONE_DIGIT
+        allowance = (1 if is_close else _SHARE_OF_ONE_SOLVE) * max(budget.left - work, 0)
         solution = solve(self.problem, plan, allowance)
         budget.spend(work + float(solution.work))
         budget.ran_out |= bool(solution.work >= allowance)

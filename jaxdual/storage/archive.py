@@ -2,12 +2,14 @@
 
 import io
 import json
+import lzma
 import os
 import shutil
 import uuid
 import zipfile
 import zlib
 from collections.abc import Callable
+from compression import zstd
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,8 @@ _SUFFIX = ".npy"  # of each array's member in the archive
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,  # One damaged byte can name another compression.
     EOFError,
     LookupError,
     AttributeError,

@@ -1,7 +1,5 @@
 """To a tolerance of 1e-3: the moving lattice against sampling, and `monte_carlo(rtol=)` against plain Euler steps."""
 
-import dataclasses
-
 import harness
 import jax
 import jax.numpy as jnp
@@ -22,13 +20,17 @@ MEANS = {  # a model, `f`, the time and the start
 
 
 def epidemic():
-    """Sampling is timed at ten times the tolerance, which needs a hundredth of the paths."""
-    question = dataclasses.replace(everyday.QUESTIONS["Langevin SEIR"], rtol=RTOL)
+    """Both are held to the same tolerance: a covariance's is `RTOL` times the product of two standard deviations."""
+    question = everyday.QUESTIONS["Langevin SEIR"]
     sde, t, start = question.sde, question.t, question.start
-    solved, (mean, _) = timing.compiled(lambda: jd.moments(sde, t, center=start, radius=0, rtol=RTOL)(start))
-    f = lambda x: jnp.append(x, jnp.outer(x - mean, x - mean))
-    sampled, _ = timing.compiled(lambda: jd.monte_carlo(sde, f, t, start, key=KEY, rtol=10 * RTOL, effort=4), 1)
-    return {"solved s": solved, "sampled to 1e-2, s": sampled, "ratio at 1e-3": 100 * sampled / solved}
+    solve = lambda: jd.moments(sde, t, center=start, radius=0, rtol=RTOL)(start)
+    solved, (mean, covariance) = timing.compiled(solve)
+    deviation, (i, j) = np.sqrt(np.diag(covariance)), np.triu_indices(3)
+    f = lambda x: jnp.append(x / mean, ((x - mean) / deviation)[i] * ((x - mean) / deviation)[j])
+    jd.monte_carlo(sde, f, t, start, key=KEY, atol=100 * RTOL)  # This compiles it.
+    sampled, mc = timing.once(lambda: jd.monte_carlo(sde, f, t, start, key=KEY, atol=RTOL, effort=50))
+    gap = np.abs(mc.value - np.append(np.ones(3), covariance[i, j] / deviation[i] / deviation[j])).max()
+    return {"solved s": solved, "sampled s": sampled, "ratio": sampled / solved, "largest gap": gap}
 
 
 def is_stable(plain, steps):
@@ -42,7 +44,7 @@ def against_euler(name, seeds):
     """Euler's best step leaves a third of the tolerance to the bias. Its time is scaled from a run of fewer paths."""
     sde, f, t, start = MEANS[name]
     truth = float(jd.expectation(sde, f, t, center=start, radius=0, rtol=1e-5)(start))
-    ours, _ = timing.compiled(lambda: jd.monte_carlo(sde, f, t, start, key=KEY, rtol=RTOL, effort=4), 1)
+    ours, _ = timing.compiled(lambda: jd.monte_carlo(sde, f, t, start, key=KEY, rtol=RTOL), 3)
     plain = lambda steps, paths: jd.monte_carlo(sde, f, t, start, key=KEY, dt=t / steps, paths=paths)
     trial, tolerance = plain(32, 2**22), RTOL * abs(truth)
     steps = np.ceil(3 * 32 * abs(float(trial.value) - truth) / tolerance)
@@ -50,7 +52,7 @@ def against_euler(name, seeds):
         steps += 1 + steps // 4
     paths = (DEVIATIONS * float(trial.stderr) * 2**11 / (2 / 3 * tolerance)) ** 2
     # A fifth of a call's work measures its bias, which plain Euler would not do.
-    euler = timing.compiled(lambda: plain(steps, 2**18), 1)[0] * paths / 2**18 / 1.2
+    euler = timing.compiled(lambda: plain(steps, 2**18), 3)[0] * paths / 2**18 / 1.2
     runs = [jd.monte_carlo(sde, f, t, start, key=jax.random.key(seed), rtol=10 * RTOL) for seed in range(seeds)]
     covered = sum(abs(run.value - truth) <= run.error for run in runs)
     return {"mean": name, "s": ours, "Euler steps": steps, "Euler s": euler, "ratio": euler / ours} | {
@@ -61,9 +63,11 @@ def against_euler(name, seeds):
 def main():
     args = harness.options(__doc__, seeds=50)
     names, seeds = (list(MEANS)[:1], 2) if args.quick else (MEANS, args.seeds)
-    results = {"epidemic": [epidemic()], "means": [against_euler(name, seeds) for name in names]}
-    for title, rows in results.items():
-        harness.table(rows, title)
+    results = {"means": [against_euler(name, seeds) for name in names]}
+    harness.table(results["means"], "Sampling to a tolerance")
+    if not args.quick:
+        results["epidemic"] = [epidemic()]
+        harness.table(results["epidemic"], "The means and covariances of an epidemic")
     harness.write(args, "to_tolerance", results)
 
 

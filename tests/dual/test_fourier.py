@@ -42,7 +42,7 @@ def test_discounted_calls_and_puts_on_a_region_at_two_times():
 
 @pytest.mark.slow
 def test_a_digital_option_and_the_greeks():
-    x0, step = jnp.array([0.04, 100.0]), 1e-3
+    x0, step = np.array([0.04, 100.0]), 1e-3
     digital = jd.expectation(heston(), lambda x: x[1] > 105, 1.0, center=x0, radius=0)(x0)
     np.testing.assert_allclose(digital, -np.diff(call(*x0, 1.0, 105 + np.array([-step, step]))) / 2 / step, rtol=1e-4)
 
@@ -57,7 +57,7 @@ def test_a_digital_option_and_the_greeks():
 
 @pytest.mark.slow
 def test_a_plan_serves_other_parameters_but_not_a_model_that_lacks_the_invariance():
-    x0, payoff = jnp.array([0.04, 100.0]), lambda x: jnp.maximum(x[1] - 110, 0)
+    x0, payoff = np.array([0.04, 100.0]), lambda x: jnp.maximum(x[1] - 110, 0)
     ask = lambda xi, power, **plan: jd.expectation(heston(xi, power), payoff, 1.0, center=x0, radius=0, **plan)
     plan = ask(XI, 1.0).plan
     planned = jax.jit(lambda xi, power: ask(xi, power, plan=plan)(x0))
