@@ -36,3 +36,14 @@ def test_an_unclamped_root_gives_the_paths_of_the_model_with_its_domain():
     np.testing.assert_allclose(paths, run(jd.models.cir(kappa=0.1, theta=1.0, sigma=2.0)), atol=1e-9)
     with pytest.raises(ValueError, match="domain"):
         jd.estimate(bare, 1.0, np.append(np.linspace(1, 2, 20), -1.0))
+
+
+def test_a_forward_derivative_in_a_plain_number():
+    mean = lambda kappa: jd.expectation(
+        jd.SDE(lambda t, x, p: -p * x, lambda t, x, p: 0.1 * jnp.sqrt(x), 1, kappa),
+        jnp.sum,
+        1.0,
+        center=1.0,
+        radius=0.5,
+    )(1.0)
+    np.testing.assert_allclose(jax.jvp(mean, (2.0,), (1.0,)), [np.exp(-2), -np.exp(-2)])

@@ -17,7 +17,6 @@ from ..tracing.program import Program
 from ..tracing.switches import Rules, recorded, switches
 from ..tracing.tracers import without_derivatives
 
-_LEAST_LENGTH = 1e-3  # of the region's radius
 _POINTS = 2049  # on a line: a band narrower than their spacing needs a switch for each of its edges
 _LINES = 7  # along each variable, where there are several variables
 
@@ -71,11 +70,7 @@ def lines_through(equation: BackwardEquation, box: Box | None) -> Lines:
         states, lengths = low[:, None] + (high - low)[:, None] * shares[None], region.radius
     else:
         inside = (2 * shares - 1) * (1 - WALL_ROUNDINGS * np.finfo(dtype).eps)
-        # A map that is wholly linear or logarithmic has a scale that says nothing of the solution.
-        states, lengths = (
-            box.position(inside[None]),
-            jnp.clip(box.scale, _LEAST_LENGTH * region.radius, box.upper - box.lower),
-        )
+        states, lengths = box.position(inside[None]), box.lengths(region.radius)
     along = jnp.concatenate([(equation.t0 + span * shares)[None], states])
     # The bases are spread through the middle of the lines, where most paths are.
     count = _LINES if dim > 1 or equation.varies else 1

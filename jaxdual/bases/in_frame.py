@@ -119,6 +119,14 @@ class _Law(NamedTuple):
     vectors: Vectors
 
 
+class _Solved(NamedTuple):
+    """What the solution or one check's solve gives."""
+
+    values: Float[Array, "readings times outputs vectors"]
+    size_of_f: Float[Array, " outputs"]
+    steps: Float[Array, ""]
+
+
 def expand_in_frame(basis: Basis, plan: Plan, setup: Setup[Chart], carrier: Carrier) -> Expansions:
     """`Basis.expand`. The checks have coarser tables and longer steps."""
     shape = _Shape(basis, plan.depth or 0, plan.checked)
@@ -144,7 +152,8 @@ def _propagate(
     most_steps = jnp.clip(_FEWEST_ALLOWED, carrier.share_of_work.get(dim, 1) * affordable, affordable)
     tolerance = jnp.clip(_STEP_SHARE * rtol, step_tolerance(_STEP_TOLERANCES[0]), _STEP_TOLERANCES[1])
 
-    def solve(number: Array) -> tuple[Float[Array, "readings times outputs vectors"], Float[Array, " outputs"], Array]:
+    def solve(most_steps: Array, number: Array) -> tuple[Array, _Solved]:
+        """Once a solve has failed, the next ones get no steps."""
         own = carrier.of_solve(number)
         vectors = fits[number] @ own.started_at(starts / width[:, None]).T
         first, unravel = ravel_pytree(_Law(jnp.zeros(dim, dtype), jnp.diag(width), vectors))
@@ -157,16 +166,17 @@ def _propagate(
             return own.read(f, law.vectors)
 
         values, sizes = jax.lax.map(lambda y: read(unravel(y)), found.values)
-        return values.swapaxes(0, 1), jax.lax.stop_gradient(sizes.min(0)), found.steps
+        solved = _Solved(values.swapaxes(0, 1), jax.lax.stop_gradient(sizes.min(0)), found.steps)
+        return jnp.where(jnp.isfinite(found.values).all(), most_steps, 0), solved
 
-    values, sizes, steps = jax.lax.map(solve, jnp.arange(carrier.solves if shape.checked else 1))
+    _, (values, sizes, steps) = jax.lax.scan(solve, most_steps, jnp.arange(carrier.solves if shape.checked else 1))
     values = values.reshape(*values.shape[:2], -1, lattice.size)
     checks = jnp.concatenate([values[1:, 0], values[0, 1:]]) if shape.checked else jnp.full_like(values[0], jnp.nan)
     frame = Frame(equation.region.center, chart.scale)
     series = functools.partial(Series, frame=frame, basis=shape.basis, lattice=lattice)
     # Only the scale of `f` is read from the last of these, and that is its size where the paths end.
     size_of_f = jnp.zeros((sizes.shape[1], lattice.size), dtype).at[:, 0].set(sizes[0])
-    return Expansions(series(values[0, 0]), series(checks), series(size_of_f), steps.max() * work_per_step)
+    return Expansions(series(values[0, 0]), series(checks), series(size_of_f), steps.mean() * work_per_step)
 
 
 def _starts(

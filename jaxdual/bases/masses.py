@@ -5,12 +5,12 @@ on the same grid, and is accurate if the expectation is smooth where the paths a
 An error far from the paths stays there, since each node is coupled only to its neighbours.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -31,7 +31,7 @@ _FIRST_WIDTH = 3.0  # About as far as paths spread: a wide frame takes longer st
 _MOST_SPEED, _MOST_VARIANCE = (10.0, 8.5), 4.0
 # The frame widens to keep the tails on the grid, by the moment of (|z| / 3.5)⁶ z zᵀ. For a normal law that is 0.1.
 _TAIL_START, _TAIL_END, _TAIL_POWER = 3.5, 12.0, 6
-_WORK_PER_NODE, _WORK_PER_PRODUCT = 2.5e-7, 2e-9  # Measured for a step; see `jaxdual.budget`.
+_WORK_PER_NODE, _WORK_PER_PRODUCT = 3e-7, 2e-9  # Measured for a step; see `jaxdual.budget`.
 
 
 class _Axis(NamedTuple):
@@ -39,12 +39,21 @@ class _Axis(NamedTuple):
 
     z: Float[AnyArray, "*solves n"]
     spacing: Float[AnyArray, "*solves n"]
-    slope: Float[AnyArray, "*solves n n"]
-    curvature: Float[AnyArray, "*solves n n"]
-    upwind: Float[AnyArray, "*solves n n"]  # Times a speed, it turns `slope` into an upwind difference.
-    blur: Float[AnyArray, "*solves n n"]  # the same for first order
+    # The first and the second derivative, and two dissipations. Times a speed, these turn the first derivative into an
+    # upwind difference: of one order less, and of order 1.
+    differences: Float[AnyArray, "*solves 4 n n"]
     core: Float[AnyArray, " *solves"]
     most_speed: Float[AnyArray, " *solves"]
+
+
+class _Nodes(NamedTuple):
+    """What is fixed at each node of the grid."""
+
+    z: Nodes
+    per_cell: Nodes  # one over the spacing
+    normal: Float[Array, "1+dim nodes"]  # the weights of a normal law, and those times z
+    tail_weight: Float[Array, " nodes"]
+    is_near: Float[Array, " nodes"]  # 1 within half the reach
 
 
 class Masses(Carrier):
@@ -52,6 +61,7 @@ class Masses(Carrier):
 
     axis: _Axis
     dim: int = eqx.field(static=True)
+    grid: _Nodes | None = None  # of one solve
 
     solves: ClassVar = len(_WIDENINGS)
     share_of_work: ClassVar = {}
@@ -62,7 +72,19 @@ class Masses(Carrier):
         return cls(_axis(order + 1, real_dtype()), dim)
 
     def of_solve(self, number: Array) -> Self:
-        return dataclasses.replace(self, axis=take(self.axis, number))
+        axis = take(self.axis, number)
+        on_grid = lambda values: jnp.stack(jnp.meshgrid(*[values] * self.dim, indexing="ij")).reshape(self.dim, -1)
+        z, spacing = on_grid(axis.z), on_grid(axis.spacing)
+        squares = (z**2).sum(0)
+        normal = jnp.exp(-squares / 2) * spacing.prod(0)
+        grid = _Nodes(
+            z=z,
+            per_cell=1 / spacing,
+            normal=jnp.concatenate([normal[None], normal[None] * z]) / normal.sum(),
+            tail_weight=(jnp.minimum(squares, _TAIL_END**2) / _TAIL_START**2) ** (_TAIL_POWER // 2),
+            is_near=(squares < (_REACH / 2) ** 2).astype(z.dtype),
+        )
+        return Masses(axis, self.dim, grid)
 
     def first_width(self, least: float) -> float:
         return _FIRST_WIDTH
@@ -74,7 +96,8 @@ class Masses(Carrier):
 
     @property
     def nodes(self) -> Nodes:
-        return self._on_grid(self.axis.z)
+        assert self.grid is not None
+        return self.grid.z
 
     @property
     def central_node(self) -> int:
@@ -95,40 +118,43 @@ class Masses(Carrier):
         return functools.reduce(lambda a, b: (a[:, None] * b[None]).reshape(-1, z.shape[1]), on_axes)
 
     def motion(self, fields: Fields, vectors: Vectors) -> Motion:
-        z, spacing, inverse = self.nodes, self._on_grid(self.axis.spacing), fields.inverse
-        finite = lambda values: jnp.where(jnp.isfinite(values), values, 0)
-        drift = finite(_turned(inverse, fields.drift))
-        covariance = finite(_turned(inverse, _turned(inverse, fields.covariance).swapaxes(0, 1)))
+        assert self.grid is not None
+        (z, per_cell, normal, tail_weight, is_near), inverse = self.grid, fields.inverse
+        drift = _turned(inverse, fields.drift)
+        covariance = _turned(inverse, _turned(inverse, fields.covariance).swapaxes(0, 1))
+        drift, covariance = _once(
+            jax.tree.map(lambda field: jnp.where(jnp.isfinite(field), field, 0), (drift, covariance))
+        )
 
         # The frame turns with the drift's linear part. That is read under a normal law, which no ripple can disturb.
-        squares = (z**2).sum(0)
-        normal = jnp.exp(-squares / 2) * spacing.prod(0)
-        normal /= normal.sum()
-        velocity, linear, variance = drift @ normal, (drift * normal[None]) @ z.T, covariance @ normal
-        drift -= velocity[:, None] + _turned(linear, z)
+        projected, variance = drift @ normal.T, covariance @ normal[0]
+        velocity, linear = projected[:, 0], projected[:, 1:]
+        drift = _once(drift - velocity[:, None] - _turned(linear, z))
         rate = jnp.sqrt((((linear + linear.T) / 2) ** 2).sum() + fields.least_rate**2) + jnp.trace(variance) / 2
-        finest = self.axis.spacing.min()
-        # As the law bends, the rest of the drift grows to matter more than its linear part.
-        near = jnp.where(squares < (_REACH / 2) ** 2, jnp.abs(vectors[0] / vectors[0].sum()), 0)
-        bent = rate * (((drift / spacing / rate) ** 2).sum(0) ** 3 @ near) ** (1 / 6)
-        most_crossings = self.axis.most_speed * jnp.maximum(rate / finest, bent)  # of cells, in a unit of time
 
-        # It follows the masses with the rest of the drift, and widens where they reach far out.
-        masses, limit = vectors[0] / vectors[0].sum(), most_crossings * spacing
-        flow = jnp.clip(drift, -limit, limit) * masses[None]
-        weights = masses * (jnp.minimum(squares, _TAIL_END**2) / _TAIL_START**2) ** (_TAIL_POWER // 2)
-        lag, spreading, tails = flow.sum(1), flow @ z.T, (z * weights[None]) @ z.T
+        # As the law bends, the rest of the drift grows to matter more than its linear part.
+        masses, finest = vectors[0] / vectors[0].sum(), self.axis.spacing.min()
+        bent = jnp.abs(sum((drift * per_cell / rate) ** 2) ** 3 @ (is_near * masses)) ** (1 / 6)
+        most_crossings = self.axis.most_speed * rate * jnp.maximum(1 / finest, bent)  # of cells, in a unit of time
+
+        # The frame follows the masses with that rest, and widens where they reach far out.
+        flow = jnp.clip(drift, -most_crossings / per_cell, most_crossings / per_cell) * masses[None]
+        lag, spreading, tails = flow.sum(1), flow @ z.T, (z * (tail_weight * masses)[None]) @ z.T
         widening = (spreading + spreading.T + variance + fields.least_widening) / 2
         widening += rate * tails / (1 + jnp.abs(tails).sum())
         drift -= lag[:, None] + _turned(widening, z)
 
-        haste = (jnp.abs(drift) / spacing).sum(0) / most_crossings
-        noisiness = (jnp.diagonal(covariance).T / spacing**2).sum(0) * finest**2 / (_MOST_VARIANCE * rate)
-        drift, covariance = drift / jnp.maximum(haste, 1)[None], covariance / jnp.maximum(noisiness, 1)[None, None]
+        haste = sum(jnp.abs(drift) * per_cell) / most_crossings
+        stiffness = sum(covariance[i, i] * per_cell[i] ** 2 for i in range(self.dim))
+        noisiness = stiffness * finest**2 / (_MOST_VARIANCE * rate)
         # Where speeds are cut, the drift changes too abruptly for differences of high order to be stable.
-        change = self._transported(vectors, drift, covariance, blurred=jnp.clip(2 * haste - 1, 0, 1) ** 2)
-        discount = jnp.clip(fields.discount - fields.discount @ normal, -most_crossings, most_crossings)
-        return Motion(velocity + lag, linear + widening, change - (fields.discount @ normal + discount)[None] * vectors)
+        drift, quieting, blurred = _once(
+            (drift / jnp.maximum(haste, 1)[None], 1 / jnp.maximum(noisiness, 1), jnp.clip(2 * haste - 1, 0, 1) ** 2)
+        )
+        change = self._transported(vectors, drift, covariance * quieting[None, None], blurred)
+        usual = fields.discount @ normal[0]
+        discount = usual + jnp.clip(fields.discount - usual, -most_crossings, most_crossings)
+        return Motion(velocity + lag, linear + widening, change - discount[None] * vectors)
 
     def read(
         self, f: Callable[[Nodes], Float[Array, "outputs nodes"]], vectors: Vectors
@@ -138,25 +164,26 @@ class Masses(Carrier):
         values = jnp.where(jnp.isfinite(values), values, values[..., self.central_node, None])
         return values @ vectors.T, jnp.abs(values[1]) @ jnp.abs(vectors[0])
 
-    def _on_grid(self, values: Float[AnyArray, " n"]) -> Nodes:
-        return jnp.stack(jnp.meshgrid(*[values] * self.dim, indexing="ij")).reshape(self.dim, -1)
-
     def _transported(self, masses: Vectors, drift: Array, covariance: Array, blurred: Array) -> Vectors:
         """The transpose of the generator: each term's coefficient multiplies first, and its difference follows."""
-        axis, size = self.axis, len(self.axis.z)
+        size = len(self.axis.z)
 
-        def along(i: int, matrix: AnyArray, values: Vectors) -> Vectors:
-            on_grid = values.reshape(len(values), *[size] * self.dim)
-            return jnp.moveaxis(jnp.tensordot(on_grid, matrix, (1 + i, 0)), -1, 1 + i).reshape(values.shape)
+        def along(i: int, terms: list[Vectors]) -> Vectors:
+            """The sum of so many of the differences along one axis, each of its own term, as one product."""
+            joined = jnp.concatenate([term.reshape(len(term), *[size] * self.dim) for term in terms], 1 + i)
+            matrix = self.axis.differences[: len(terms)].reshape(-1, size)
+            return jnp.moveaxis(jnp.tensordot(joined, matrix, (1 + i, 0)), -1, 1 + i).reshape(masses.shape)
 
         change = jnp.zeros_like(masses)
         for i in range(self.dim):
             flux, moving = drift[i][None] * masses, jnp.abs(drift[i])[None] * masses
             for j in range(i + 1, self.dim):
-                flux += along(j, axis.slope, covariance[i, j][None] * masses)
-            change += along(i, axis.slope, flux) + along(i, axis.curvature, covariance[i, i][None] / 2 * masses)
-            change += along(i, axis.upwind, moving) + along(i, axis.blur, blurred[None] * moving)
+                flux += along(j, [covariance[i, j][None] * masses])
+            change += along(i, [flux, covariance[i, i][None] / 2 * masses, moving, blurred[None] * moving])
         return change
+
+
+_once = jax.lax.optimization_barrier  # XLA would compute these again inside each kernel that reads them.
 
 
 def _turned(matrix: Float[Array, "dim dim"], field: Float[AnyArray, " dim *nodes"]) -> Float[Array, " dim *nodes"]:
@@ -187,6 +214,6 @@ def _axis(size: int, dtype: np.dtype) -> _Axis:
     cores = _CORE * np.array(_WIDENINGS)
     spacing = cores[:, None] * np.cosh(angles)[None] * step
     per_cell = 1 / spacing[..., None]
-    matrices = slope * per_cell, curvature * per_cell**2, upwind * per_cell, blur * per_cell
-    found = cores[:, None] * np.sinh(angles)[None], spacing, *matrices, cores, np.array(_MOST_SPEED)
+    differences = np.stack([slope * per_cell, curvature * per_cell**2, upwind * per_cell, blur * per_cell], 1)
+    found = cores[:, None] * np.sinh(angles)[None], spacing, differences, cores, np.array(_MOST_SPEED)
     return _Axis(*(part.astype(dtype) for part in found))

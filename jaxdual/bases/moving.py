@@ -131,10 +131,11 @@ class Moving(Basis[Chart]):
         """The lowest order chooses among the charts, and the best of them goes up the ladder."""
         default = self.default_placement(facts)
         others = (
-            default._replace(logged=logged.astype(real_dtype())) for logged in (0 * default.logged, _positive(facts))
+            default._replace(logged=logged.astype(real_dtype()))
+            for logged in (0 * default.logged, has_logarithm(facts))
         )
         charts, before = list(dict.fromkeys(map(frozen, (default, *others)))), np.inf
-        hopeless = np.inf if is_last else _MISS_FOR_GRID if facts.given.is_point and facts.dim <= 3 else _HOPELESS_MISS
+        hopeless = np.inf if is_last else _MISS_FOR_GRID if facts.given.is_point and facts.dim == 2 else _HOPELESS_MISS
         for plan in ladder:
             misses = {}
             for chart in charts:
@@ -156,7 +157,7 @@ class Moving(Basis[Chart]):
 
     def default_placement(self, facts: Facts) -> Chart:
         ends, region = facts.rare.ends[MILD], facts.region
-        xp, is_positive = namespace(ends, region), _positive(facts)
+        xp, is_positive = namespace(ends, region), has_logarithm(facts)
         logs = xp.log(
             xp.where(is_positive[None], xp.maximum(ends - floor_of(region)[None], np.finfo(ends.dtype).tiny), 1)
         )
@@ -204,7 +205,7 @@ class Moving(Basis[Chart]):
         return None
 
 
-def _positive(facts: Facts) -> Bool[AnyArray, " dim"]:
+def has_logarithm(facts: Facts) -> Bool[AnyArray, " dim"]:
     """The variables that have a logarithm: the starts and nearly all the paths stay above their floor."""
     rare, region, floor = facts.rare, facts.given.starts, floor_of(facts.region)
     touches = namespace(rare, floor).logical_or(rare.lowest <= floor[None, None], rare.crossed[:, :, 0])

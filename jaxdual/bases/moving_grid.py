@@ -7,21 +7,25 @@ a fixed box. The grid has the lattice's frame, charts and result, and `masses.py
 import dataclasses
 from collections.abc import Iterable, Iterator
 
+import jax
 import numpy as np
-from jaxtyping import Float
+from jax import Array
+from jaxtyping import Bool, Float
 
 from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice
-from ..arrays import AnyArray, namespace, surely
+from ..arrays import AnyArray, fetched, namespace, real_dtype, surely
+from ..model.equation import BackwardEquation
 from .basis import Candidates, Expansions, Setup, Turn
-from .chart import Chart
+from .chart import Chart, floor_of
 from .in_frame import expand_in_frame
 from .masses import FEWEST_NODES, Masses
-from .moving import STRAY_DISTANCES, Moving
+from .moving import STRAY_DISTANCES, Moving, has_logarithm
 from .plan import Plan, Wishes
 
-_ORDERS = {1: (60, 120), 2: (44, 72, 96), 3: (28, 38)}  # intervals on each axis
+_ORDERS = {1: (60, 120), 2: (52, 76, 96), 3: (28, 38)}  # intervals on each axis
 _TIGHT = 5e-4  # Below this `rtol`, the lowest order in two dimensions seldom passes, and compiling it is wasted.
+_FADED = 0.4  # Halfway to the floor, proportional noise has a quarter of its variance, and a square root has half.
 _MOST_NODES = 200_000
 _MOST_HOPEFUL_MISS = 300  # The next order gains a factor of about 30.
 
@@ -40,7 +44,8 @@ class MovingGrid(Moving):
         return wishes.width is None and wishes.truncation is None
 
     def turn(self, facts: Facts, wishes: Wishes) -> Turn:
-        return super().turn(facts, wishes) if facts.given.is_point else Turn.ON_REQUEST
+        """In 3 dimensions, or for a region, it takes more work than a search has."""
+        return super().turn(facts, wishes) if facts.given.is_point and facts.dim <= 2 else Turn.ON_REQUEST
 
     def needs_tuning(self, facts: Facts) -> bool:
         """It costs too much to be taken untried."""
@@ -63,6 +68,11 @@ class MovingGrid(Moving):
                 return
             before = miss
 
+    def default_placement(self, facts: Facts) -> Chart:
+        """A variable whose noise fades toward its floor is taken in logarithms, which keeps the nodes above it."""
+        is_logged = has_logarithm(facts) & fetched(_noise_fades(facts.equation.bare()))
+        return Chart(facts.region.radius, is_logged.astype(real_dtype()))
+
     def work(self, facts: Facts, plan: Plan) -> float:
         return 0.0
 
@@ -79,3 +89,12 @@ class MovingGrid(Moving):
     def deviation(self, values: Float[AnyArray, "gains group outputs"]) -> Float[AnyArray, " outputs"]:
         """The frame widens to hold tails and second peaks, as the spread of slightly louder particles does."""
         return namespace(values).nanstd(values[1], 0)
+
+
+@jax.jit
+def _noise_fades(equation: BackwardEquation) -> Bool[Array, " dim"]:
+    """Whether each variable's variance falls toward its floor faster than that of square-root noise."""
+    center, dim = equation.region.center, equation.dim
+    moves = np.eye(dim + 1, dim, dtype=center.dtype) * (floor_of(equation.region) - center)[None] / 2
+    _, variances = equation.dynamics.marginals(equation.t0, center[None] + moves)
+    return variances[:-1].diagonal() < _FADED * variances[-1]

@@ -85,8 +85,8 @@ class DerivativeAudit:
         return _Probed(values, gaps, missed), without_derivatives(standard)
 
     def sizes(self, arguments: Arguments) -> Float[Array, " sizes"]:
-        box, scale = arguments.box, arguments.placement.scale
-        return _sizes(arguments.equation, scale if box is None else jnp.minimum(scale, box.upper - box.lower))
+        equation, box = arguments.equation, arguments.box
+        return _sizes(equation, arguments.placement.scale if box is None else box.lengths(equation.region.radius))
 
     def misses(self, probed: _Probed, standard: _Standard, units: Float[Array, " parts"]) -> Float[Array, " checks"]:
         return _misses(probed, standard, units)

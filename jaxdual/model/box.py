@@ -10,6 +10,7 @@ from ..arrays import AnyArray, beside, namespace
 PerAxis = Float[AnyArray, "*boxes dim"]
 
 WALL_ROUNDINGS = 64  # A wall is read so many rounding units inside, where x log x and 1/x are still numbers.
+_WHOLLY = 1e3  # So many times the scale from the origin, a map is logarithmic; so small a part of it is linear.
 _WALL_SLACK = 1e-5  # A point so little beyond a wall is on it, but for rounding in float32.
 
 
@@ -30,6 +31,13 @@ class Box(NamedTuple):
         xp = namespace(self)
         low, high = (xp.arcsinh((wall - self.origin) / self.scale) for wall in (self.lower, self.upper))
         return (high + low) / 2, (high - low) / 2
+
+    def lengths(self, otherwise: PerAxis) -> PerAxis:
+        """Over which a solution changes: the scale, unless the map is wholly logarithmic or wholly linear."""
+        is_mixed = (self.lower - self.origin < _WHOLLY * self.scale) & (
+            self.scale < _WHOLLY * (self.upper - self.lower)
+        )
+        return namespace(self, otherwise).where(is_mixed, self.scale, otherwise)
 
     def coordinate(self, x: Float[AnyArray, "dim points"]) -> Float[Array, "*boxes dim points"]:
         """ξ at these states."""

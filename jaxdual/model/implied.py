@@ -29,7 +29,7 @@ def implied_faces(programs: list[Program], params: PyTree, stated: Faces) -> Fac
     values = known_values(([program.constants for program in programs], numbers(params)))
     is_parameter = [program.traced for program in programs], [True] * len(values[1])
     values = with_stand_ins(values, 1)
-    others = jax.tree.map(lambda value, varies: _changed(value) if varies else value, values, is_parameter)
+    others = jax.tree.map(lambda value, varies: _changed(np.asarray(value)) if varies else value, values, is_parameter)
     with eagerly():
         first, second = (_faces(programs, inputs, stated, which) for which, inputs in enumerate((values, others)))
     found = np.where(first == second, first, stated)
@@ -40,7 +40,7 @@ def _changed(value: np.ndarray) -> np.ndarray:
     """Another value of a parameter, with the same sign."""
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return value
-    return np.where(value == 0, 0.01, 0.93 * np.asarray(value)).astype(value.dtype)
+    return np.where(value == 0, 0.01, 0.93 * value).astype(value.dtype)
 
 
 def _faces(programs: list[Program], inputs: PyTree, stated: Faces, which: int) -> Faces:

@@ -127,7 +127,7 @@ class _Sampler:
             work = sum(counts[number] * levels[number].cost for number in short)
             is_hopeless = sum(one.size * one.cost for one in wanted) > _MOST_GROWTH * self.budget.left
             if is_hopeless or not self.budget.affords(work) or max(counts) * len(self.job.starts) > _MOST_STREAMS:
-                self.refuse(result, tolerance, f"it needs about {wanted[0].size:.1g} paths")
+                self.refuse(result, tolerance, f"it needs about {wanted[0].size:.1g} paths of {self.steps(0):,} steps")
             for number in short:
                 levels[number] = self.level(number, math.ceil(counts[number]))
 
@@ -135,9 +135,13 @@ class _Sampler:
         """Whether shorter steps for level 0 would leave room for a fair number of paths."""
         return _FAIR_NUMBER * REFINEMENT * self.cost(0) < self.budget.left / 10
 
+    def steps(self, quarterings: int) -> int:
+        """Those of a path, with the step of level 0 quartered so often."""
+        return int(self.job.grid.total) * REFINEMENT ** (self.coarsest + quarterings)
+
     def cost(self, quarterings: int) -> float:
         """The work of one path from each start, with the step of level 0 quartered so often."""
-        sde, steps = self.job.sde, int(self.job.grid.total) * REFINEMENT ** (self.coarsest + quarterings)
+        sde, steps = self.job.sde, self.steps(quarterings)
         per_step = _WORK_PER_STEP + _WORK_PER_ENTRY * (sde.dim + 2 * noise_width(sde))
         return (
             len(self.job.starts) * (steps * per_step + _WORK_PER_PATH)

@@ -29,6 +29,7 @@ def wrapped_mean(t, twist=3.0, x0=(1.0, 0.0)):
     return jnp.array([mean.real, mean.imag])
 
 
+@pytest.mark.slow
 def test_a_cloud_that_is_wound_into_an_arc():
     times, x0 = np.array([2.0, 1.0]), np.array([1.0, 0.0])
     u = jd.expectation(wrapped(), lambda x: x, times, center=x0, radius=0, rtol=1e-3, basis="moving grid", discount=0.1)
@@ -55,7 +56,7 @@ def test_paths_that_split_between_two_wells_are_found_without_being_asked_for():
 
 @pytest.mark.slow
 def test_derivatives_in_a_parameter_and_in_the_start():
-    options = dict(radius=0, rtol=1e-3, basis="moving grid")
+    options = dict(radius=0, rtol=1e-3, basis="moving grid", order=36)
     value = lambda twist, x0: jd.expectation(wrapped(twist), jnp.sum, 1.0, center=x0, **options)(x0)
     arguments = 3.0, jnp.array([1.0, 0.2])
     found, expected = (jax.grad(f, (0, 1))(*arguments) for f in (value, lambda *a: wrapped_mean(1.0, *a).sum()))
@@ -68,4 +69,4 @@ def test_a_well_that_few_paths_reach_far_beyond_the_grid_is_not_overlooked():
     drift = lambda t, x, p: jnp.array([-20 * x[0] * jnp.tanh(4 * (0.5 - x[0])) * (1 - x[0] / 200), -x[1]])
     ask = lambda **options: jd.moments(jd.SDE(drift, lambda t, x, p: 0.45, 2), 3.0, radius=0, rtol=1e-3, **options)
     with pytest.raises(jd.AccuracyError):
-        ask(basis="moving grid")
+        ask(basis="moving grid", effort=0.3)
