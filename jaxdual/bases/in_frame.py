@@ -169,7 +169,8 @@ def _propagate(
         solved = _Solved(values.swapaxes(0, 1), jax.lax.stop_gradient(sizes.min(0)), found.steps)
         return jnp.where(jnp.isfinite(found.values).all(), most_steps, 0), solved
 
-    _, (values, sizes, steps) = jax.lax.scan(solve, most_steps, jnp.arange(carrier.solves if shape.checked else 1))
+    _, solved = jax.lax.scan(solve, most_steps, jnp.arange(carrier.solves if shape.checked else 1))
+    values, sizes, steps = solved
     values = values.reshape(*values.shape[:2], -1, lattice.size)
     checks = jnp.concatenate([values[1:, 0], values[0, 1:]]) if shape.checked else jnp.full_like(values[0], jnp.nan)
     frame = Frame(equation.region.center, chart.scale)

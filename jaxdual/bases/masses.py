@@ -5,6 +5,7 @@ on the same grid, and is accurate if the expectation is smooth where the paths a
 An error far from the paths stays there, since each node is coupled only to its neighbours.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
@@ -84,7 +85,7 @@ class Masses(Carrier):
             tail_weight=(jnp.minimum(squares, _TAIL_END**2) / _TAIL_START**2) ** (_TAIL_POWER // 2),
             is_near=(squares < (_REACH / 2) ** 2).astype(z.dtype),
         )
-        return Masses(axis, self.dim, grid)
+        return dataclasses.replace(self, axis=axis, grid=grid)
 
     def first_width(self, least: float) -> float:
         return _FIRST_WIDTH
