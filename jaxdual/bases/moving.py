@@ -34,17 +34,16 @@ from .series import Series
 
 _ORDERS = {1: (8, 14, 22), 2: (7, 12, 18), 3: (7, 10), 4: (6, 8, 10), 5: (4, 6, 7), 6: (4, 6)}
 _ORDERS |= {7: (4, 5), 8: (4, 5), 9: (4,), 10: (4,)}
-_LEAST_FOR_VARIANCES = 6  # A lower order has checks that hold little more than Gaussian closure, which serves means.
+_LEAST_FOR_VARIANCES = 6  # Below this order the last check is Gaussian closure, which is good enough only for means.
 _MOST_STATES, _MOST_UNKNOWNS = 3_100, 100_000  # of the lattice, and of all its vectors together
 _MOST_DEPTH = 20  # A fit of higher powers of the start loses all its digits to rounding.
 _SMALL = 10  # times a variable's `neighbourhood`, which makes a region twice as wide as the paths spread
 _WORK_PER_STATE = 1e-3  # to build the tables; see `jaxdual.budget`
 _SKEWED = 0.3  # A variable with more skew than this is taken in logarithms, if that halves it.
-# No ladder has been seen to come down from the first miss. Where the moving grid comes next, it is the better bet
-# from the second on.
-_HOPELESS_MISS, _MISS_FOR_GRID = 3e3, 100
+_HOPELESS_MISS = 3e3  # No ladder has been seen to come down from here.
+_MISS_FOR_GRID = 100  # Beyond this, the moving grid is a better bet than the next order.
 _NEAR_MISS = 10  # With a chart that comes this near, the next order is a better bet than another chart.
-_ONE_DEGREE_GAINS = 2  # about so much, which is worth trying where the next basis would cost far more
+_ONE_DEGREE_GAINS = 2  # One more degree divides the miss by about this, and costs far less than the next basis.
 # Strays are counted beyond each of these numbers of standard deviations.
 STRAY_DISTANCES = np.array([6.0, 10.0, 16.0, 30.0, 100.0, 1e3, 1e4])
 _ROUNDINGS = 1e3  # Values that differ by fewer are the same.
@@ -99,7 +98,7 @@ class Moving(Basis[Chart]):
         return Turn.SOON if is_small else Turn.LAST
 
     def needs_tuning(self, facts: Facts) -> bool:
-        """In two dimensions a fixed basis serves laws of any shape."""
+        """In two dimensions a fixed basis serves laws of any shape, unless the noise is weak."""
         return facts.dim <= 2
 
     def ladder(self, facts: Facts, wishes: Wishes) -> Iterator[Plan]:
@@ -135,7 +134,8 @@ class Moving(Basis[Chart]):
             for logged in (0 * default.logged, has_logarithm(facts))
         )
         charts, before = list(dict.fromkeys(map(frozen, (default, *others)))), np.inf
-        hopeless = np.inf if is_last else _MISS_FOR_GRID if facts.given.is_point and facts.dim == 2 else _HOPELESS_MISS
+        grid_is_next = facts.given.is_point and facts.dim == 2
+        hopeless = np.inf if is_last else _MISS_FOR_GRID if grid_is_next else _HOPELESS_MISS
         for plan in ladder:
             misses = {}
             for chart in charts:
