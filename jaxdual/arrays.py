@@ -74,14 +74,11 @@ def each[Tree](function: Callable[..., Tree], items: PyTree) -> Tree:
 
 
 def repeat[Tree](is_wanted: Callable[[Tree], Flag], step: Callable[[Tree], Tree], state: Tree) -> Tree:
-    """`jax.lax.while_loop`; or a Python loop, if the state is known, so that each part is compiled once by itself."""
-
-    def loop(state: Tree) -> Tree:
-        while is_wanted(state):
-            state = fetched(step(state))
-        return state
-
-    return either(loop, functools.partial(jax.lax.while_loop, is_wanted, step))(fetched(state))
+    """`jax.lax.while_loop`; but for as long as the state is known a Python loop, whose parts are compiled alone."""
+    state = fetched(state)
+    while surely(wanted := is_wanted(state)):
+        state = fetched(step(state))
+    return either(lambda _: state, lambda _: jax.lax.while_loop(is_wanted, step, state))(wanted)
 
 
 def take[Tree](tree: Tree, rows: int | slice | Int[AnyArray, "..."]) -> Tree:

@@ -56,7 +56,7 @@ def without_assertions(jaxpr: Jaxpr, inputs: Iterable[Atom]) -> Jaxpr:
     for eqn in jaxpr.eqns:
         operands, count = [replacements.get(id(atom), atom) for atom in eqn.invars], guarded_operands(eqn)
         if count and not dependent.isdisjoint(map(id, operands[count:])):
-            replacements.update(zip(map(id, eqn.outvars[-count:]), operands, strict=True))
+            replacements.update(zip(map(id, eqn.outvars[-count:]), operands, strict=False))
             continue
         if not dependent.isdisjoint(map(id, operands)):
             dependent.update(map(id, eqn.outvars))
