@@ -39,7 +39,7 @@ _FINEST = 6  # the level, which has 4,096 times the work of the first
 _WEIGHT_SPREAD = 10
 # They also creep on for hundreds of steps that hardly change the function. So the coarse fit of a network has only a
 # share of the work, and finer bundles adjust the weights within a far narrower prior about its result.
-_NETWORK_SHARE, _SETTLED_SPREAD = 0.02, 0.1
+_NETWORK_SHARE, _SETTLED_SPREAD = 0.01, 0.1
 _FEWEST_STEPS = 8  # of the coarse fit, whatever their work
 
 

@@ -58,14 +58,20 @@ def size_of(sde: SDE) -> tuple[int, int]:
 
 def substeps_for(sde: SDE, time: AnyArray, gap: AnyArray, states: Float[AnyArray, "dim n"]) -> Int[Array, " n"]:
     """As many as keep a step within the model's fastest time at these states, or 0 if that is too many."""
-    segments, upper = size_of(sde)[0], ends(sde)[1]
+    segments, (lower, upper) = size_of(sde)[0], ends(sde)
 
     def rate(t: Array, x: Array) -> Array:
+        """The lower of those on either side, since a state may lie on a jump of the drift, or on a face."""
         steps = np.finfo(x.dtype).eps ** 0.5 * (jnp.abs(x) + jnp.std(states, 1))
-        steps = jnp.where(x + steps > upper, -steps, jnp.where(steps > 0, steps, 1))
-        points = x[None] + steps[None] * np.eye(len(x) + 1, len(x), dtype=x.dtype)
-        drifts = jax.vmap(lambda x: ito_drift(sde, t, x))(points)
-        return fastest_rate((drifts[:-1] - drifts[-1:]).T / steps[None])
+        steps = jnp.where(steps > 0, steps, 1)
+
+        def toward(steps: Array) -> Array:
+            steps = jnp.where((x + steps < lower) | (x + steps > upper), -steps, steps)
+            points = x[None] + steps[None] * np.eye(len(x) + 1, len(x), dtype=x.dtype)
+            drifts = jax.vmap(lambda x: ito_drift(sde, t, x))(points)
+            return fastest_rate((drifts[:-1] - drifts[-1:]).T / steps[None])
+
+        return jnp.nanmin(jax.vmap(toward)(jnp.stack([steps, -steps])))
 
     rates = jax.vmap(rate, -1)(jnp.asarray(time), jnp.asarray(states))
     # Within a long gap, paths pass through states like those of the other transitions.

@@ -8,7 +8,7 @@ import pytest
 
 import jaxdual as jd
 from jaxdual.estimation.bundle_fit import Bundles
-from jaxdual.sampling.bundles import Legs, bundle_moments
+from jaxdual.sampling.bundles import Legs, bundle_moments, substeps_for
 
 KEY = jax.random.key(0)
 moments_of = eqx.filter_jit(bundle_moments)
@@ -82,3 +82,9 @@ def test_under_vmap_a_fit_needs_no_plan_and_agrees_with_the_eager_one():
     fits, eager = jax.vmap(lambda xs: jd.estimate(sde, ts, xs))(panel), jd.estimate(sde, ts, panel[1])
     assert fits.ok.all()
     np.testing.assert_allclose(fits.last[1], eager.last, atol=0.1 * np.diag(eager.covariance).min() ** 0.5)
+
+
+def test_a_state_on_a_jump_of_the_drift_is_not_taken_for_a_stiff_one():
+    sde = jd.SDE(lambda t, x, p: jnp.where(x > 0, -1.0, 1.0) - x, lambda t, x, p: 1.0, 1).for_paths()
+    states = np.array([[0.0, 0.5, -0.5]])
+    np.testing.assert_array_equal(substeps_for(sde, np.zeros(3), np.full(3, 0.3), states), 1)
