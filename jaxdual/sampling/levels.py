@@ -142,7 +142,7 @@ class _Sampler:
     def cost(self, quarterings: int) -> float:
         """The work of one path from each start, with the step of level 0 quartered so often."""
         sde, steps = self.job.sde, self.steps(quarterings)
-        per_step = _WORK_PER_STEP + _WORK_PER_ENTRY * (sde.dim + 2 * noise_width(sde))
+        per_step = _WORK_PER_STEP + _WORK_PER_ENTRY * (sde.dim + 2 * sde.programs[1].output_shapes.size)
         return (
             len(self.job.starts) * (steps * per_step + _WORK_PER_PATH)
             if steps * REFINEMENT**2 < MAX_STEPS

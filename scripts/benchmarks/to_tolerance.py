@@ -20,7 +20,10 @@ MEANS = {  # a model, `f`, the time and the start
 
 
 def epidemic():
-    """Both are held to the same tolerance: a covariance's is `RTOL` times the product of two standard deviations."""
+    """A covariance's tolerance is relative to the product of two standard deviations.
+
+    Sampling to `RTOL` takes many minutes, so it is asked for three times that, and the ratio is a lower bound.
+    """
     question = everyday.QUESTIONS["Langevin SEIR"]
     sde, t, start = question.sde, question.t, question.start
     solve = lambda: jd.moments(sde, t, center=start, radius=0, rtol=RTOL)(start)
@@ -28,7 +31,7 @@ def epidemic():
     deviation, (i, j) = np.sqrt(np.diag(covariance)), np.triu_indices(3)
     f = lambda x: jnp.append(x / mean, ((x - mean) / deviation)[i] * ((x - mean) / deviation)[j])
     jd.monte_carlo(sde, f, t, start, key=KEY, atol=100 * RTOL)  # This compiles it.
-    sampled, mc = timing.once(lambda: jd.monte_carlo(sde, f, t, start, key=KEY, atol=RTOL, effort=50))
+    sampled, mc = timing.once(lambda: jd.monte_carlo(sde, f, t, start, key=KEY, atol=3 * RTOL, effort=50))
     gap = np.abs(mc.value - np.append(np.ones(3), covariance[i, j] / deviation[i] / deviation[j])).max()
     return {"solved s": solved, "sampled s": sampled, "ratio": sampled / solved, "largest gap": gap}
 
