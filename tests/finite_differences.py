@@ -75,7 +75,8 @@ def solve(axes, drift, covariance, f, t, x, *, half=3, steps=30, varies=False):
     at = lambda s: operator(axes, lambda y: drift(s, y), lambda y: covariance(s, y), half)
     if len(axes) == 1:  # Cell averages, so that a kink or jump between two nodes costs no order.
         cells = np.gradient(axes[0]) * (np.arange(len(axes[0])) % (len(axes[0]) - 1) > 0)
-        u = np.mean([f((axes[0] + share * cells)[None]) for share in (np.arange(256) + 0.5) / 256 - 0.5], 0)
+        shares = (np.arange(2048) + 0.5) / 2048 - 0.5
+        u = sum(f((axes[0] + share * cells)[None]) for share in shares) / len(shares)
     else:
         u = f(np.stack(np.meshgrid(*axes, indexing="ij")).reshape(len(axes), -1))
     if varies:  # Only an additive force may vary, so that the operator is built twice.

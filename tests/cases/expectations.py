@@ -295,7 +295,8 @@ class Case:
 
         if family.dim == 1:
             coarse, fine = on(4001, 40), on(8001, 60)
-            return fine + (fine - coarse) / 3, np.abs(fine - coarse).max() / 3 + 2e-6 * (self.observable == "step")
+            floor = 2e-6 if self.observable == "step" else 1e-12  # from the step's place in its cell, or from rounding
+            return fine + (fine - coarse) / 3, np.abs(fine - coarse).max() / 3 + floor
         coarse, fine = on(91, None), on(128, None)
         return fine, np.abs(fine - coarse).max() / 2
 
