@@ -177,7 +177,7 @@ def _propagate(
     series = functools.partial(Series, frame=frame, basis=shape.basis, lattice=lattice)
     # Only the scale of `f` is read from the last of these, and that is its size where the paths end.
     size_of_f = jnp.zeros((sizes.shape[1], lattice.size), dtype).at[:, 0].set(sizes[0])
-    return Expansions(series(values[0, 0]), series(checks), series(size_of_f), steps.mean() * work_per_step)
+    return Expansions(series(values[0, 0]), series(checks), series(size_of_f), steps.max() * work_per_step)
 
 
 def _starts(

@@ -36,8 +36,11 @@ _ORDERS = {1: (8, 14, 22), 2: (7, 12, 18), 3: (7, 10), 4: (6, 8, 10), 5: (4, 6, 
 _ORDERS |= {7: (4, 5), 8: (4, 5), 9: (4,), 10: (4,)}
 _LEAST_FOR_VARIANCES = 6  # Below this order the last check is Gaussian closure, which is good enough only for means.
 _MOST_STATES, _MOST_UNKNOWNS = 3_100, 100_000  # of the lattice, and of all its vectors together
-_MOST_DEPTH = 20  # A fit of higher powers of the start loses all its digits to rounding.
+# The highest degree of a result in the start. Beyond the first, a fit of the powers loses its digits to rounding. The
+# second is for 3 or more dimensions, where each further degree adds many vectors to carry.
+_MOST_DEPTH, _MOST_DEPTH_IN_SPACE = 20, 6
 _SMALL = 10  # times a variable's `neighbourhood`, which makes a region twice as wide as the paths spread
+_SMALL_SHARE = 0.03  # of a variable's own size. Few models bend much within it, however little the paths spread.
 _WORK_PER_STATE = 1e-3  # to build the tables; see `jaxdual.budget`
 _SKEWED = 0.3  # A variable with more skew than this is taken in logarithms, if that halves it.
 _HOPELESS_MISS = 3e3  # No ladder has been seen to come down from here.
@@ -94,8 +97,10 @@ class Moving(Basis[Chart]):
             return Turn.LAST
         if facts.given.is_point:
             return Turn.SOON
-        is_small = facts.mode is not Mode.TRACED and (facts.region.radius <= _SMALL * facts.neighbourhood).all()
-        return Turn.SOON if is_small else Turn.LAST
+        if facts.mode is Mode.TRACED:
+            return Turn.LAST
+        small = np.maximum(_SMALL * facts.neighbourhood, _SMALL_SHARE * np.abs(facts.region.center))
+        return Turn.SOON if (facts.region.radius <= small).all() else Turn.LAST
 
     def needs_tuning(self, facts: Facts) -> bool:
         """In two dimensions a fixed basis serves laws of any shape, unless the noise is weak."""
@@ -117,7 +122,10 @@ class Moving(Basis[Chart]):
         """The plan on this lattice, with the degree that its result needs in the start."""
         if not facts.given.is_point:
             fits = lambda depth: count(facts.dim, depth, "total") * lattice.size <= _MOST_UNKNOWNS
-            depths = range(1, max(min(lattice.order - 2, _MOST_DEPTH), 3) + 1)
+            most = (
+                min(lattice.order - 2, _MOST_DEPTH) if facts.dim <= 2 else min(lattice.order - 1, _MOST_DEPTH_IN_SPACE)
+            )
+            depths = range(1, max(most, 3) + 1)
             return Plan(self.name, lattice, max(filter(fits, depths), default=1))
         # Slopes in the start cost more than the value, so a search takes them on only when they are asked for.
         plan = Plan(self.name, lattice, 0)
@@ -139,8 +147,9 @@ class Moving(Basis[Chart]):
         for plan in ladder:
             misses = {}
             for chart in charts:
-                misses[chart] = (yield plan.placed(chart)).miss
-                if misses[chart] < _NEAR_MISS:
+                score = yield plan.placed(chart)
+                misses[chart] = score.miss
+                if score.miss < _NEAR_MISS or score.first_check < 1:
                     break
             charts = [min(misses, key=misses.__getitem__)]
             if not misses[charts[0]] < min(before, hopeless):

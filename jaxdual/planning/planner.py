@@ -19,9 +19,10 @@ from ..dual.problem import Problem
 from ..dual.solve import Solution, check_suits, doubts, solve
 from ..dual.tolerance import DEFAULT_RTOL
 from ..errors import AccuracyError, Attempt, float64_advice
+from ..interrupts import interruptibly
 from ..precision import kept_exact
 from ..search import search
-from ..tracing.tracers import Mode, known_values
+from ..tracing.tracers import Mode, is_eager, known_values
 from .candidates import bases_for, untried_plan
 from .shortfall import Findings, shortfall
 
@@ -31,7 +32,7 @@ _MOVING_THRESHOLD = Doubt(
 )
 _TOO_LARGE = Doubt("every lattice for this problem is too large for memory")
 SEARCH_WORK = 20.0  # With what is not counted, a refusal then comes within half a minute.
-_SHARE_OF_ONE_SOLVE, _ONE_DIGIT = 0.7, 10
+_SHARE_OF_ONE_SOLVE, _CLOSE_MISS = 0.7, 30
 _NEAR_MISS = 100  # A solve that came this near tells more than a doubt about another basis does.
 _COMPILING = 2.0  # the work of compiling one solve
 _NOT_TRUSTED = Score(np.inf, np.inf)
@@ -119,7 +120,7 @@ class Planner:
     miss: float = np.inf  # of the best
     attempts: list[Attempt] = dataclasses.field(default_factory=list)
     doubt: Doubt | None = None  # why a solve was not trusted, whatever its checks
-    limitation: Doubt | None = None  # why a basis was passed over
+    limitation: Doubt | None = None  # why a basis was passed over, before any was tried
     values_passed: bool = False  # in some solve, although its derivatives may not have
 
     def run(self, candidates: Candidates) -> Self:
@@ -138,7 +139,7 @@ class Planner:
             ladder = (basis.with_slopes(plan) if self.with_slopes else plan for plan in ladder)
             first = list(itertools.islice(ladder, 1))  # An `order` that is too large raises before anything compiles.
             if limitation := first_that_holds(basis.limitations(facts)):
-                self.limitation = limitation
+                self.limitation = self.limitation if self.attempts else limitation
                 continue
             self.check_hazards(basis)
             yield from basis.candidates(facts, itertools.chain(first, ladder), is_last=basis == bases[-1])
@@ -184,7 +185,8 @@ class Planner:
             return self.best
         if not self.attempts:
             self.refuse(self.doubt or self.limitation or _TOO_LARGE)
-        doubt = None if 1 < self.miss < _NEAR_MISS else self.doubt
+        was_cut_short = self.budget.ran_out and not np.isfinite(self.miss)
+        doubt = None if 1 < self.miss < _NEAR_MISS or was_cut_short else self.doubt
         self.refuse(doubt or shortfall(self.problem, self._findings()))
 
     def refuse(self, doubt: Doubt) -> NoReturn:
@@ -195,13 +197,14 @@ class Planner:
     def _solved(self, plan: Plan, work: float) -> Solution:
         """One solve, whose adaptive steps may use most of what is left: the next basis needs some too.
 
-        If this basis has come within one digit of the tolerance, it is the better bet, and may use all.
+        If this basis has come close to the tolerance, it is the better bet, and may use all.
         """
         budget = self.budget
         budget.doing = f"solving with {plan}"
-        is_close = self.best is not None and self.best.layout.basis == plan.basis and self.miss < _ONE_DIGIT
+        is_close = self.best is not None and self.best.layout.basis == plan.basis and self.miss < _CLOSE_MISS
         allowance = (1 if is_close else _SHARE_OF_ONE_SOLVE) * max(budget.left - work, 0)
-        solution = solve(self.problem, plan, allowance)
+        run = lambda: solve(self.problem, plan, allowance)
+        solution = interruptibly(run) if self.problem.mode is Mode.PLAIN and is_eager() else run()
         budget.spend(work + float(solution.work))
         budget.ran_out |= bool(solution.work >= allowance)
         return solution

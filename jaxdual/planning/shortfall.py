@@ -38,10 +38,13 @@ def shortfall(problem: Problem, findings: Findings) -> Doubt:
     if is_promoted() and problem.checked and rtol < np.finfo(np.float32).eps:
         return Doubt("float32 can't hold a value to so small an `rtol`", f"Loosen it, or {TURN_FLOAT64_ON}.")
 
-    miss_of = lambda attempt: np.nan_to_num(attempt.error / (attempt.tolerance + 1e-300), nan=np.inf, posinf=np.inf)
-    best = min(findings.attempts, key=miss_of)
-    if not np.isfinite(best.error):
-        cause = "too stiff for the steps that it had" if findings.ran_out else "undefined or unstable where paths go"
+    best = min(findings.attempts, key=_miss_of)
+    if not np.isfinite(_miss_of(best)):
+        cause = (
+            "too stiff or too large for the work that it had"
+            if findings.ran_out
+            else "undefined or unstable where paths go"
+        )
         return Doubt(
             f"no solve gave finite values: the model or `f` is {cause}", _either([*more_effort, "jd.monte_carlo"])
         )
@@ -52,7 +55,7 @@ def shortfall(problem: Problem, findings: Findings) -> Doubt:
         cause, mends = "an output is near 0, and so is its tolerance", [f"`atol={_rounded_up(best.error)}`"]
     elif findings.limitation is not None and facts.dim > 3:
         cause = findings.limitation.cause
-    elif 0 < (needed := rtol * miss_of(best)) < _LOOSEST:
+    elif 0 < (needed := rtol * _miss_of(best)) < _LOOSEST:
         mends = [f"`rtol={_rounded_up(needed)}`", *mends]
     if np.any(facts.given.starts.radius > _WIDE * facts.neighbourhood):
         mends = [*mends, "a smaller `radius`, since the region is far wider than the paths spread (0 is one start)"]
@@ -61,6 +64,12 @@ def shortfall(problem: Problem, findings: Findings) -> Doubt:
         f"error of {best.error:.1e} against a tolerance of {best.tolerance:.1e}, and is this error's `best`",
         _either([*mends, "jd.monte_carlo"]),
     )
+
+
+def _miss_of(attempt: Attempt) -> float:
+    """A solve that has blown up may have an infinite tolerance, which is no merit."""
+    is_finite = np.isfinite(attempt.error + attempt.tolerance)
+    return min(attempt.error / (attempt.tolerance + 1e-300), 1e300) if is_finite else np.inf
 
 
 def _size_of_f(problem: Problem) -> float:

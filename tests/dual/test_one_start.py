@@ -14,6 +14,10 @@ from textbook import everyday
 import jaxdual as jd
 from jaxdual import budget, models
 from jaxdual.bases.products import as_terms, graded, hermite_table, products, rules
+from jaxdual.dual.problem import Problem
+from jaxdual.errors import Attempt
+from jaxdual.model.equation import pose
+from jaxdual.planning.shortfall import Findings, shortfall
 
 DOUBLE = np.dtype("float64")
 
@@ -148,6 +152,14 @@ def test_a_refusal_holds_the_best_result_and_names_a_tolerance_that_it_meets():
         ask(basis="legendre", order=24, rtol=1e-9)
     best = caught.value.best
     assert not best.ok and np.isnan(best(0.5)) and abs(best.evaluate(0.5) - 0.832897158) < best.error(0.5) < 0.05
+
+
+def test_a_solve_that_blew_up_is_not_taken_for_the_best():
+    problem = Problem.of(
+        jd.Expectation, sde := models.double_well(), pose(sde, jnp.sum, 1.0), rtol=1e-4, atol=1e-9, local=False
+    )
+    attempts = [Attempt("legendre", 40, 1e169, np.inf), Attempt("hermite", 24, 3e-4, 1e-4)]
+    assert "hermite, order 24" in shortfall(problem, Findings(attempts, None, False, None)).cause
 
 
 def test_the_search_stops_when_its_work_runs_out():
