@@ -1,11 +1,13 @@
 """Expectations, networks and parameter estimates for stochastic differential equations."""
 
-from . import metrics, models
+from . import metrics, models, observe
 from .bases.generator import Generator
 from .bases.plan import Plan
 from .embedding import Fit, Network, embed, finetune
 from .errors import AccuracyError
 from .estimation import Estimate, estimate
+from .filtering import LogLikelihood, States, log_likelihood, smooth
+from .model.normal import Normal
 from .model.sde import SDE
 from .neural import Estimator, Posterior, train_estimator
 from .quantities import Expectation, Moments, expectation, generator, moments
@@ -22,23 +24,29 @@ __all__ = [
     "Expectation",
     "Fit",
     "Generator",
+    "LogLikelihood",
     "Moments",
     "MonteCarlo",
     "Network",
+    "Normal",
     "Plan",
     "Posterior",
+    "States",
     "embed",
     "estimate",
     "expectation",
     "finetune",
     "generator",
     "load",
+    "log_likelihood",
     "metrics",
     "models",
     "moments",
     "monte_carlo",
+    "observe",
     "save",
     "simulate",
+    "smooth",
     "sweep",
     "train_estimator",
 ]

@@ -81,6 +81,9 @@ def repeat[Tree](is_wanted: Callable[[Tree], Flag], step: Callable[[Tree], Tree]
     return either(lambda _: state, lambda _: jax.lax.while_loop(is_wanted, step, state))(wanted)
 
 
+running_maximum: Callable[[AnyArray], AnyArray] = either(np.maximum.accumulate, jax.lax.cummax)
+
+
 def take[Tree](tree: Tree, rows: int | slice | Int[AnyArray, "..."]) -> Tree:
     """These rows of every array in `tree`."""
     return jax.tree.map(lambda array: array[rows], tree)

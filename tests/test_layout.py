@@ -12,7 +12,7 @@ ROOT = Path(jd.__file__).parent
 SOURCES = {path.relative_to(ROOT): path.read_text() for path in ROOT.rglob("*.py")}
 # A folder imports only from those before it. The files at the top are tools for all of them.
 FOLDERS = ["tracing", "model", "propagators", "analysis", "bases", "dual", "planning", "quantities"]
-FOLDERS += ["sampling", "embedding", "estimation", "neural", "storage", "plot"]
+FOLDERS += ["sampling", "embedding", "data", "filtering", "estimation", "neural", "storage", "plot"]
 
 
 def outside(*places):

@@ -11,6 +11,7 @@ from ..arrays import Scalar
 from ..bases import basis_of
 from ..bases.plan import Placement, Plan, Wishes
 from ..budget import Budget
+from ..data.rows import Rows
 from ..errors import AccuracyError, float64_advice
 from ..model.region import Vector
 from ..planning.candidates import untried_plan
@@ -23,7 +24,6 @@ from .gaps import NODES, Gaps, choose_gaps, distinct_gaps
 from .parameters import Free
 from .patches import Patches, patchwork
 from .pins import Pins, pin
-from .rows import Rows
 from .status import Status
 from .transitions import Transitions
 from .trimming import MOST_OMITTED, TOLERATED, fit_in_loop, fit_in_rounds

@@ -13,12 +13,13 @@ from numpy.typing import ArrayLike
 from ..arguments import as_count, check_choice
 from ..arrays import namespace, surely
 from ..budget import Budget
+from ..data.dates import TimeUnit
+from ..data.rows import Columns, Rows, list_rows, read
 from ..errors import AccuracyError, float64_advice
 from ..model.sde import SDE, as_model
 from ..precision import in_float64
 from ..tracing.tracers import Mode, mode_of
 from .bundle_fit import with_network_prior
-from .dates import TimeUnit
 from .fitting import MOST_SHIFT, FitProblem, Outcome, approach, fit
 from .gmm import MOST_CONDITIONS, count_conditions
 from .laws import CIR, Euler, closed_form
@@ -27,7 +28,6 @@ from .parameters import Fixed, choose, is_real
 from .result import Estimate
 from .rounding import states_are_coarse, times_are_coarse
 from .routes import FIT_WORK, FitPlan, as_plan, fit_known, fit_traced
-from .rows import Rows, list_rows, read
 from .signs import with_signs_of
 from .status import CAUSES, Code, Status
 from .transitions import transitions
@@ -102,7 +102,7 @@ def estimate(
     law = closed_form(sde) if method == "exact" else Euler() if "euler" in (method, moments) else None
     degree = as_count(instruments, "instruments")
     unknowns = _conditions(sde.dim, degree, len(layout.names)) if method == "gmm" else len(layout.names)
-    rows = read(ts, xs, sde.dim, time_unit)
+    rows = read(ts, xs, Columns.of_state(sde.dim), time_unit)
     data, status = transitions(rows, sde, unknowns + 1, interior=method == "exact")
     criterion = "gmm" if method == "gmm" else "density" if isinstance(law, CIR) else "gaussian"
     most_steps = np.asarray(as_count(steps, "steps"), np.int32)

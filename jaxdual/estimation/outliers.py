@@ -7,16 +7,13 @@ lies far outside the range of the rest. Each component of the state is judged by
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ..arrays import AnyArray, each, namespace, on_host, repeat, when
-from ..tracing.tracers import either
+from ..arrays import AnyArray, each, namespace, on_host, repeat, running_maximum, when
 from .diagnostics import LEVEL
 from .transitions import Transitions
 
@@ -155,8 +152,8 @@ def _blame(component: _Component, large: Marks, decisive: Marks) -> tuple[Marks,
     observed, start, move, _, counted = component
     xp = namespace(component)
     index, moved = xp.arange(move.size), move != 0
-    latest = _running_maximum(xp.where(moved, index, 0))  # the last move up to each row
-    following = xp.roll(-_running_maximum(-xp.where(moved, index, move.size - 1)[::-1])[::-1], -1)
+    latest = running_maximum(xp.where(moved, index, 0))  # the last move up to each row
+    following = xp.roll(-running_maximum(-xp.where(moved, index, move.size - 1)[::-1])[::-1], -1)
     is_undone = (start[following] == observed) & (xp.abs(move + move[following]) < _UNDONE * xp.abs(move))
     is_way_back = xp.roll((large & is_undone)[latest], 1)
     with_repeats = lambda marks: marks[latest] & (observed == observed[latest])
@@ -190,6 +187,3 @@ def _disagree(component: _Component, among: Marks) -> Bool[Array, ""]:
 
 def _mean(values: Values, among: Marks) -> Float[Array, ""]:
     return values.sum(where=among) / among.sum().astype(values.dtype)
-
-
-_running_maximum: Callable[[Array], Array] = either(np.maximum.accumulate, jax.lax.cummax)

@@ -10,12 +10,12 @@ import scipy.special
 from jaxtyping import Bool, Float, Int, PyTree
 
 from ..arrays import AnyArray, namespace
+from ..data.rows import list_rows
 from ..model.sde import SDE
 from ..tracing import tracers
 from . import diagnostics
 from .parameters import covers, is_real, name_of
 from .routes import FitPlan
-from .rows import list_rows
 from .status import CAUSES, Code, Status
 
 _TITLES = {

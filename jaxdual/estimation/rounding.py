@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ..arrays import AnyArray, Flag, namespace, real_dtype
+from ..data.rows import Rows
 from .fitting import MOST_SHIFT, FitProblem
-from .rows import Rows
 
 _FLOAT64_EPS = float(np.finfo(np.float64).eps)  # There is no finer precision to ask for.
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..bases.plan import Plan
 from ..budget import Budget
+from ..data.rows import Rows
 from ..errors import AccuracyError
 from .bundle_fit import Bundles, completed, fit_on_bundles
 from .conditional import closes
@@ -14,7 +15,6 @@ from .dual_fit import exact_plan, fit_and_plan, fit_with_plan
 from .fitting import FitProblem, Outcome, approach
 from .parameters import Free
 from .patches import Patches
-from .rows import Rows
 
 FitPlan = Plan | Patches | Bundles
 

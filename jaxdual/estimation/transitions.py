@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
-from ..arrays import AnyArray, beside, namespace, real_dtype
+from ..arrays import AnyArray, beside, namespace, real_dtype, running_maximum
+from ..data.rows import Rows, check_order, place
 from ..model.sde import SDE
 from ..tracing import tracers
 from ..tracing.tracers import either
-from .rows import Rows, place
 from .status import Code, Status
 
 BLOCK = 1024  # transitions in one step of a pass: its intermediates stay in cache
@@ -89,7 +89,7 @@ def transitions(rows: Rows, sde: SDE, least: int, interior: bool) -> tuple[Trans
         interior: whether an observation on a face of the domain counts as outside it.
     """
     if not tracers.is_traced(rows.ts):  # Known times raise, even beside traced observations.
-        _check_order(rows)
+        check_order(rows)
     coarse = rows.ts.astype(real_dtype())
     remainder = rows.ts - coarse.astype(rows.ts.dtype)  # It keeps the gaps exact in float32.
     rules = _Rules(rows.lengths, sde.domain, least, interior)
@@ -106,7 +106,6 @@ def transitions(rows: Rows, sde: SDE, least: int, interior: bool) -> tuple[Trans
 
 _Times = tuple[Float[AnyArray, " rows"], Float[AnyArray, " rows"]]  # in the working precision, and what that leaves
 _Faults = dict[Status, Bool[AnyArray, "..."]]  # where each occurs
-_running_max: Callable[[AnyArray], AnyArray] = either(np.maximum.accumulate, jax.lax.cummax)
 
 
 class _Rules(NamedTuple):
@@ -127,7 +126,7 @@ def _pair(times: _Times, xs: Float[AnyArray, "rows dim"], rules: _Rules) -> tupl
     xp, (lengths, domain, least, interior) = namespace(times, xs), rules
     rows, edges = len(xs), np.cumsum([0, *lengths])
     seen = ~xp.isnan(xs).any(1)
-    previous = xp.concatenate([xp.array([-1]), _running_max(xp.where(seen, xp.arange(rows), -1))[:-1]])
+    previous = xp.concatenate([xp.array([-1]), running_maximum(xp.where(seen, xp.arange(rows), -1))[:-1]])
     valid = seen & (previous >= np.repeat(edges[:-1], lengths))
     gap = (times[0] - times[0][previous]) + (times[1] - times[1][previous])
 
@@ -151,26 +150,6 @@ def _pair(times: _Times, xs: Float[AnyArray, "rows dim"], rules: _Rules) -> tupl
     return Transitions(times[0][previous[row]], gap[row], xs[previous[row]].T, xs[row].T, valid), faults
 
 
-def _check_order(rows: Rows) -> None:
-    series = np.repeat(np.arange(len(rows.lengths)), rows.lengths)
-    (known,) = np.nonzero(np.isfinite(np.asarray(rows.ts)))
-    steps = np.where(np.diff(series[known]) == 0, np.diff(rows.ts[known]), 1)
-    for wrong, cause in (
-        (steps < 0, "is unsorted: the time at {} is earlier than the one before. Sort the data by time."),
-        (steps == 0, "has a repeated time at {}. Drop or average the duplicates." + _coarse_hint(rows)),
-    ):
-        if wrong.any():
-            where = place(int(known[np.argmax(wrong) + 1]), rows.lengths)
-            raise ValueError("`ts` must be strictly increasing, but " + cause.format(where))
-
-
-def _coarse_hint(rows: Rows) -> str:
-    span = np.ptp(np.ma.masked_invalid(rows.ts).compressed()) if rows.resolution else np.inf
-    return " The times may have been rounded together: keep them in float64." * bool(
-        rows.resolution * max(rows.lengths) > span > 0
-    )
-
-
 def _refuse(rows: Rows, sde: SDE, data: Transitions, faults: _Faults, least: int) -> None:
     if faults[Status.TIMES].any():
         where = place(int(np.argmax(faults[Status.TIMES])), rows.lengths)
@@ -188,7 +167,10 @@ def _refuse(rows: Rows, sde: SDE, data: Transitions, faults: _Faults, least: int
         )
     hidden = np.isnan(np.asarray(rows.xs)).all(0)
     if hidden.any() and not hidden.all():
-        raise ValueError(f"Component {np.argmax(hidden)} of `xs` is never observed. Hidden states are not supported.")
+        raise ValueError(
+            f"Component {np.argmax(hidden)} of `xs` is never observed, and this method needs whole states. "
+            "Use the default method."
+        )
     if faults[Status.TOO_FEW]:
         raise ValueError(
             f"Too few observations: this fit needs at least {least} transitions between rows without NaN, "

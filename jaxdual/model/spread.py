@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from ..arrays import matmul
+from ..arrays import AnyArray, matmul, namespace
 from .dynamics import Dynamics, State
 
 _SHARE = 0.2  # of the spread, within which the expectation changes little
@@ -33,6 +33,6 @@ def small_distance(dynamics: Dynamics, times: Float[Array, " samples"], horizon:
     return jnp.where(spread > 0, _SHARE * spread, _SHARE_WITHOUT_NOISE * jnp.where(size > 0, size, 1))
 
 
-def fastest_rate(jacobian: Float[Array, "dim dim *points"]) -> Float[Array, " *points"]:
+def fastest_rate(jacobian: Float[AnyArray, "dim dim *points"]) -> Float[Array, " *points"]:
     """About the largest size of an eigenvalue. Only products round a loop enter, so the variables' units cancel."""
-    return jnp.sqrt(jnp.abs(jacobian * jacobian.swapaxes(0, 1)).sum(1).max(0))
+    return namespace(jacobian).sqrt(abs(jacobian * jacobian.swapaxes(0, 1)).sum(1).max(0))

@@ -119,7 +119,7 @@ def _ends(sde: SDE, tables: _Tables, legs: Legs, label: Array) -> Float[Array, "
     increments = tables.rule[tables.columns[label % _PATTERNS]] * tables.signs[label % _PATTERNS][..., None, None]
     # Each path reads the time at its own place within a step, so that no pulse falls between them all.
     delays = np.tile((np.arange(pairs) * 7 % pairs + 0.5) / pairs, 2).astype(dtype)
-    advance = jax.vmap(jax.vmap(functools.partial(_heun, sde), (0, 0, 0, 1)), (0, None, 0, 1))
+    advance = jax.vmap(jax.vmap(functools.partial(heun_step, sde), (0, 0, 0, 1)), (0, None, 0, 1))
 
     def step(number: Array, state: tuple[Parts, Array]) -> tuple[Parts, Array]:
         segment, left = number // substeps, (substeps - number % substeps).astype(dtype)
@@ -139,7 +139,7 @@ def _ends(sde: SDE, tables: _Tables, legs: Legs, label: Array) -> Float[Array, "
     return jnp.moveaxis(inside(sde, free), -1, 0)
 
 
-def _heun(sde: SDE, t: Array, h: Array, free: Parts, normals: Array) -> Parts:
+def heun_step(sde: SDE, t: Array, h: Array, free: Parts, normals: Array) -> Parts:
     """Heun's step for the drift, with the noise read half a step along it.
 
     Its weak order is 2 for additive noise. Otherwise it is 1, with an error of the fourth power of the noise.

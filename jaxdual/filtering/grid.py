@@ -1,0 +1,196 @@
+"""The filter on a grid, which gives the true likelihood in 1 and 2 dimensions without sampling."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from ..arrays import Scalar, matmul
+from ..data.record import Record, Row
+from ..model.observations import LOG_ROOT_TWO_PI, Exact
+from .axes import Axis
+from .belief import sampled_posterior
+from .loop import Filter, Points, Step, Tilt
+from .plan import Origin, Seed, StartedPlan
+from .sharp import Factor, factor_of
+from .small import inverse_root, log_determinant, root
+from .space import StateSpace
+from .transport import Axes, Masses, Powers, Stepped, Transport, forward_matrix, mesh, nodes_of, stationary_masses
+
+COARSER = 0.8  # the check's share of the nodes on each axis
+INSET = 0.025  # the share of the width by which the check's walls move in
+_SHARP_POINTS = 10  # of the rule for a sharp entry
+_START_POINTS, _START_REACH = 40, 5.5  # of the rule for a narrow first law, and its standard deviations
+# Of the generator in the first step of the propagator. In 1 dimension squarings are cheap, and buy deep tails.
+_LARGEST_NORMS = {1: 0.125, 2: 1.5}
+_WORK_PER_ROW, _WORK_PER_ENTRY, _WORK_PER_PRODUCT, _SQUARINGS = 1e-6, 2e-10, 4e-11, 12
+_WORK_PER_STAGE, _WORK_PER_READING = 1e-6, 1e-8
+
+
+class _Prepared(NamedTuple):
+    row: Row
+    weights: Masses  # the density at each node of the entries that are not sharp, over the largest
+    log_largest: Float[Array, ""]
+    factors: dict[int, Factor]  # of the sharp entries, by axis
+
+
+class Grid(Filter[Masses]):
+    plan: "GridPlan"
+    transport: Transport
+    nodes: Float[Array, "nodes dim"]
+    start: Masses
+
+    def blank(self) -> Masses:
+        return self.start
+
+    def prepare(self, row: Row) -> _Prepared:
+        plan = self.plan
+        points = 1 if isinstance(self.space.observation, Exact) else _SHARP_POINTS - 2 * plan.is_check
+        factor = lambda entry, i: factor_of(self.space, row, entry, plan.axes[i], i, self.nodes[0], points)
+        factors = {axis: factor(entry, axis) for entry, axis in plan.sharp}
+        is_blunt = ~np.isin(np.arange(len(row.y)), [entry for entry, _ in plan.sharp])
+        logs = jax.vmap(functools.partial(self.space.log_density, row._replace(seen=row.seen & is_blunt)))(self.nodes)
+        largest = jax.lax.stop_gradient(logs.max())
+        return _Prepared(row, jnp.exp(logs - largest), largest, factors)
+
+    def advance(self, law: Masses, prepared: _Prepared) -> Step[Masses]:
+        row = prepared.row
+        predicted = jnp.where(row.first, self.start, self.transport.moved(law, row))
+
+        def weighed() -> tuple[Masses, Array]:
+            masses = (predicted * prepared.weights).reshape([axis.size for axis in self.plan.axes])
+            for axis, factor in prepared.factors.items():
+                masses = factor.applied(axis, masses)
+            return masses.ravel(), prepared.log_largest
+
+        masses, log_scale = (
+            jax.lax.cond(row.first, lambda: self._begun(row), weighed) if self.plan.starts_narrow else weighed()
+        )
+        total = masses.sum()
+        evidence = jnp.where(row.first & ~row.seen.any(), 0, log_scale + jnp.log(total))
+        return Step(predicted, masses / total, self.plan.start.counted(evidence, row.first))
+
+    def points(self, law: Masses) -> Points:
+        return Points(law / law.sum(), self.nodes)
+
+    def tilted(self, law: Masses, tilt: Tilt) -> tuple[Masses, Array]:
+        masses = law * tilt.factors(self.points(law))
+        return masses / masses.sum(), jnp.log(masses.sum())
+
+    @property
+    def numbers_per_row(self) -> int:
+        plan = self.plan
+        return len(self.start) * (8 + plan.digits + plan.steps) + 8 * _SHARP_POINTS * sum(
+            plan.axes[i].size for _, i in plan.sharp
+        )
+
+    def _begun(self, row: Row) -> tuple[Masses, Array]:
+        """A first law that is narrower than a cell meets its row off the grid."""
+        normals, weights = _start_rule(self.space.dim, self.plan.is_check, self.nodes.dtype)
+        states, logs = sampled_posterior(self.space, self.plan.start.belief(self.space), row, normals)
+        largest = jax.lax.stop_gradient(logs.max())
+        return _spread(self.plan.axes, Points(weights * jnp.exp(logs - largest), states)), largest
+
+
+class GridPlan(StartedPlan):
+    """The grid, and how time is taken on it.
+
+    Attributes:
+        unit, digits: a gap is a whole number of units, with so many binary digits.
+        steps: in each gap instead, for a model that reads the time.
+        sharp: each entry whose noise may be narrower than a cell, with the axis that it reads.
+        starts_narrow: whether the first law is narrower than a cell.
+    """
+
+    axes: Axes
+    unit: float
+    inset: float = INSET
+    digits: int = eqx.field(static=True, default=1)
+    steps: int = eqx.field(static=True, default=0)
+    sharp: tuple[tuple[int, int], ...] = eqx.field(static=True, default=())
+    starts_narrow: bool = eqx.field(static=True, default=False)
+    is_check: bool = eqx.field(static=True, default=False)
+
+    @property
+    def nodes(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    def filter(self, space: StateSpace, record: Record, seed: Seed) -> Grid:
+        nodes = nodes_of(self.axes)
+        if space.form.varies:
+            stepped = Stepped(space.sde, self.axes, [axis.operators() for axis in self.axes], self.steps)
+            return Grid(space, self, stepped, nodes, self._first_masses(space, nodes))
+        forward = forward_matrix(space.sde, self.axes)
+        largest_norm = _LARGEST_NORMS[space.dim] * (1.7 if self.is_check else 1)
+        powers = Powers.of(forward, self.unit, self.digits, largest_norm, self.is_check)
+        is_stationary = self.start.origin == Origin.STATIONARY
+        return Grid(
+            space,
+            self,
+            powers,
+            nodes,
+            stationary_masses(forward) if is_stationary else self._first_masses(space, nodes),
+        )
+
+    def coarser(self) -> GridPlan:
+        def coarse(axis: Axis) -> Axis:
+            (low, high), (lower, upper) = axis.walls, axis.mirrors
+            walls = low + (1 - lower) * self.inset * (high - low), high - (1 - upper) * self.inset * (high - low)
+            return dataclasses.replace(axis, walls=walls, size=round(COARSER * axis.size))
+
+        return dataclasses.replace(
+            self, axes=tuple(map(coarse, self.axes)), steps=math.ceil(COARSER * self.steps), is_check=True
+        )
+
+    def suits(self, space: StateSpace) -> bool:
+        return super().suits(space) and len(self.axes) == space.dim and bool(self.steps) == space.form.varies
+
+    def tolerance(self, rows: Scalar) -> Scalar:
+        return super().tolerance(rows) * (1 if len(self.axes) == 1 else 10)
+
+    def work(self, space: StateSpace, record: Record) -> float:
+        sizes, nodes = sum(axis.size for axis in self.axes), self.nodes
+        per_row = _WORK_PER_ROW + _WORK_PER_READING * (nodes + _SHARP_POINTS * sizes * bool(self.sharp))
+        if self.steps:
+            return record.size * (per_row + 4 * self.steps * (_WORK_PER_STAGE + 3 * _WORK_PER_ENTRY * nodes * sizes))
+        setup = _WORK_PER_PRODUCT * max(_SQUARINGS, self.digits) * nodes**3
+        return setup + record.size * (per_row + _WORK_PER_ENTRY * self.digits * nodes**2)
+
+    def __repr__(self) -> str:
+        return f"Grid of {' × '.join(str(axis.size) for axis in self.axes)} nodes"
+
+    def _first_masses(self, space: StateSpace, nodes: Float[Array, "nodes dim"]) -> Masses:
+        volumes = jnp.abs(mesh([axis.spacing(axis.places) for axis in self.axes]).prod(1))
+        if self.start.origin == Origin.FLAT:
+            return volumes / volumes.sum()
+        law = self.start.belief(space)
+        factor = root(law.covariance)
+        if self.starts_narrow:
+            normals, weights = _start_rule(space.dim, self.is_check, nodes.dtype)
+            return _spread(self.axes, Points(weights, law.mean[None] + matmul(normals, factor.T)))
+        squares = jnp.sum(matmul(nodes - law.mean[None], inverse_root(factor).T) ** 2, 1)
+        return volumes * jnp.exp(-squares / 2 - log_determinant(factor) - space.dim * LOG_ROOT_TWO_PI)
+
+
+def _start_rule(dim: int, is_check: bool, dtype: np.dtype) -> tuple[Array, Array]:
+    """The trapezoidal rule for a standard normal law."""
+    count = round(_START_POINTS * (COARSER if is_check else 1))
+    normals = mesh([jnp.linspace(-_START_REACH, _START_REACH, count, dtype=dtype)] * dim)
+    return normals, jax.nn.softmax(-jnp.sum(normals**2, 1) / 2)
+
+
+def _spread(axes: Axes, points: Points) -> Masses:
+    """The masses that give a smooth function the same average as these points do."""
+    places = [
+        jnp.nan_to_num(axis.place(points.states[:, i]), nan=-1e3, neginf=-1e3, posinf=1e6)
+        for i, axis in enumerate(axes)
+    ]
+    first, *others = [axis.reading(place) for axis, place in zip(axes, places, strict=True)]
+    return matmul(first.T, points.weights[:, None] * (others[0] if others else 1)).ravel()

@@ -1,0 +1,172 @@
+"""Chooses the filter: Kalman's if the model is linear, a grid if one serves, and otherwise particles."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..data.rows import list_rows, place
+from ..errors import float64_advice
+from ..model.observations import Exact, Gaussian
+from .gaussian import GaussianPlan
+from .grid_search import search_grids
+from .kalman import KalmanPlan, has_stationary_law
+from .particles import ParticlePlan
+from .plan import FilterPlan, Origin, Summary
+from .search import Search, Trial
+from .space import Observed, StateSpace
+
+WORK = 60.0  # of a search; see `jaxdual.budget`
+# Of one trial. In 2 dimensions particles are about as quick as a grid that takes this long.
+_MOST_GRID_WORK = {1: 20.0, 2: 5.0}
+_VARYING_STEPS = 32, 128, 512  # in each gap, for a linear model that reads the time
+_FIRST_PARTICLES, _MOST_GROWTH = {False: 512, True: 64}, 16  # for plain and for guided particles
+_AIM = 0.75  # the share of the tolerance at which the next number of particles aims
+_SHARP = 0.15  # Where noise is below this share of a row's predicted deviation, few plain particles would hit it.
+_SURPRISE = 5.0  # predicted deviations, beyond which no plain particle gets
+_UNTOLD = 0.1  # A flat law that keeps this share of its width after a row was not narrowed by it.
+
+
+def plan_without_search(observed: Observed, plan: FilterPlan | None, verb: str) -> FilterPlan:
+    """The plan of a traced call."""
+    space = observed.space
+    if plan is None and not space.form.is_linear:
+        raise ValueError(
+            f"Under `jit` or `vmap`, `{verb}` needs a `plan` for a model that is not linear. Call it once eagerly, and "
+            "pass the result's `plan`."
+        )
+    return plan or KalmanPlan(
+        Origin.FLAT.value if observed.is_conditional else None, _VARYING_STEPS[1] * space.form.varies
+    )
+
+
+def check_plan(plan: object, space: StateSpace) -> None:
+    if plan is not None and not (isinstance(plan, FilterPlan) and plan.suits(space)):
+        raise ValueError(
+            "`plan` must be the plan of a call with the same model, and the same kind of `observation` and `initial`, "
+            f"got {plan!r:.80}."
+        )
+
+
+def _kalman_plans(space: StateSpace, is_conditional: bool) -> Iterator[KalmanPlan]:
+    origin = Origin.GIVEN
+    if space.initial is None:
+        origin = (
+            Origin.FLAT if is_conditional or space.form.varies or not has_stationary_law(space) else Origin.STATIONARY
+        )
+    return (KalmanPlan(origin.value, steps) for steps in (_VARYING_STEPS if space.form.varies else [0]))
+
+
+def find(search: Search, observed: Observed, least_nodes: int = 0) -> Trial:
+    """The first plan that passes, or else the best. It raises a `ValueError` for a model that has no likelihood."""
+    space = search.space
+    if space.form.is_linear:
+        for plan in _kalman_plans(space, observed.is_conditional):
+            trial = search.tried(plan)
+            check_told(trial.evaluation.evidence, trial.evaluation.watched, None, observed)
+            if trial.miss < 1e-4 or not search.affords(plan):  # Steps are cheap here, so they are taken generously.
+                break
+        return trial
+    if space.dim == 1 and (found := search_grids(search, _MOST_GRID_WORK[1], least_nodes, is_hasty=True)):
+        return found
+    sighted(search, observed)
+    if space.dim <= 2 and (
+        found := search_grids(search, _MOST_GRID_WORK[space.dim] * search.budget.total / WORK, least_nodes)
+    ):
+        return found
+    return _search_particles(search)
+
+
+def sighted(search: Search, observed: Observed) -> GaussianPlan:
+    """The Gaussian filter's plan, once it has shown that the model has a likelihood."""
+    plan = search.sighting.plan
+    first = search.sighting.first
+    check_told(first.evidence, first.watched, plan, observed)
+    return plan
+
+
+def check_told(evidence: np.ndarray, summary: Summary, plan: GaussianPlan | None, observed: Observed) -> None:
+    """Refuse a likelihood that is singular, and a flat law that the data leave flat."""
+    if np.isposinf(evidence).any():
+        raise ValueError(
+            f"The likelihood is singular at {place(int(np.argmax(evidence == np.inf)), observed.rows.lengths)}: an entry "
+            "has a scale of 0, and is fixed by `initial` or by the other exact entries, or no noise reaches it. Give it "
+            "a positive `scale`, or leave it out."
+        )
+    if plan is None:
+        vagueness = np.asarray(summary.vagueness)
+        is_untold = (vagueness > 1e-9 * vagueness.max(0)).all(0) & (vagueness > 0).all(0)
+    elif plan.start.origin == Origin.FLAT:
+        rows = plan.applied(observed.record).rows
+        deviations = summary.deviations[rows.first & rows.seen.all(1)]
+        is_untold = np.all(deviations[:, 1] > _UNTOLD * deviations[:, 0], 0)
+    else:
+        return
+    if is_untold.any():
+        components = " and ".join(map(str, np.flatnonzero(is_untold)))
+        data = "the data" if plan is None else "a first complete row"
+        raise ValueError(
+            f"The hidden state can't be identified: the model has no stationary law to start from, and {data} can't fix "
+            f"component {components}. Pass `initial`, as a point or a jd.Normal, or observe more of the state."
+        )
+
+
+def _search_particles(search: Search) -> Trial:
+    sighting, can_guide = search.sighting, isinstance(search.space.observation, Gaussian)
+    is_guided = can_guide and _needs_a_guide(search)
+    plan = ParticlePlan(sighting.plan.start, max(sighting.plan.steps, 8), _FIRST_PARTICLES[is_guided], is_guided)
+    while not (trial := search.tried(plan)).passes:
+        evaluation = trial.evaluation
+        following = _following(
+            plan, trial.miss * evaluation.bias / evaluation.error, trial.miss * (1 - evaluation.bias / evaluation.error)
+        )
+        if can_guide and not plan.is_guided and not (np.isfinite(trial.miss) and search.affords(following)):
+            following = dataclasses.replace(plan, particles=_FIRST_PARTICLES[True], is_guided=True)
+        if not search.affords(following):
+            assert search.best is not None
+            return search.best
+        plan = following
+    return trial
+
+
+def _needs_a_guide(search: Search) -> bool:
+    summary = search.sighting.summary
+    with np.errstate(invalid="ignore"):
+        return bool(np.any(np.abs(summary.residual) > _SURPRISE) or np.nanmedian(summary.noise_share) < _SHARP)
+
+
+def _following(plan: ParticlePlan, of_bias: float, of_noise: float) -> ParticlePlan:
+    """The plan to try next, given the shares of the tolerance that the steps and the sampling have taken."""
+    if not np.isfinite(of_bias + of_noise):
+        return dataclasses.replace(plan, steps=2 * plan.steps, particles=4 * plan.particles)
+    is_biased = of_bias > 1 - _AIM
+    growth = np.clip((of_noise / _AIM) ** 2, 1 if is_biased else 1.4, _MOST_GROWTH)
+    particles = 2 ** (math.ceil(2 * math.log2(growth * plan.particles) - 1e-2) / 2)
+    return dataclasses.replace(plan, steps=plan.steps * (2 if is_biased else 1), particles=16 * round(particles / 16))
+
+
+def shortfall(trial: Trial, observed: Observed, is_given: bool) -> str:
+    """Why the trial failed, and the mend."""
+    evaluation = trial.evaluation
+    found = (
+        "gave no finite value"
+        if not np.isfinite(trial.miss)
+        else f"has an error of {evaluation.error:.2g}, {trial.miss:.2g} times too large"
+    )
+    opening = f"The best filter ({trial.plan}) {found}."
+    if is_given:
+        return f"The given `plan` ({trial.plan}) {found} for these parameters and data. Leave it out, or make one for their `ranges`."
+    rows = len(observed.rows.ts)
+    with np.errstate(invalid="ignore"):
+        is_far = (np.abs(evaluation.watched.residual) > 2 * _SURPRISE).any(1)[:rows]
+    is_impossible = ~np.isfinite(evaluation.evidence[:rows])
+    if is_impossible.any() and not is_far.any():
+        is_far = np.arange(rows) == np.argmax(is_impossible)
+    if is_far.any():
+        return (
+            f"{opening} At these parameters the model can hardly give {list_rows(is_far, observed.rows.lengths)}. Correct "
+            "any wrong record or mark it as missing with NaN, or use parameters nearer to the data."
+        )
+    exact = " Exact observations are hard on a model with little noise." * isinstance(observed.space.observation, Exact)
+    return f"{opening}{exact} Pass `effort=4` or more, or a larger `atol`.{float64_advice()}"

@@ -1,0 +1,180 @@
+"""`jd.smooth`."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from numpy.typing import ArrayLike
+
+from ..arguments import require_known
+from ..arrays import AnyArray, is_single, namespace, real_dtype
+from ..budget import Budget
+from ..data.dates import TimeUnit
+from ..data.record import Record, record_of
+from ..data.rows import Rows, times_beside
+from ..errors import AccuracyError, nan_unless
+from ..interrupts import interruptibly
+from ..model.observations import Observation
+from ..model.sde import SDE, as_model
+from ..precision import for_caller, in_float64
+from ..tracing.tracers import Mode, known_values, mode_of
+from .gaussian import GaussianPlan
+from .plan import FilterPlan, Seed, Smoothed, seed_from, with_arrays
+from .planner import WORK, check_plan, find, plan_without_search, shortfall
+from .search import Search
+from .space import Initial, Observed, StateSpace, pose
+
+_MOST_FILLERS = 100_000  # rows that lead from the data to a forecast
+_STRICTER, _MOST_ROUNDS = 0.3, 3  # A plan that fails is searched for again, with this share of the tolerance.
+
+
+class States(eqx.Module):
+    """The law of the hidden state given all the data. Where `ok` is false, the moments are NaN.
+
+    Attributes:
+        times: as numbers, in the model's unit.
+        mean, covariance: at each time. With `at` and several series, a first axis runs over the series.
+        error: of the means and the standard deviations, as a share of the standard deviation. It is the largest over
+            the times; for particles, three times the root mean square of the standard errors.
+        plan: to pass to calls under `jit` or `vmap`.
+    """
+
+    times: Float[AnyArray, "*batch times"]
+    mean: Float[AnyArray, "*batch times dim"]
+    covariance: Float[AnyArray, "*batch times dim dim"]
+    error: Float[AnyArray, " *batch"]
+    ok: Bool[AnyArray, " *batch"]
+    plan: FilterPlan = eqx.field(static=True)
+
+    @property
+    def deviation(self) -> Float[AnyArray, "*batch times dim"]:
+        """The standard deviation of each component."""
+        xp = namespace(self.covariance)
+        return xp.sqrt(xp.maximum(xp.diagonal(self.covariance, axis1=-2, axis2=-1), 0))
+
+    def __repr__(self) -> str:
+        verdict = (
+            f"error {self.error:.2g} deviations{'' if self.ok else ', not ok'}"
+            if is_single(self.ok)
+            else "traced or batched"
+        )
+        return f"States(mean of shape {self.mean.shape}, {verdict}; {self.plan})"
+
+
+@in_float64
+def smooth(
+    sde: SDE,
+    ts: ArrayLike,
+    ys: ArrayLike,
+    *,
+    observation: Observation | None = None,
+    initial: Initial = None,
+    at: ArrayLike | None = None,
+    plan: FilterPlan | None = None,
+    time_unit: TimeUnit | None = None,
+    key: PRNGKeyArray | None = None,
+    effort: float = 1.0,
+) -> States:
+    """The mean and covariance of the hidden state given all the data, between and after the observations too.
+
+    The parameters are taken as known. The other arguments and the failures are those of `jd.log_likelihood`.
+
+    Args:
+        at: times or dates, in any order and not before a series' first. By default they are those of the rows, with
+            several series end to end.
+        plan: that of an eager call of `smooth` with the same times.
+
+    Example:
+        >>> seen = jd.observe.gaussian(lambda t, x, p: x, scale=0.5)
+        >>> states = jd.smooth(jd.models.ornstein_uhlenbeck(), 1.0, [0.3, -0.2, 0.9], observation=seen, at=[0.5, 50.0])
+        >>> states.deviation.round(3).tolist()
+        [[0.542], [0.707]]
+    """
+    sde, budget, seed = as_model(sde), Budget.of(WORK, effort), seed_from(key)
+    observed = pose(sde, ts, ys, observation, initial, time_unit)
+    check_plan(plan, observed.space)
+    if isinstance(plan, GaussianPlan):
+        raise ValueError(f'`plan` ({plan}) was made with method="gaussian", which `smooth` does not have.')
+    times, wanted = observed.rows.ts, np.arange(len(observed.rows.ts))
+    if at is not None:
+        require_known((observed.rows.ts, at), ValueError("With `at`, the times must be fixed, but they are traced."))
+        times = times_beside(ts, at, time_unit)
+        rows, wanted = _with_times(observed.rows, times, not observed.space.form.is_exactly_solvable)
+        observed = Observed(observed.space, rows, record_of(rows))
+
+    def result(plan: FilterPlan, observed: Observed) -> States:
+        found = _smoothed(with_arrays(plan), observed.space, observed.record, seed, wanted)
+        ok = observed.is_sound & (found.error <= plan.smoothing_tolerance)
+        return States(times.astype(real_dtype()), found.mean, found.covariance, found.error, ok, plan)
+
+    blanked = lambda found: dataclasses.replace(
+        found, mean=nan_unless(found.ok, found.mean), covariance=nan_unless(found.ok, found.covariance)
+    )
+    if (mode := mode_of((observed.space, observed.record, seed))) is Mode.TRACED:
+        return blanked(result(plan_without_search(observed, plan, "smooth"), observed))
+    known = observed._replace(space=known_values(observed.space), record=known_values(observed.record))
+    with budget.shown():
+        for attempt in range(1 if plan else _MOST_ROUNDS):
+            tolerance = lambda plan, attempt=attempt: _STRICTER**attempt * plan.tolerance(float(known.record.count))
+            search = Search(
+                [known.space], known.record, seed, lambda plan, found: found.error / tolerance(plan), budget
+            )
+            trial = search.tried(plan) if plan else find(search, known)
+            budget.doing = "smoothing"
+            found = interruptibly(lambda trial=trial: jax.device_get(result(trial.plan, known)))  # type: ignore[misc]
+            if found.ok or not trial.passes:
+                break
+    if not found.ok:
+        cause = (
+            shortfall(trial, known, plan is not None)
+            if not trial.passes
+            else (
+                f"With {trial.plan}, the hidden states have an error of {found.error:.2g} standard deviations (limit "
+                f"{trial.plan.smoothing_tolerance}). Each series must fix its own states, and `effort=4` may help."
+            )
+        )
+        raise AccuracyError(cause, best=for_caller(found))
+    return for_caller(found) if mode is Mode.PLAIN else result(trial.plan, observed)
+
+
+@eqx.filter_jit
+def _smoothed(
+    plan: FilterPlan, space: StateSpace, record: Record, seed: Seed, wanted: Int[AnyArray, "..."]
+) -> Smoothed:
+    return plan.smoothed(space, record, seed, wanted)
+
+
+def _with_times(rows: Rows, at: np.ndarray, needs_short_gaps: bool) -> tuple[Rows, Int[np.ndarray, "..."]]:
+    """The rows with empty ones at these times, and where those lie."""
+    all_times, all_sources, wanted = [], [], []
+    for own in np.split(np.arange(len(rows.ts)), np.cumsum(rows.lengths)[:-1]):
+        own = own[np.isfinite(rows.ts[own])]
+        given = np.asarray(rows.ts[own])
+        after = np.minimum(np.searchsorted(given, at - rows.resolution), len(given) - 1)
+        snapped = np.where(np.abs(given[after] - at) <= rows.resolution, given[after], at)
+        if snapped.min() < given[0]:
+            raise ValueError(
+                f"`at` holds {snapped.min():g}, before the first time {given[0]:g} of a series. To start earlier, put a "
+                "missing row at that time."
+            )
+        fillers = np.zeros(0)
+        if needs_short_gaps and len(given) > 1:
+            gap = np.median(np.diff(given))
+            if (count := (snapped.max() - given[-1]) / gap) > _MOST_FILLERS:
+                raise ValueError(f"`at` runs {count:.3g} gaps past the data, and the limit is {_MOST_FILLERS:,}.")
+            fillers = given[-1] + gap * np.arange(1, count)
+            fillers = fillers[
+                ~np.isin(np.round((fillers - given[-1]) / gap, 6), np.round((snapped - given[-1]) / gap, 6))
+            ]
+        times = np.unique(np.concatenate([given, snapped.ravel(), fillers]))
+        sources = np.full(len(times), -1)
+        sources[np.searchsorted(times, given)] = own
+        wanted.append(sum(map(len, all_times)) + np.searchsorted(times, snapped))
+        all_times.append(times)
+        all_sources.append(sources)
+    sources = np.concatenate(all_sources)
+    xs = namespace(rows.xs).where(sources[:, None] >= 0, rows.xs[sources], np.nan)
+    merged = rows._replace(ts=np.concatenate(all_times), xs=xs, lengths=tuple(map(len, all_times)))
+    return merged, wanted[0] if len(wanted) == 1 else np.stack(wanted)

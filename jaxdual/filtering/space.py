@@ -1,0 +1,177 @@
+"""A state-space model: the SDE, how it is observed, and the law of its first state."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Float, PyTree
+from numpy.typing import ArrayLike
+
+from ..arguments import per_axis
+from ..arrays import Flag, surely
+from ..data.dates import TimeUnit
+from ..data.record import Record, Row, record_of
+from ..data.rows import Columns, Rows, list_rows, place, read, width_of
+from ..model.dynamics import State
+from ..model.normal import Normal
+from ..model.observations import Density, Exact, Gaussian, Observation, Poisson
+from ..model.sde import SDE
+from ..sampling.faces import ends
+from ..tracing.degrees import degree_in_state
+from ..tracing.mistakes import explained
+from ..tracing.program import Program, trace
+from ..tracing.tracers import is_traced
+
+Initial = ArrayLike | Normal | Callable[[PyTree], Any] | None
+
+
+class Form(NamedTuple):
+    """What the operations of a model say about it, whatever its parameters."""
+
+    moves_linearly: bool  # a drift that is affine in the state, a noise that doesn't read it, and no faces
+    is_seen_linearly: bool  # an affine mean, with additive normal noise
+    is_told_by_means: bool  # whether a row tells of the state through its mean alone, or nearly so
+    varies: bool  # whether the drift or the noise reads the time
+
+    @property
+    def is_linear(self) -> bool:
+        return self.moves_linearly and self.is_seen_linearly
+
+    @property
+    def is_exactly_solvable(self) -> bool:
+        """Whether a gap of any length is taken without steps."""
+        return self.is_linear and not self.varies
+
+
+class StateSpace(eqx.Module):
+    """The three parts, checked and traced. They share `sde.params`."""
+
+    sde: SDE
+    observation: Observation
+    initial: Program | None  # from the parameters to the mean and covariance of the first state
+    form: Form = eqx.field(static=True)
+
+    @property
+    def dim(self) -> int:
+        return self.sde.dim
+
+    @property
+    def params(self) -> PyTree:
+        return self.sde.params
+
+    def at(self, params: PyTree) -> StateSpace:
+        """With other parameters, unchecked."""
+        return dataclasses.replace(self, sde=self.sde._with(params=params))
+
+    def log_density(self, row: Row, x: State) -> Float[Array, ""]:
+        return self.observation.log_density(row.y, row.seen, row.time, x, self.params)
+
+
+class Observed(NamedTuple):
+    """A model with its data."""
+
+    space: StateSpace
+    rows: Rows
+    record: Record
+
+    @property
+    def is_conditional(self) -> bool:
+        """Whether the data are the states themselves, so that first rows are conditioned on."""
+        is_never_seen = surely(~self.record.rows.seen.any(0)).any()
+        return isinstance(self.space.observation, Exact) and self.space.initial is None and not is_never_seen
+
+    @property
+    def is_sound(self) -> Flag:
+        """False for the mistakes that raise where values are known."""
+        admitted = self.space.observation.admits(self.record.rows.y) | ~self.record.rows.seen
+        return self.space.sde.valid() & self.record.is_orderly & admitted.all() & (self.record.count > 0)
+
+
+def pose(
+    sde: SDE,
+    ts: Any,
+    ys: Any,
+    observation: Observation | None,
+    initial: Initial,
+    time_unit: TimeUnit | None,
+    name: str = "ys",
+) -> Observed:
+    """Check the arguments of a verb against each other. `name` is what the verb calls its data."""
+    if not isinstance(observation, Observation | None):
+        raise TypeError(
+            f"`observation` must come from jd.observe, such as jd.observe.gaussian, got {observation!r:.80}."
+        )
+    sde = sde.staged()
+    if observation is None:
+        observation, columns = Exact(), Columns.of_state(sde.dim, name)
+    else:
+        given = width_of(ts, ys)
+        width = observation.width(sde) or given
+        columns = Columns(width, name, f"The observation gives {width} for each row.", is_strict=True)
+    rows = read(ts, ys, columns, time_unit)
+    observation = observation.staged(sde, columns.width)
+    _check(observation, sde, rows, name)
+    space = StateSpace(sde.for_paths(), observation, _staged_initial(initial, sde), _form(sde, observation))
+    return Observed(space, rows, record_of(rows))
+
+
+def _form(sde: SDE, observation: Observation) -> Form:
+    degree = lambda program: degree_in_state(program, sde.dim, sde.params)
+    is_additive = isinstance(observation, Gaussian) and degree(observation.scale) == 0
+    return Form(
+        moves_linearly=not np.isfinite(sde.domain).any() and degree(sde.drift) <= 1 and degree(sde.diffusion) == 0,
+        is_seen_linearly=isinstance(observation, Gaussian) and is_additive and degree(observation.mean) <= 1,
+        is_told_by_means=is_additive or isinstance(observation, Poisson),
+        varies=any(program.reads_first for program in sde.programs),
+    )
+
+
+def _staged_initial(initial: Initial, sde: SDE) -> Program | None:
+    if initial is None:
+        return None
+
+    def moments(law: Any) -> tuple[Any, Any]:
+        law = law if isinstance(law, Normal) else Normal(per_axis(law, sde.dim, "initial"), 0.0)
+        return law.moments(sde.dim)
+
+    def of_params(params: PyTree) -> tuple[Any, Any]:
+        with explained("`initial`"):
+            return moments(initial(params) if callable(initial) else initial)
+
+    mean, (lower, upper) = of_params(sde.params)[0], ends(sde)
+    if surely((mean < lower) | (mean > upper)).any():
+        raise ValueError(f"`initial` must lie in the model's domain {sde.domain}, but is centred on {mean}.")
+    return trace(of_params, sde.params)
+
+
+def _check(observation: Observation, sde: SDE, rows: Rows, name: str) -> None:
+    """Refuse known data that the observation can't have given."""
+    if is_traced(rows.xs):
+        return
+    ys = np.asarray(jax.device_get(rows.xs))
+    seen, demand = ~np.isnan(ys), observation.demand
+    with np.errstate(invalid="ignore"):
+        wrong = seen & ~np.asarray(observation.admits(ys))
+    if isinstance(observation, Exact) and not wrong.any():
+        lower, upper = ends(sde)
+        wrong, demand = (ys < lower) | (ys > upper), f"within the model's domain {sde.domain}"
+    if wrong.any():
+        row, entry = np.argwhere(wrong)[0]
+        raise ValueError(
+            f"`{name}` holds {ys[row, entry]:g} at {place(int(row), rows.lengths)}, but an observation must be "
+            f"{demand}. Correct it, or mark it as missing with NaN."
+        )
+    if not seen.any():
+        raise ValueError(f"`{name}` holds no observation: every entry is missing.")
+    is_partial = seen.any(1) & ~seen.all(1)
+    if isinstance(observation, Density) and is_partial.any():
+        assert isinstance(observation.function, Program)
+        if observation.function.output_shapes.size == 1:
+            raise ValueError(
+                f"`{name}` is partly missing at {list_rows(is_partial, rows.lengths)}, but the log density is that of "
+                "a whole row. Return one for each entry, or mark all of such a row as missing."
+            )

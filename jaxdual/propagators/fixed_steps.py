@@ -1,0 +1,53 @@
+"""Solvers whose work is fixed beforehand, so that they can be differentiated in reverse mode inside a long loop."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, PyTree
+
+from ..arrays import Scalar, matmul
+
+Matrix = Float[Array, "n n"]
+
+_MOST_HALVINGS = 24  # A matrix that needs more has an exponential of NaN.
+
+
+def runge_kutta(rate: Callable[[Array, PyTree], PyTree], t: Scalar, span: Scalar, steps: int, state: PyTree) -> PyTree:
+    """The classical method of order 4, from `t` to `t + span`. Its four stages share one call of `rate`."""
+    h = span / steps
+    plus = lambda a, factor, b: jax.tree.map(lambda a, b: a + factor * b, a, b)
+    stages = jnp.array([[0, 1 / 6], [1 / 2, 1 / 3], [1 / 2, 1 / 3], [1, 1 / 6]], jnp.result_type(h))
+
+    def step(state: PyTree, number: Array) -> tuple[PyTree, None]:
+        def stage(carried: tuple[PyTree, PyTree], weights: Array) -> tuple[tuple[PyTree, PyTree], None]:
+            slope = rate(t + (number + weights[0]) * h, plus(state, weights[0] * h, carried[0]))
+            return (slope, plus(carried[1], weights[1] * h, slope)), None
+
+        return jax.lax.scan(stage, (jax.tree.map(jnp.zeros_like, state), state), stages)[0][1], None
+
+    return jax.lax.scan(jax.checkpoint(step), state, jnp.arange(steps, dtype=stages.dtype))[0]
+
+
+def doubled(change: Matrix) -> Matrix:
+    """exp(2A) − I from exp(A) − I. Carrying the difference keeps slow rates from being rounded away."""
+    return 2 * change + matmul(change, change)
+
+
+def exponential_less_identity(matrix: Matrix, largest_norm: Scalar) -> Matrix:
+    """exp(A) − I, by squaring a Taylor polynomial of degree 4 in a fraction of A that has at most this norm.
+
+    That is stable up to a norm of 2.6, and accurate for the modes that are much slower than the fastest.
+    """
+    norm = jax.lax.stop_gradient(jnp.abs(matrix).sum(0).max())
+    halvings = jnp.maximum(jnp.ceil(jnp.log2(norm / largest_norm)), 0)
+    small = matrix * jnp.where(halvings <= _MOST_HALVINGS, 2**-halvings, jnp.nan)
+    square = matmul(small, small)
+    change = small + square / 2 + matmul(square, small / 6 + square / 24)
+    return _doubled_so_often(change, halvings)
+
+
+def _doubled_so_often(change: Matrix, times: Array) -> Matrix:
+    turn = lambda change, is_wanted: (jax.lax.cond(is_wanted, doubled, lambda change: change, change), None)
+    return jax.lax.scan(turn, change, jnp.arange(_MOST_HALVINGS, dtype=times.dtype) < times)[0]
