@@ -95,9 +95,13 @@ def beside(array: AnyArray, smaller: AnyArray) -> Any:
 
 
 def matmul(a: AnyArray, b: AnyArray) -> Any:
-    """The matrix product at full precision. By default an NVIDIA card rounds float32 factors to 10 bits."""
-    both_in_numpy = isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
-    return a @ b if both_in_numpy else jnp.matmul(a, b, precision="highest")
+    """The matrix product at full precision. By default an NVIDIA card rounds float32 factors to 10 bits.
+
+    In float64 the default is full already, and on a CPU it multiplies a vector several times faster.
+    """
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return a @ b
+    return jnp.matmul(a, b, precision=None if jnp.result_type(a) == np.float64 else "highest")
 
 
 def is_single(ok: Bool[AnyArray, "..."]) -> bool:

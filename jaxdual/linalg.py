@@ -120,14 +120,14 @@ def pseudo_inverse(matrix: Float[AnyArray, "*batch n n"], least: float = 0.0) ->
     xp = namespace(matrix)
     diagonal = xp.diagonal(matrix, axis1=-2, axis2=-1)
     unit = 1 / xp.sqrt(xp.where(diagonal > 0, diagonal, 1))
-    values, vectors = _eigh_of_each(unit[..., None] * matrix * unit[..., None, :])
+    values, vectors = eigh_of_each(unit[..., None] * matrix * unit[..., None, :])
     flat = values <= xp.maximum(least, _FLAT_ROUNDINGS * np.finfo(matrix.dtype).eps * values[..., -1:])
     factors = xp.where(flat, 0, 1 / xp.sqrt(xp.where(flat, 1, values)))
     root = factors[..., None] * vectors.swapaxes(-1, -2) * unit[..., None, :]
     return PseudoInverse(root, xp.where(flat[..., None, :], vectors**2, 0).sum(-1))
 
 
-_eigh_of_each = either(np.linalg.eigh, jnp.vectorize(eigh, signature="(n,n)->(n),(n,n)"))
+eigh_of_each = either(np.linalg.eigh, jnp.vectorize(eigh, signature="(n,n)->(n),(n,n)"))
 # For stacks of matrices, and of matrices of right-hand sides.
 solve_each = either(np.linalg.solve, jnp.vectorize(solve, signature="(n,n),(n,k)->(n,k)"))
 

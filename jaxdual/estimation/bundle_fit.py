@@ -16,7 +16,7 @@ from jaxtyping import Bool
 from ..arrays import AnyArray, Flag, Scalar, fetched, namespace, repeat, when
 from ..budget import Budget
 from ..least_squares import Minimum, Quadratic
-from .fitting import MOST_SHIFT, FitProblem, Outcome, descend, fit
+from .fitting import MOST_SHIFT, FitProblem, Outcome, Problem, descend, fit
 from .likelihood import Gaussian, Prior
 from .parameters import Free, network_weights
 from .status import Status
@@ -59,7 +59,7 @@ class _Refinement(NamedTuple):
     data: Transitions  # with this level's table
 
 
-def with_network_prior(problem: FitProblem, guess: Free) -> FitProblem:
+def with_network_prior[Kind: Problem](problem: Kind, guess: Free) -> Kind:
     """The problem, with a prior on the weights of any network."""
     if not (is_weight := network_weights(problem.sde, problem.layout)).any():
         return problem

@@ -16,11 +16,15 @@ from ..tracing.tracers import either
 LAGS = 5
 LEVEL = 0.01  # the chance, over all tests together, of rejecting a true model
 MEANINGS = {
-    "autocorrelation": "the residuals are autocorrelated, as with measurement noise or a hidden state",
+    "autocorrelation": "the residuals are autocorrelated, as with a hidden state or measurement noise",
     "clustering": "large residuals come in clusters, as with stochastic volatility",
     "drift": "the residuals' mean varies with the state, as with a wrong drift",
     "diffusion": "the residuals' size is off or varies with the state, as with a wrong diffusion",
 }
+NOISE_MEND = (
+    "Measurement noise would leave such residuals. To fit it too, pass observation=jd.observe.gaussian(lambda t, x, p: x, "
+    'scale=lambda t, x, p: p["noise"]), with "noise" among the parameters.'
+)
 _LARGEST_SQUARE = 4  # As an instrument z² is cut here, so that one outlier doesn't decide the test for clustering.
 
 Columns = Float[AnyArray, "*batch dim n"]
@@ -32,6 +36,12 @@ _upper_gamma = either(scipy.special.gammaincc, jax.scipy.special.gammaincc)
 def chi_squared_tail(statistic: Float[AnyArray, " *batch"], degrees: Int[AnyArray, " *batch"] | int) -> PValue:
     """The chance that χ² with so many degrees of freedom exceeds the statistic."""
     return _upper_gamma(namespace(degrees).asarray(degrees, statistic.dtype) / 2, statistic / 2)
+
+
+def shows_measurement_noise(residuals: Float[np.ndarray, "n dim"], tests: dict[str, PValue]) -> bool:
+    """Noise makes each residual undo part of the one before, since a false move is followed by the way back."""
+    is_rejected = tests["autocorrelation"] < LEVEL / len(tests)
+    return bool(is_rejected and np.any(np.nansum(residuals[1:] * residuals[:-1], 0) < 0))
 
 
 def p_values(residuals: Float[AnyArray, "*batch n dim"], starts: Float[AnyArray, "*batch n dim"]) -> dict[str, PValue]:

@@ -1,9 +1,10 @@
 """The compiled parts of a fit: a start from cheap likelihoods, the minimisation, and the verdict on it."""
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -13,39 +14,53 @@ from jaxtyping import Bool, Float, Int
 
 from .. import linalg
 from ..arrays import AnyArray, Flag
+from ..data.record import Record
 from ..least_squares import Minimum, Quadratic, at_active_bound, levenberg_marquardt
 from ..model.sde import SDE
 from .gmm import ROUNDS, MomentConditions, count_conditions
-from .laws import Euler, Law, Linearised
+from .laws import Euler, Law, Linearised, Shared
 from .likelihood import Assessment, Criterion, Density, Gaussian, Prior, WithPrior
 from .parameters import Free, Layout
 from .status import Status
-from .transitions import Transitions
+from .transitions import Transitions, stream
 
 # Costs are negative log-likelihoods, so a point whose cost can still fall by d is √(2d) standard errors from the best.
 _NEAR, _CONVERGED = 0.5, 1e-7
 _FINISHED = 1e-2  # standard errors from the minimum, within which a fit in float64 must end
 # Floors under the covariance, as shares of the mean square move. One Euler step may bring no noise at all to some
 # direction, while the linearised model only needs to be kept from being singular.
-_EULER_FLOOR, _LINEARISED_FLOOR = 1e-2, 1e-6
+_EULER_FLOOR, LINEARISED_FLOOR = 1e-2, 1e-6
 _SAMPLE = 4096  # transitions, which are enough to find a start
 # A direction is flat if its curvature, on a unit diagonal, is below either of these. The moments' error hides less.
 _FLAT, _FLAT_ROUNDINGS = 1e-11, 32
 _ENTANGLED = 1e-3  # the share that a parameter must have in the flat directions to be named
+_ROUNDING = 4  # units in the last place by which two evaluations of one model may differ
 MOST_SHIFT = 0.1  # standard errors by which rounding or inaccurate moments may move an estimate
 
 
-class FitProblem(eqx.Module):
+class Problem(eqx.Module):
     """A staged model, the data, and what is to be found."""
 
+    flat_below: ClassVar[float] = _FLAT
+
     sde: SDE
-    data: Transitions
+    data: Transitions | Record
     box: Float[AnyArray, "2 free"]  # the bounds
     steps: Int[AnyArray, ""]  # the most evaluations
     layout: Layout = eqx.field(static=True)
+    prior: Prior | None = eqx.field(default=None, kw_only=True)
+
+    @abc.abstractmethod
+    def is_same(self, one: Free, other: Free) -> Bool[Array, ""]:
+        """Whether two parameter vectors give the same model, as far as the data can show."""
+
+
+class FitProblem(Problem):
+    """A fit to transitions between whole states."""
+
+    data: Transitions
     criterion: str = eqx.field(static=True)  # "gaussian", "density" or "gmm"
     degree: int = eqx.field(static=True)  # of the instruments
-    prior: Prior | None = None
 
     def with_prior(self, criterion: Criterion) -> Criterion:
         return criterion if self.prior is None else WithPrior(criterion, self.prior)
@@ -57,6 +72,18 @@ class FitProblem(eqx.Module):
 
     def model(self, vector: Free) -> SDE:
         return self.layout.model(vector, self.sde)
+
+    def is_same(self, one: Free, other: Free) -> Bool[Array, ""]:
+        """They must give the same drift and covariance at the start of every transition."""
+        law, pair = Euler(), jnp.stack([one, other])
+        tolerance = _ROUNDING * jnp.finfo(one.dtype).eps
+
+        def count_differences(block: Transitions) -> tuple[Array, None]:
+            moments = jax.vmap(lambda vector: law.innovation(self.model(vector), Shared(), block))(pair)
+            differences = [jnp.sum(~jnp.isclose(both[0], both[1], rtol=tolerance, atol=0)) for both in moments]
+            return jnp.stack(differences).sum(), None
+
+        return stream(count_differences, self.data, law.block(self.sde.dim, 1))[0] == 0
 
 
 class Outcome(eqx.Module):
@@ -98,7 +125,7 @@ def closer(problem: FitProblem, start: Free) -> Array:
     if data.valid.size > _SAMPLE:
         rows = jnp.flatnonzero(data.valid, size=data.valid.size, fill_value=jnp.argmin(data.valid))
         data = data.at(rows[jnp.arange(_SAMPLE) * jnp.maximum(data.count // _SAMPLE, 1)])
-    law = Linearised(_LINEARISED_FLOOR * data.squared_move)
+    law = Linearised(LINEARISED_FLOOR * data.squared_move)
     return _minimise(dataclasses.replace(problem, data=data), Gaussian(), law, start, _NEAR).x
 
 
@@ -107,7 +134,7 @@ def fit(problem: FitProblem, law: Law, start: Free) -> Outcome:
     """Minimise the problem's criterion under `law`, and judge the result."""
     if problem.criterion != "gmm":
         criterion = Gaussian() if problem.criterion == "gaussian" else Density()
-        return _judge(problem, *_converge(problem, criterion, law, start, problem.steps))
+        return judge(problem, *_converge(problem, criterion, law, start, problem.steps))
 
     def reweigh(state: tuple, first: Array) -> tuple[tuple, tuple]:
         criterion, vector = MomentConditions(problem.degree, state[0]), state[1]
@@ -117,7 +144,7 @@ def fit(problem: FitProblem, law: Law, start: Free) -> Outcome:
     identity = jnp.eye(count_conditions(problem.sde.dim, problem.degree), dtype=start.dtype)
     rounds = jax.lax.scan(reweigh, (identity, start), jnp.arange(ROUNDS + 1) == 0)[1]  # the first only finds a weight
     vector, found, _ = jax.tree.map(lambda a: a[-1], rounds)
-    return _judge(problem, vector, found, rounds[2].sum())
+    return judge(problem, vector, found, rounds[2].sum())
 
 
 def _minimise(
@@ -134,7 +161,7 @@ def _minimise(
 
 
 def descend(
-    problem: FitProblem,
+    problem: Problem,
     quadratic: Callable[[Free], Quadratic],
     start: Free,
     tolerance: float,
@@ -153,24 +180,30 @@ def descend(
 def _converge(
     problem: FitProblem, criterion: Criterion, law: Law, start: Free, steps: Int[AnyArray, ""], move: Flag | bool = True
 ) -> tuple[Array, Assessment, Array]:
-    """Minimise, take the last step that is too small for the cost to show, and assess the result."""
+    """Minimise, polish, and assess the result."""
     best = _minimise(problem, criterion, law, start, _CONVERGED, steps)
-    inverse = _invert(problem, best.x, best.gradient, best.curvature)[0]
-    polished = jnp.clip(best.x - jnp.sum(inverse * best.gradient[None], 1), *problem.box)
-    vector = jnp.where(best.converged & move, polished, best.x)
+    vector = jnp.where(move, polished(problem, best), best.x)
     return vector, problem.with_prior(criterion).assess(law, problem.model, problem.data, vector), best.steps
 
 
-def _invert(problem: FitProblem, vector: Free, gradient: Array, curvature: Array) -> tuple[Array, AnyArray, AnyArray]:
+@eqx.filter_jit
+def polished(problem: Problem, best: Minimum) -> Array:
+    """A minimum that has converged, after the last step, which is too small for the cost to show."""
+    inverse = _invert(problem, best.x, best.gradient, best.curvature)[0]
+    return jnp.where(best.converged, jnp.clip(best.x - jnp.sum(inverse * best.gradient[None], 1), *problem.box), best.x)
+
+
+def _invert(problem: Problem, vector: Free, gradient: Array, curvature: Array) -> tuple[Array, AnyArray, AnyArray]:
     """The pseudo-inverse over the parameters off their bounds; those at a bound; and those in a flat direction."""
     at_bound = at_active_bound(vector, gradient, *problem.box)
     held = at_bound[:, None] | at_bound[None]
-    flat_below = max(_FLAT, _FLAT_ROUNDINGS * float(jnp.finfo(curvature.dtype).eps))
+    flat_below = max(problem.flat_below, _FLAT_ROUNDINGS * float(jnp.finfo(curvature.dtype).eps))
     inverse = linalg.pseudo_inverse(jnp.where(held, jnp.eye(len(vector), dtype=curvature.dtype), curvature), flat_below)
     return jnp.where(held, 0, inverse.matrix), at_bound, inverse.flat_share > _ENTANGLED
 
 
-def _judge(problem: FitProblem, vector: Free, found: Assessment, steps: Array) -> Outcome:
+@eqx.filter_jit
+def judge(problem: Problem, vector: Free, found: Assessment, steps: Array) -> Outcome:
     inverse, at_bound, entangled = _invert(problem, vector, found.gradient, found.curvature)
     covariance = jnp.linalg.multi_dot([inverse, found.score_variance, inverse], precision="highest")
     distance = jnp.sqrt(jnp.abs(jnp.sum(found.gradient[:, None] * inverse * found.gradient[None])))

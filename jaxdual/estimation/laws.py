@@ -171,7 +171,7 @@ _CLOSED_FORMS: dict[str | None, Callable[[], Law]] = {
 }
 
 
-def closed_form(sde: SDE) -> Law:
+def closed_form(sde: SDE) -> Law | None:
     """The exact law of a built-in model. A name alone doesn't count: the equation must be the built-in one."""
     if sde.name in _CLOSED_FORMS:
         builtin = getattr(models, str(sde.name))()
@@ -179,10 +179,7 @@ def closed_form(sde: SDE) -> Law:
             equation = lambda m: (m.drift, m.diffusion, m.calculus, m.domain)
             if eqx.tree_equal(equation(builtin._with(params=sde.params).staged()), equation(sde.staged())):
                 return _CLOSED_FORMS[sde.name]()
-    raise ValueError(
-        f'method="exact" needs a known transition density, which only these of `jd.models` have: '
-        f'{", ".join(map(str, _CLOSED_FORMS))}. Use method="dual" for this model.'
-    )
+    return None
 
 
 def _scalars(sde: SDE, names: str) -> list[Array]:

@@ -58,6 +58,11 @@ def name_of(path: jax.tree_util.KeyPath) -> str:
     return name if name and not name[0].isdigit() else "params" + jax.tree_util.keystr(path)
 
 
+def label_of(name: str, index: tuple[int, ...]) -> str:
+    """What they call one entry of that leaf."""
+    return name + (str(list(index)) if index else "")
+
+
 def choose(sde: SDE, fixed: Fixed, bounds: PyTree) -> tuple[SDE, Layout, Float[AnyArray, "2 free"]]:
     """The model with the fixed values in place, the layout of the rest, and their bounds of shape `(2, free)`."""
     if isinstance(fixed, Mapping):
@@ -68,7 +73,7 @@ def choose(sde: SDE, fixed: Fixed, bounds: PyTree) -> tuple[SDE, Layout, Float[A
     limits = zip(sde.limits, as_limits(bounds, sde.params), strict=True)
     for (path, leaf), (own, given) in zip(jax.tree.leaves_with_path(sde.params), limits, strict=True):
         stem = name_of(path)
-        labels = [stem + (str(list(index)) if index else "") for index in np.ndindex(np.shape(leaf)) if is_real(leaf)]
+        labels = [label_of(stem, index) for index in np.ndindex(np.shape(leaf)) if is_real(leaf)]
         free = [i for i, label in enumerate(labels) if not any(covers(name, label) for name in held)]
         low, high = max(own[0], given[0]), min(own[1], given[1])
         if free and not low < high:

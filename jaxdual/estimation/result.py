@@ -11,10 +11,12 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from ..arrays import AnyArray, namespace
 from ..data.rows import list_rows
+from ..filtering.plan import FilterPlan
 from ..model.sde import SDE
 from ..tracing import tracers
 from . import diagnostics
-from .parameters import covers, is_real, name_of
+from .parameters import covers, is_real, label_of, name_of
+from .profile import Profile, Profiler
 from .routes import FitPlan
 from .status import CAUSES, Code, Status
 
@@ -22,6 +24,7 @@ _TITLES = {
     "dual": "quasi-likelihood on exact moments",
     "euler": "Euler quasi-likelihood",
     "exact": "exact maximum likelihood",
+    "gaussian": "the Gaussian filter's approximate likelihood",
     "gmm": "generalised method of moments",
 }
 _WIDTH = 78  # characters of the table
@@ -41,18 +44,21 @@ class Estimate(eqx.Module):
     Where `ok` is false, the estimates, their errors, the likelihood and the residuals are NaN.
 
     Attributes:
-        stderr: sandwich standard errors, a pytree like `params`: 0 if fixed, and NaN at a bound.
+        stderr: a pytree like `params`: 0 if fixed, and NaN at a bound. Standard errors have the sandwich form, or with a
+            filter come from the observed information.
         covariance: of the free parameters, in the order of `names`.
-        log_likelihood: conditional on each series' first observation. It is Gaussian unless the method is "exact".
-        transitions: how many pairs of consecutive observations were used.
+        log_likelihood: for whole states, conditional on each series' first. It is Gaussian unless the method is "exact".
+        transitions: how many rows were predicted from earlier ones.
         omitted: how many more were left out, since their conditional moments could not be vouched for.
-        residuals: shape `(rows, dim)`, series end to end: each observation less its conditional mean, whitened by
-            its conditional covariance. NaN in first rows and gaps.
-        times, starts: the time and state from which each residual's transition began.
+        residuals: shape `(rows, width)`, series end to end: each observation less its conditional mean, whitened by
+            its conditional covariance, or with a filter divided by its own deviation. NaN where there is none.
+        times, starts: the time and state from which each residual's transition began; with a filter, its own time
+            and its predicted mean.
+        residuals_of: "states" or "observations"; or, since a general density has no mean, "updates" of the state's mean.
         unexplained: shape `(rows,)`, true at each observation that the model can't explain, even if the fit failed.
         j_statistic, j_dof: Hansen's J and its degrees of freedom for "gmm", else `None`.
-        moment_error: a bound, in standard errors, on how far the error of the conditional moments moves the estimates.
-        plan: the plan of those moments, to pass to fits under `jit` or `vmap`.
+        moment_error: a bound, in standard errors, on how far the error of the moments or the filter moves the estimates.
+        plan: the plan of those, to pass to fits under `jit` or `vmap`.
         steps: evaluations of the criterion, after the start.
         last: the free parameters where the optimiser stopped, even if the fit failed.
         names: the names of the free parameters.
@@ -77,9 +83,11 @@ class Estimate(eqx.Module):
     status: Code
     entangled: Bool[AnyArray, "*batch free"]
     method: str = eqx.field(static=True)
-    plan: FitPlan | None = eqx.field(static=True)
+    plan: FitPlan | FilterPlan | None = eqx.field(static=True)
     names: tuple[str, ...] = eqx.field(static=True)
     lengths: tuple[int, ...] = eqx.field(static=True)
+    profiler: Profiler | Profile | None = None
+    residuals_of: str = eqx.field(static=True, default="states")
 
     @property
     def sde(self) -> SDE:
@@ -138,10 +146,11 @@ class Estimate(eqx.Module):
         if status != Status.UNIDENTIFIED:
             return CAUSES[status]
         names = [name for name, flag in zip(self.names, np.asarray(self.entangled), strict=True) if flag]
+        hidden = " The observations may not reveal a hidden state, or its scale." * (self.residuals_of != "states")
         if len(names) == 1:
-            return f"{names[0]} is not identifiable: it has no effect on the fit. Hold it with `fixed`."
+            return f"{names[0]} is not identifiable: it has no effect on the fit.{hidden} Hold it with `fixed`."
         return (
-            f"{', '.join(names[:-1])} and {names[-1]} are not identifiable: the data can't tell them apart. "
+            f"{', '.join(names[:-1])} and {names[-1]} are not identifiable: the data can't tell them apart.{hidden} "
             "Hold one with `fixed`, or use data that are more closely spaced or cover more time."
         )
 
@@ -169,16 +178,63 @@ class Estimate(eqx.Module):
         if not _is_plain(params):
             by_name = lambda tree: {name_of(path): p for path, p in jax.tree.leaves_with_path(tree) if is_real(p)}
             params, stderr = by_name(params), by_name(stderr)
-        return dataclasses.replace(self, model=StoredModel(params, self.model.name), stderr=stderr)
+        profile = None if np.ndim(self.status) else self._profile()
+        return dataclasses.replace(self, model=StoredModel(params, self.model.name), stderr=stderr, profiler=profile)
 
-    def confidence_interval(self, level: float = 0.95) -> PyTree:
-        """A pytree like `params` whose leaves are `(lower, upper)`, from the normal approximation."""
+    def confidence_interval(self, level: float = 0.95, *, profile: bool | None = None) -> PyTree:
+        """A pytree like `params` whose leaves are `(lower, upper)`. An end that the data don't bound is infinite.
+
+        Args:
+            profile: whether to follow the profile likelihood, or to use the normal approximation. By default the
+                profile is followed if the data are few for some parameter. Under `jit` and `vmap` it is not.
+        """
         z = _quantile(level)
-        return jax.tree.map(lambda p, s: p if s is None else (p - z * s, p + z * s), self.params, self.stderr)
+        normal = jax.tree.map(lambda p, s: p if s is None else (p - z * s, p + z * s), self.params, self.stderr)
+        if profile is False or tracers.is_traced(self) or self.profiler is None:
+            return normal
+        ends = dict(zip(self.names, np.moveaxis(self._intervals(z, profile), -2, 0), strict=True))
+
+        def of_leaf(path: jax.tree_util.KeyPath, leaf: PyTree, interval: PyTree) -> PyTree:
+            if not is_real(leaf):
+                return interval
+            lower, upper = (np.array(end) for end in interval)
+            for index in np.ndindex(np.shape(leaf)[np.ndim(self.status) :]):
+                if (name := label_of(name_of(path), index)) in ends:
+                    lower[..., *index], upper[..., *index] = np.moveaxis(ends[name], -1, 0)
+            return lower[()], upper[()]
+
+        return jax.tree.map_with_path(of_leaf, self.params, normal)
+
+    def _profile(self, is_forced: bool | None = None) -> Profile | None:
+        """Of a single estimate, if it needs one."""
+        if not isinstance(self.profiler, Profiler):
+            return self.profiler
+        errors = np.diag(self.covariance) ** 0.5
+        is_wanted = self.ok and (is_forced or self.profiler.is_needed(self.last, errors))
+        return self.profiler.profile(self.last, errors) if is_wanted else None
+
+    def _intervals(self, z: float, is_forced: bool | None = None) -> Float[np.ndarray, "*batch free 2"]:
+        found = np.empty((*np.shape(self.last), 2), self.last.dtype)
+        for index in np.ndindex(np.shape(self.status)):
+            member = (
+                jax.tree.map(lambda a, index=index: np.asarray(a)[index] if eqx.is_array(a) else a, self)
+                if index
+                else self
+            )  # type: ignore[misc]
+            found[index] = member._ends(z, member._profile(is_forced))
+        return found
+
+    def _ends(self, z: float, profile: Profile | None) -> Float[np.ndarray, "free 2"]:
+        normal = np.asarray(self.last)[:, None] + z * np.outer(np.diag(self.covariance) ** 0.5, [-1, 1])
+        return normal if profile is None else np.where(np.isnan(ends := profile.intervals(z)), normal, ends)
 
     def residual_tests(self) -> dict[str, diagnostics.PValue]:
-        """P-values of the tests for "autocorrelation", "clustering", a wrong "drift" and a wrong "diffusion"."""
-        return diagnostics.p_values(self.residuals, self.starts)
+        """P-values of the tests for "autocorrelation", "clustering", a wrong "drift" and a wrong "diffusion".
+
+        The size of an update is not known, so for those there are only the first and the third.
+        """
+        tests = diagnostics.p_values(self.residuals, self.starts)
+        return {name: tests[name] for name in ("autocorrelation", "drift")} if self.residuals_of == "updates" else tests
 
     def summary(self, level: float = 0.95) -> str:
         """A table of the estimates with their errors and intervals, and the tests of fit with their verdict."""
@@ -190,21 +246,33 @@ class Estimate(eqx.Module):
         if not self.ok:
             stop = ", ".join(f"{name} = {value:.4g}" for name, value in zip(self.names, self.last, strict=True))
             return "\n".join([f"FAILED: {title}", _fill(self.message), _fill(f"It stopped at {stop}.")])
-        head = f"Transitions {self.transitions}   Log-likelihood {self.log_likelihood:.3f}   "
+        counted = "Transitions" if self.residuals_of == "states" else "Rows"
+        head = f"{counted} {self.transitions}   Log-likelihood {self.log_likelihood:.3f}   "
         head += f"AIC {self.aic:.3f}   BIC {self.bic:.3f}"
-        rule = "-" * _WIDTH
-        return "\n".join([title, head, rule, *self._table(level), rule, *map(_fill, self._verdict())])
+        rule, profile = "-" * _WIDTH, self._profile()
+        ends = self._ends(_quantile(level), profile)
+        notes = self._verdict() if profile is None else [*self._verdict(), self._profile_note(ends)]
+        return "\n".join([title, head, rule, *self._table(level, ends), rule, *map(_fill, notes)])
 
     def __repr__(self) -> str:
         return self.summary()
 
-    def _table(self, level: float) -> list[str]:
-        z, width = _quantile(level), max(14, *map(len, self.names))
+    def _profile_note(self, ends: Float[np.ndarray, "free 2"]) -> str:
+        unbounded = [name for name, pair in zip(self.names, ends, strict=True) if np.isinf(pair).any()]
+        note = "The intervals follow the profile likelihood."
+        return f"{note} The data don't bound {' or '.join(unbounded)}." if unbounded else note
+
+    def _table(self, level: float, ends: Float[np.ndarray, "free 2"]) -> list[str]:
+        width = max(14, *map(len, self.names))
         line = lambda name, cells: f"{name:<{width}}" + "".join(f"{cell:>16}" for cell in cells)
         lines = [line("", ["estimate", "std. error", f"[{(1 - level) / 2:.4g}", f"{(1 + level) / 2:.4g}]"])]
-        for name, value, error in zip(self.names, np.asarray(self.last), np.diag(self.covariance) ** 0.5, strict=True):
-            cells = [f"{number:.4g}" for number in (error, value - z * error, value + z * error)]
-            lines.append(line(name, [f"{value:.6g}", *(["at its bound"] if np.isnan(error) else cells)]))
+        errors = np.diag(self.covariance) ** 0.5
+        for name, value, error, pair in zip(self.names, np.asarray(self.last), errors, ends, strict=True):
+            cells = [
+                "at its bound" if np.isnan(error) else f"{error:.4g}",
+                *(f"{end:.4g}" for end in pair[~np.isnan(pair)]),
+            ]
+            lines.append(line(name, [f"{value:.6g}", *cells]))
         for path, leaf in jax.tree.leaves_with_path(self.params):
             name = name_of(path)
             if is_real(leaf) and np.size(leaf) == 1 and not any(covers(name, free) for free in self.names):
@@ -221,6 +289,8 @@ class Estimate(eqx.Module):
                 found.append("Hansen's test rejects the moment conditions")
         if found:
             lines.append(f"The model does not fit the data: {'; '.join(found)}. The estimates may be biased.")
+        if self.residuals_of == "states" and diagnostics.shows_measurement_noise(np.asarray(self.residuals), tests):
+            lines.append(diagnostics.NOISE_MEND)
         if self.objection:
             lines.append(self.objection)
         elif not found:

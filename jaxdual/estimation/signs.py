@@ -6,19 +6,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool
 
-from .fitting import FitProblem, Outcome
-from .laws import Euler, Shared
+from .fitting import Outcome, Problem
 from .parameters import Free
-from .transitions import Transitions, stream
-
-_ROUNDING = 4  # units in the last place by which two evaluations of one model may differ
 
 
 @eqx.filter_jit
-def with_signs_of(guess: Free, problem: FitProblem, outcome: Outcome) -> Outcome:
-    """The outcome with each sign that has changed put back, if the model is then the same at every observation.
+def with_signs_of(guess: Free, problem: Problem, outcome: Outcome) -> Outcome:
+    """The outcome with each sign that has changed put back, if the model is then the same for these data.
 
     Signs are tried one at a time and then together, since a column of a noise matrix can only change sign as a whole.
     Such a column may hold entries whose guess is 0.
@@ -41,22 +36,9 @@ def with_signs_of(guess: Free, problem: FitProblem, outcome: Outcome) -> Outcome
         flipped = jnp.where(chosen, -signs, signs)
         vector = flipped * outcome.vector
         is_allowed = chosen.any() & jnp.all((problem.box[0] <= vector) & (vector <= problem.box[1]))
-        is_same = jax.lax.cond(is_allowed, lambda: _same_model(problem, outcome.vector, vector), lambda: False)
+        is_same = jax.lax.cond(is_allowed, lambda: problem.is_same(outcome.vector, vector), lambda: False)
         return trial + 1, jnp.where(is_same, flipped, signs)
 
     _, signs = jax.lax.while_loop(is_worth_trying, try_next, (jnp.int32(0), jnp.ones_like(outcome.vector)))
     covariance = signs[:, None] * outcome.covariance * signs[None]
     return dataclasses.replace(outcome, vector=signs * outcome.vector, covariance=covariance)
-
-
-def _same_model(problem: FitProblem, one: Free, other: Free) -> Bool[Array, ""]:
-    """Whether two parameter vectors give the same drift and covariance at the start of every transition."""
-    law, pair = Euler(), jnp.stack([one, other])
-    tolerance = _ROUNDING * jnp.finfo(one.dtype).eps
-
-    def count_differences(block: Transitions) -> tuple[Array, None]:
-        moments = jax.vmap(lambda vector: law.innovation(problem.model(vector), Shared(), block))(pair)
-        differences = [jnp.sum(~jnp.isclose(both[0], both[1], rtol=tolerance, atol=0)) for both in moments]
-        return jnp.stack(differences).sum(), None
-
-    return stream(count_differences, problem.data, law.block(problem.sde.dim, 1))[0] == 0

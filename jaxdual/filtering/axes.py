@@ -55,13 +55,15 @@ class Operators(NamedTuple):
 class Axis(eqx.Module):
     """Nodes at the middles of `size` equal cells between two walls. The *place* of the first node is 0.
 
+    The `walls` are given in the coordinate of the stretch. Each reflects, whether it is a face of the domain or only
+    lies where paths seldom go: a wall that dropped paths would put a step into functions that are smooth otherwise.
+
     Attributes:
-        walls: in the coordinate of the stretch.
-        mirrors: for each wall, 1 if it is a face of the domain and reflects; 0 if paths that reach it are dropped.
+        is_free: for each wall, 1 if it may be moved, and 0 if it is a face.
     """
 
     walls: tuple[float, float]
-    mirrors: tuple[float, float]
+    is_free: tuple[float, float]
     size: int = eqx.field(static=True)
     stretch: Stretch = eqx.field(static=True)
 
@@ -114,6 +116,6 @@ class Axis(eqx.Module):
         return self._with_images(between)
 
     def _with_images(self, between: Callable[[np.ndarray], AnyArray]) -> Array:
-        """A function is even about a mirror, so each node also stands for its image beyond it."""
-        nodes, (lower, upper) = np.arange(self.size), self.mirrors
-        return jnp.asarray(between(nodes)) + lower * between(-1 - nodes) + upper * between(2 * self.size - 1 - nodes)
+        """A function is even about a wall, so each node also stands for its images beyond the two."""
+        nodes = np.arange(self.size)
+        return jnp.asarray(between(nodes) + between(-1 - nodes) + between(2 * self.size - 1 - nodes))

@@ -78,6 +78,10 @@ class GaussianPlan(StartedPlan):
     def filter(self, space: StateSpace, record: Record, seed: Seed) -> GaussianFilter:
         return GaussianFilter(space, self.start, self.steps)
 
+    @property
+    def gaussian(self) -> GaussianPlan:
+        return self
+
     def coarser(self) -> None:
         return None
 

@@ -10,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from ..arrays import Scalar, matmul
 from ..data.record import Record, Row
 from ..model.observations import LOG_ROOT_TWO_PI, Exact
 from .axes import Axis
 from .belief import sampled_posterior
+from .gaussian import GaussianPlan
 from .loop import Filter, Points, Step, Tilt
 from .plan import Origin, Seed, StartedPlan
 from .sharp import Factor, factor_of
@@ -36,6 +37,7 @@ _WORK_PER_STAGE, _WORK_PER_READING = 1e-6, 1e-8
 
 class _Prepared(NamedTuple):
     row: Row
+    leg: PyTree
     weights: Masses  # the density at each node of the entries that are not sharp, over the largest
     log_largest: Float[Array, ""]
     factors: dict[int, Factor]  # of the sharp entries, by axis
@@ -58,11 +60,11 @@ class Grid(Filter[Masses]):
         is_blunt = ~np.isin(np.arange(len(row.y)), [entry for entry, _ in plan.sharp])
         logs = jax.vmap(functools.partial(self.space.log_density, row._replace(seen=row.seen & is_blunt)))(self.nodes)
         largest = jax.lax.stop_gradient(logs.max())
-        return _Prepared(row, jnp.exp(logs - largest), largest, factors)
+        return _Prepared(row, self.transport.leg(row), jnp.exp(logs - largest), largest, factors)
 
     def advance(self, law: Masses, prepared: _Prepared) -> Step[Masses]:
         row = prepared.row
-        predicted = jnp.where(row.first, self.start, self.transport.moved(law, row))
+        predicted = jnp.where(row.first, self.start, self.transport.moved(law, prepared.leg))
 
         def weighed() -> tuple[Masses, Array]:
             masses = (predicted * prepared.weights).reshape([axis.size for axis in self.plan.axes])
@@ -105,12 +107,14 @@ class GridPlan(StartedPlan):
     Attributes:
         unit, digits: a gap is a whole number of units, with so many binary digits.
         steps: in each gap instead, for a model that reads the time.
+        path_steps: what a path would need in each gap.
         sharp: each entry whose noise may be narrower than a cell, with the axis that it reads.
         starts_narrow: whether the first law is narrower than a cell.
     """
 
     axes: Axes
     unit: float
+    path_steps: int = eqx.field(static=True)
     inset: float = INSET
     digits: int = eqx.field(static=True, default=1)
     steps: int = eqx.field(static=True, default=0)
@@ -139,10 +143,14 @@ class GridPlan(StartedPlan):
             stationary_masses(forward) if is_stationary else self._first_masses(space, nodes),
         )
 
+    @property
+    def gaussian(self) -> GaussianPlan:
+        return GaussianPlan(self.start, self.path_steps)
+
     def coarser(self) -> GridPlan:
         def coarse(axis: Axis) -> Axis:
-            (low, high), (lower, upper) = axis.walls, axis.mirrors
-            walls = low + (1 - lower) * self.inset * (high - low), high - (1 - upper) * self.inset * (high - low)
+            (low, high), (lower, upper) = axis.walls, axis.is_free
+            walls = low + lower * self.inset * (high - low), high - upper * self.inset * (high - low)
             return dataclasses.replace(axis, walls=walls, size=round(COARSER * axis.size))
 
         return dataclasses.replace(

@@ -28,7 +28,8 @@ _SIZES = {1: [48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536], 2: list(ran
 _MOST_NODES = 2500
 _NODES_PER_DEVIATION = {1: 2.0, 2: 1.0}  # of a transition, in the first grid that is tried
 _REFINEMENT = {1: 1.3, 2: 1.15}
-_DEVIATIONS = np.array([3.5, 4.5])  # of the predicted and of the updated law, that a grid covers
+# Of the predicted and of the updated law, that a grid covers. A stationary law shows more of where paths go.
+_DEVIATIONS, _DEVIATIONS_IF_SETTLED = (3.5, 4.5), (0.0, 2.0)
 _WIDENING, _MOST_WIDENINGS = 0.12, 6  # the share of the width that is added on each side
 _ROOT, _LINEAR = 0.25, 0.75  # Noise that vanishes as a power above the first is taken for a root, or for linear.
 _MOST_PARTS, _FINE_DIGITS = 32, 13  # of the shortest gap, that may be a unit; or else the halvings of the median gap
@@ -112,7 +113,7 @@ def _region(search: Search, is_sighted: bool) -> Region:
     )
     if is_sighted:
         summary = search.sighting.summary
-        for which, deviations in enumerate(_DEVIATIONS):
+        for which, deviations in enumerate(_DEVIATIONS_IF_SETTLED if laws else _DEVIATIONS):
             means, spreads = off_faces(summary.means[:, which]), summary.deviations[:, which]
             if which == 0:  # What is predicted for a first row may be far wider than the data.
                 is_later = ~search.sighting.is_first
@@ -189,11 +190,12 @@ def _covariances(rates: Move, gaps: np.ndarray) -> np.ndarray:
 
 def _plan(search: Search, region: Region, sizes: np.ndarray) -> GridPlan:
     space, start = search.space, search.surveys[0].start
-    mirrors = (region.walls == region.faces).astype(float)
-    parts = zip(region.walls.T.tolist(), mirrors.T.tolist(), sizes.tolist(), region.stretches, strict=True)
-    axes = tuple(Axis(tuple(walls), tuple(mirror), size, stretch) for walls, mirror, size, stretch in parts)
+    are_free = (region.walls != region.faces).astype(float)
+    parts = zip(region.walls.T.tolist(), are_free.T.tolist(), sizes.tolist(), region.stretches, strict=True)
+    axes = tuple(Axis(tuple(walls), tuple(is_free), size, stretch) for walls, is_free, size, stretch in parts)
     cells = np.diff(region.walls, axis=0)[0] / sizes
-    plan = GridPlan(start, axes, unit=1.0, sharp=_sharp_entries(search, region, cells / COARSER))
+    path_steps = search.steps_at(region.states, region.times)
+    plan = GridPlan(start, axes, 1.0, path_steps, sharp=_sharp_entries(search, region, cells / COARSER))
     if start.origin == Origin.GIVEN:
         is_narrow = lambda law: _is_narrow(*law, region, cells / COARSER)
         plan = dataclasses.replace(

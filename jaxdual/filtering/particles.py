@@ -137,6 +137,7 @@ class ParticlePlan(StartedPlan):
     """`RUNS` runs of so many `particles`, with so many `steps` in each gap."""
 
     default_tolerance, smoothing_tolerance = 0.5, 0.3
+    is_smooth = False
 
     steps: int = eqx.field(static=True)
     particles: int = eqx.field(static=True)
@@ -153,7 +154,6 @@ class ParticlePlan(StartedPlan):
 
     @property
     def gaussian(self) -> GaussianPlan:
-        """The smooth approximation with the same steps."""
         return GaussianPlan(self.start, self.steps)
 
     def coarser(self) -> ParticlePlan:

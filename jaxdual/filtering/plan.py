@@ -175,7 +175,14 @@ class FilterPlan(eqx.Module):
 class StartedPlan(FilterPlan):
     """A plan for a model that is not linear, whose first law has to be found beforehand."""
 
+    is_smooth: ClassVar[bool] = True  # whether its likelihood can be differentiated
+
     start: Start
+
+    @property
+    @abc.abstractmethod
+    def gaussian(self) -> StartedPlan:
+        """The plan of a Gaussian filter for the same model."""
 
     def suits(self, space: StateSpace) -> bool:
         is_given = self.start.origin == Origin.GIVEN

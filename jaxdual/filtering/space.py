@@ -85,10 +85,14 @@ class Observed(NamedTuple):
         return isinstance(self.space.observation, Exact) and self.space.initial is None and not is_never_seen
 
     @property
+    def is_admitted(self) -> Flag:
+        """Whether the observation can give every entry."""
+        return (self.space.observation.admits(self.record.rows.y) | ~self.record.rows.seen).all()
+
+    @property
     def is_sound(self) -> Flag:
         """False for the mistakes that raise where values are known."""
-        admitted = self.space.observation.admits(self.record.rows.y) | ~self.record.rows.seen
-        return self.space.sde.valid() & self.record.is_orderly & admitted.all() & (self.record.count > 0)
+        return self.space.sde.valid() & self.record.is_orderly & self.is_admitted & (self.record.count > 0)
 
 
 def pose(

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -74,26 +75,30 @@ def forward_matrix(sde: SDE, axes: Axes) -> Float[Array, "nodes nodes"]:
 
 
 def stationary_masses(forward: Float[Array, "nodes nodes"]) -> Masses:
-    """The masses that stay as they are. What little the walls drop is spread evenly again."""
+    """The masses that stay as they are, and sum to 1."""
     source = jnp.full(len(forward), jax.lax.stop_gradient(jnp.abs(jnp.diag(forward)).mean()) / len(forward))
     return linalg.solve(source[:, None] - forward, source)
 
 
-class Transport(eqx.Module):
+class Transport[Leg](eqx.Module):
     @abc.abstractmethod
-    def moved(self, masses: Masses, row: Row) -> Masses:
-        """The masses at the row's time, from those at the time before."""
+    def leg(self, row: Row) -> Leg:
+        """What is needed of the gap before this row."""
+
+    @abc.abstractmethod
+    def moved(self, masses: Masses, leg: Leg) -> Masses: ...
 
 
-class Powers(Transport):
+class Powers(Transport[Array]):
     """For a model that doesn't read the time. A gap is a whole number of units, taken one binary digit at a time.
 
     Attributes:
-        changes: the propagators over 1, 2, 4, … units, less the identity.
+        first, later: the propagators over 1 unit and over 2, 4, … units, less the identity.
         is_contrary: whether a gap that is no whole number is rounded the wrong way, as it is in a check.
     """
 
-    changes: Float[Array, "digits nodes nodes"]
+    first: Float[Array, "nodes nodes"]
+    later: Float[Array, "digits-1 nodes nodes"]
     unit: Scalar
     is_contrary: bool = eqx.field(static=True)
 
@@ -101,27 +106,24 @@ class Powers(Transport):
     def of(forward: Array, unit: Scalar, digits: int, largest_norm: float, is_contrary: bool) -> Powers:
         first = exponential_less_identity(forward * unit, largest_norm)
         later = jax.lax.scan(lambda change, _: (doubled(change),) * 2, first, length=digits - 1)[1]
-        return Powers(jnp.concatenate([first[None], later]), unit, is_contrary)
+        return Powers(first, later, unit, is_contrary)
 
-    def moved(self, masses: Masses, row: Row) -> Masses:
-        units = row.gap / self.unit
+    def leg(self, row: Row) -> Float[Array, " digits"]:
+        """They are NaN for a gap that has too many."""
+        units, digits = row.gap / self.unit, 1 + len(self.later)
         count = jnp.round(units)
         if self.is_contrary:
             slack = _TIME_ROUNDINGS * jnp.finfo(units.dtype).eps * (units + jnp.abs(row.time) / self.unit)
             count += jnp.where(jnp.abs(units - count) > jnp.minimum(slack, 1e-2), jnp.sign(units - count), 0)
-        if len(self.changes) == 1:
-            return masses + jnp.where(count < 2, count, jnp.nan) * matmul(self.changes[0], masses)
+        return jnp.where(count < 2**digits, jnp.floor(count * 0.5 ** np.arange(digits, dtype=count.dtype)) % 2, jnp.nan)
 
-        def one_digit(state: tuple[Masses, Array], change: Array) -> tuple[tuple[Masses, Array], None]:
-            masses, count = state
-            rest = jnp.floor(count / 2)
-            return (masses + (count - 2 * rest) * matmul(change, masses), rest), None
-
-        masses, left = jax.lax.scan(one_digit, (masses, count), self.changes)[0]
-        return jnp.where(left == 0, masses, jnp.nan)
+    def moved(self, masses: Masses, leg: Float[Array, " digits"]) -> Masses:
+        one_digit = lambda masses, inputs: (masses + inputs[0] * matmul(inputs[1], masses), None)
+        masses = one_digit(masses, (leg[0], self.first))[0]
+        return jax.lax.scan(one_digit, masses, (leg[1:], self.later))[0] if len(self.later) else masses
 
 
-class Stepped(Transport):
+class Stepped(Transport[Row]):
     """For a model that reads the time: so many steps in each gap."""
 
     sde: SDE
@@ -129,7 +131,10 @@ class Stepped(Transport):
     operators: list[Operators]
     steps: int = eqx.field(static=True)
 
-    def moved(self, masses: Masses, row: Row) -> Masses:
+    def leg(self, row: Row) -> Row:
+        return row
+
+    def moved(self, masses: Masses, leg: Row) -> Masses:
         def applied(term: _Term, masses: Masses) -> Masses:
             weighted = (term.coefficient * masses).reshape([axis.size for axis in self.axes])
             for axis, matrix in term.matrices.items():
@@ -140,4 +145,4 @@ class Stepped(Transport):
             terms = _terms(self.sde, t, self.axes, self.operators)
             return functools.reduce(jnp.add, [applied(term, masses) for term in terms])
 
-        return runge_kutta(rate, row.time - row.gap, row.gap, self.steps, masses)
+        return runge_kutta(rate, leg.time - leg.gap, leg.gap, self.steps, masses)
