@@ -156,17 +156,24 @@ def minimise(
     return fetched(descend(problem, quadratic, start, tolerance, problem.steps, loop=repeat))
 
 
-def judged(problem: FilterProblem, best: Minimum) -> Outcome:
-    """The outcome at a minimum, with the inverse of the observed information for its covariance."""
+def judged(problem: FilterProblem, best: Minimum, finer: FilterPlan | None = None) -> Outcome:
+    """The outcome at a minimum, with the inverse of the observed information for its covariance.
+
+    Given a `finer` plan, the last step follows the gradient of that one.
+    """
     xp = namespace(problem, best)
     # The step is a share of the standard error, so that it depends on no unit. A flat direction has no such error.
     diagonal, share = best.curvature.diagonal(), np.finfo(best.x.dtype).eps ** (1 / 3)
     steps = share * xp.minimum(xp.where(diagonal > 0, diagonal, 1) ** -0.5, 1e3 * xp.maximum(abs(best.x), 1))
     with np.errstate(invalid="ignore"):
         information = hessian(problem, best.x, best.gradient, steps)
-    vector = fetched(polished(problem, dataclasses.replace(best, curvature=information)))
-    cost, gradient = cost_and_gradient(problem, vector)
-    found = Assessment(
-        cost, gradient, information, information, problem.prior_cost(vector) - cost, xp.zeros((0, 0), vector.dtype)
-    )  # type: ignore[arg-type]
+    last = problem if finer is None else problem.following(finer)
+    gradient = best.gradient if finer is None else cost_and_gradient(last, best.x)[1]
+    vector = fetched(polished(problem, dataclasses.replace(best, gradient=gradient, curvature=information)))
+    if finer is None:
+        cost, gradient = cost_and_gradient(problem, vector)
+    else:  # Another gradient would cost as much as all of the information.
+        cost, gradient = best.cost, gradient + matmul(information, vector - best.x)
+    no_residuals = xp.zeros((0, 0), vector.dtype)
+    found = Assessment(cost, gradient, information, information, -cost, no_residuals)  # type: ignore[arg-type]
     return fetched(judge(problem, vector, found, best.steps))

@@ -9,9 +9,10 @@ from ..arrays import Scalar, fetched, namespace, real_dtype
 from ..budget import Budget
 from ..errors import AccuracyError
 from ..filtering.gaussian import GaussianPlan
+from ..filtering.grid import GridPlan
 from ..filtering.grid_search import search_grids
 from ..filtering.particles import ParticlePlan
-from ..filtering.plan import Evaluation, FilterPlan, StartedPlan, evaluate, summarise
+from ..filtering.plan import Evaluation, FilterPlan, evaluate, summarise
 from ..filtering.planner import find, plan_without_search, shortfall, sighted
 from ..filtering.search import Miss, Search, Trial
 from ..filtering.space import Observed
@@ -19,18 +20,19 @@ from ..least_squares import Minimum
 from .filter_cost import FilterProblem, judged, minimise
 from .fitting import MOST_SHIFT, Outcome
 from .parameters import Free
-from .particle_fit import corrected
+from .particle_fit import bias_of_steps, corrected
 from .status import Status
 
-FILTER_WORK = 120.0  # see `jaxdual.budget`
-MOST_FILTER_SHIFT = 0.25  # standard errors
+FILTER_WORK = 150.0  # see `jaxdual.budget`
+MOST_FILTER_SHIFT = 0.25  # standard errors. A plan aims at `MOST_SHIFT`, which leaves room for the estimates to move.
 
 # Costs left to gain. A fit that is to be judged takes one more step, with a measured curvature.
 _ROUGH, _CONVERGED = 1e-2, 1e-7
-_COSTLY, _CONVERGED_IF_COSTLY = 0.02, 1e-3  # the work of a pass, from which evaluations are spared
+_COSTLY = 0.05  # the work of a pass on a grid, from which a fit is led by the grid of its check
 _ROUNDS = 4  # of planning and fitting
-_LEAST_NODES = {1: 64, 2: 0}  # The first grid in 1 dimension has room to spare, since each size is compiled anew.
-_FIRST_ERROR = 1e-3  # for each row, at the guess
+_LEAST_NODES = 64  # A first grid in 1 dimension has room to spare, since each size is compiled anew.
+_FIRST_ERROR, _FIRST_WORK = 1e-3, 1.0  # of that grid at the guess: for each row, and in all
+_LOOSER_WITH_PARTICLES = 2  # The steps toward the estimates have runs of their own, so the likelihood may be rougher.
 
 
 class Filtered(NamedTuple):
@@ -44,125 +46,131 @@ class Filtered(NamedTuple):
 def fit_traced(problem: FilterProblem, observed: Observed, guess: Free, given: FilterPlan | None) -> Filtered:
     plan = plan_without_search(observed, given, "estimate")
     if isinstance(plan, ParticlePlan):
-        raise ValueError(
-            "A fit with particles can't run under `jit` or `vmap`. Call `estimate` once for each data set."
-        )
-    return _finished(problem, plan, minimise(problem.following(plan), guess, _CONVERGED))
-
-
-def fit_known(
-    problem: FilterProblem, observed: Observed, guess: Free, given: FilterPlan | None, is_gaussian: bool, budget: Budget
-) -> Filtered:
-    """With `is_gaussian` it is the Gaussian filter's fit, bias and all."""
-    fitter = _Fitter(problem, observed, budget, np.clip(guess, *problem.box))
-    if (is_gaussian or isinstance(given, GaussianPlan)) and not problem.space.form.is_linear:
-        return _finished(problem, *fitter.approach(given, _CONVERGED))
-    if given is None:
-        return fitter.planned()
-    if isinstance(given, ParticlePlan):
-        fitter.approach(given.gaussian, _ROUGH)
-        return fitter.with_particles(fitter.search().tried(given))
-    if isinstance(given, StartedPlan) and fitter.is_costly(given):
-        fitter.approach(given.gaussian, _ROUGH)
-    return _finished(problem, given, fitter.descend(given))
+        raise ValueError("A fit with particles can't run under `jit` or `vmap`. Call `estimate` for each data set.")
+    following = problem.following(plan)
+    return _checked(problem, plan, judged(following, minimise(following, guess, _CONVERGED)))
 
 
 @dataclasses.dataclass
-class _Fitter:
-    """An eager fit on its way. `best` is the last minimum, whose curvature the next descent starts from."""
+class Fitter:
+    """An eager fit on its way.
+
+    Attributes:
+        vector: where it stands.
+        curvature: that of the last descent, for the next to start from.
+        approached: the fit of the Gaussian filter, if there has been one.
+    """
 
     problem: FilterProblem
     observed: Observed
     budget: Budget
     vector: Free
-    best: Minimum | None = None
+    curvature: np.ndarray | None = None
     approached: tuple[GaussianPlan, Minimum] | None = None
 
-    def search(self, miss: Miss | None = None) -> Search:
+    def approximate(self, given: FilterPlan | None) -> Filtered:
+        """The Gaussian filter's fit, bias and all."""
+        plan, best = self._approach(given, _CONVERGED)
+        return _checked(self.problem, plan, judged(self.problem.following(plan), best))
+
+    def following(self, plan: FilterPlan) -> Filtered:
+        """The fit with a plan that the caller gave."""
+        if isinstance(plan, ParticlePlan):
+            self._approach(plan.gaussian, _ROUGH)
+            return self._with_particles(self._search().tried(plan))
+        if isinstance(plan, GridPlan) and self._is_costly(plan):
+            self._approach(plan.gaussian, _ROUGH)
+        return self._fitted(plan)
+
+    def planned(self) -> Filtered:
+        trial = self._first_trial()
+        for _ in range(_ROUNDS):
+            if isinstance(trial.plan, ParticlePlan):
+                return self._with_particles(trial)
+            fitted, is_linear = self._fitted(trial.plan), self.problem.space.form.is_linear
+            # A linear model is planned again anyway, since it may have gained a stationary law that its guess lacked.
+            if fitted.outcome.status not in (Status.INACCURATE, Status.DEGENERATE) and not is_linear:
+                break
+            if (trial := self._found()).plan == fitted.plan:
+                break
+        return fitted
+
+    def _first_trial(self) -> Trial:
+        """A grid in 1 dimension may serve the guess itself. Otherwise the Gaussian filter leads the way."""
+        space, rows = self.problem.space, float(self.problem.data.count)
+        if not space.form.is_linear:
+            loose = self._search(lambda plan, evaluation: evaluation.error / (_FIRST_ERROR * rows))
+            if space.dim == 1 and (first := search_grids(loose, _FIRST_WORK, _LEAST_NODES, is_hasty=True)):
+                return first
+            self._approach(None, _ROUGH)
+        return self._found()
+
+    def _found(self) -> Trial:
+        """The best filter where the fit stands. Particles go on from the Gaussian filter's fit, so they need one."""
+        trial = find(self._search(), self.observed, _LEAST_NODES * (self.problem.space.dim == 1))
+        is_approached = self.approached is not None and self.approached[1].x is self.vector
+        if isinstance(trial.plan, ParticlePlan) and not is_approached:
+            self._approach(None, _ROUGH)
+            return self._search().tried(trial.plan)
+        return trial
+
+    def _search(self, miss: Miss | None = None) -> Search:
         problem = self.problem
         usual = lambda plan, evaluation: _miss(plan, evaluation, float(problem.data.count))
         return Search([problem.space_at(self.vector)], problem.data, problem.seed, miss or usual, self.budget)
 
-    def is_costly(self, plan: FilterPlan) -> bool:
-        return plan.work(self.problem.space, self.problem.data) > _COSTLY and not isinstance(plan, GaussianPlan)
+    def _is_costly(self, plan: FilterPlan) -> bool:
+        return isinstance(plan, GridPlan) and plan.work(self.problem.space, self.problem.data) > _COSTLY
 
-    def descend(self, plan: FilterPlan, tolerance: float | None = None) -> Minimum:
+    def _descend(self, plan: FilterPlan, tolerance: float) -> Minimum:
         self.budget.doing = f"fitting with: {plan}"
-        is_costly = self.is_costly(plan) and self.best is not None
-        tolerance = tolerance or (_CONVERGED_IF_COSTLY if is_costly else _CONVERGED)
-        best = minimise(
-            self.problem.following(plan), self.vector, tolerance, self.best and self.best.curvature, is_costly
-        )
+        is_sparing = isinstance(plan, GridPlan) and plan.is_check and self.curvature is not None
+        best = minimise(self.problem.following(plan), self.vector, tolerance, self.curvature, is_sparing)
         if np.isfinite(best.cost):
-            self.best, self.vector = best, best.x
+            self.vector, self.curvature = best.x, np.asarray(best.curvature)
         return best
 
-    def approach(self, given: FilterPlan | None, tolerance: float) -> tuple[GaussianPlan, Minimum]:
-        """The Gaussian filter's fit, again with more steps if the estimates need them."""
-        plan = given if isinstance(given, GaussianPlan) else sighted(self.search(), self.observed)
+    def _fitted(self, plan: FilterPlan) -> Filtered:
+        if isinstance(plan, GridPlan) and self._is_costly(plan):
+            best = self._descend(plan.coarser(), _ROUGH)
+            if best.converged:
+                outcome = judged(self.problem.following(plan.coarser()), best, plan)
+                return _checked(self.problem, plan, outcome)
+        return _checked(self.problem, plan, judged(self.problem.following(plan), self._descend(plan, _CONVERGED)))
+
+    def _approach(self, given: FilterPlan | None, tolerance: float) -> tuple[GaussianPlan, Minimum]:
+        """The Gaussian filter's fit, and again if the estimates need more steps or another first law."""
+        plan = given if isinstance(given, GaussianPlan) else sighted(self._search(), self.observed)
         for _ in range(_ROUNDS):
-            self.approached = plan, self.descend(plan, tolerance)
-            if given or _serves(plan, plan := sighted(self.search(), self.observed)):
+            approached = plan, self._descend(plan, tolerance)
+            if given is not None or _serves(plan, plan := sighted(self._search(), self.observed)):
                 break
-        return self.approached  # type: ignore[return-value]
+        self.approached = approached
+        return approached
 
-    def planned(self) -> Filtered:
-        space, rows = self.problem.space, float(self.problem.data.count)
-        if space.form.is_linear:
-            plan = find(self.search(), self.observed).plan
-        elif space.dim == 1 and (
-            first := search_grids(
-                self.search(lambda _, found: found.error / (_FIRST_ERROR * rows)), 1.0, _LEAST_NODES[1], is_hasty=True
-            )
-        ):
-            plan = first.plan
-        else:
-            self.approach(None, _ROUGH)
-            plan = None
-        for _ in range(_ROUNDS):
-            if plan is not None:
-                best = self.descend(plan)
-                if not self.is_costly(plan) or self.search().tried(plan).passes:
-                    fitted = _finished(self.problem, plan, best)
-                    if fitted.outcome.status != Status.INACCURATE and not self._has_another_start(plan):
-                        return fitted
-            trial = find(self.search(), self.observed, _LEAST_NODES.get(space.dim, 0))
-            if isinstance(trial.plan, ParticlePlan) and self.approached is None:
-                self.approach(None, _ROUGH)
-                trial = find(self.search(), self.observed)
-            if isinstance(trial.plan, ParticlePlan):
-                return self.with_particles(trial)
-            plan = trial.plan
-        return _finished(self.problem, trial.plan, self.descend(trial.plan))
-
-    def with_particles(self, trial: Trial) -> Filtered:
-        assert isinstance(plan := trial.plan, ParticlePlan) and self.approached is not None
-        if not trial.passes:
+    def _with_particles(self, trial: Trial) -> Filtered:
+        plan = trial.plan
+        assert isinstance(plan, ParticlePlan) and self.approached is not None
+        if not trial.miss <= MOST_FILTER_SHIFT / MOST_SHIFT:
             raise AccuracyError(shortfall(trial, self.observed, is_given=False))
-        outcome = judged(self.problem.following(self.approached[0]), self.approached[1])
-        if outcome.status not in (Status.CONVERGED, Status.UNFINISHED):
-            return Filtered(outcome, plan, trial.evaluation)
-        outcome = corrected(self.problem, plan, outcome, trial.evaluation, self.budget)
+        while bias_of_steps(self.problem, plan, self.vector, trial.evaluation) > MOST_SHIFT:
+            if not self._search().affords(finer := dataclasses.replace(plan, steps=2 * plan.steps)):
+                break
+            plan, trial = finer, self._search().tried(finer)
+        if self.approached[0].steps < plan.steps:
+            self._approach(plan.gaussian, _ROUGH)
+        rough = judged(self.problem.following(self.approached[0]), self.approached[1])
+        outcome = corrected(self.problem, plan, rough, trial.evaluation, self.budget)
         self.vector = outcome.vector
-        evaluation = self.search().tried(plan).evaluation
-        return _with_evaluation(outcome, plan, evaluation, outcome.shift)
-
-    def _has_another_start(self, plan: FilterPlan) -> bool:
-        """Whether the estimates have a stationary law that the guess lacked."""
-        return (
-            self.problem.space.form.is_linear
-            and not self.problem.space.form.varies
-            and find(self.search(), self.observed).plan != plan
-        )
+        return _with_evaluation(outcome, plan, self._search().tried(plan).evaluation, outcome.shift)
 
 
 def _serves(plan: GaussianPlan, wanted: GaussianPlan) -> bool:
-    """Whether a plan has the steps that are wanted, and about the same first law."""
+    """Whether a plan has the steps that are wanted, and a first law that covers the wanted one."""
     if plan.steps < wanted.steps or plan.start.origin != wanted.start.origin:
         return False
-    variances = [np.diag(np.reshape(start.covariance, (len(start.mean),) * 2)) for start in (plan.start, wanted.start)]
-    offsets = np.subtract(plan.start.mean, wanted.start.mean)
-    return bool(np.all(offsets**2 + variances[1] <= 4 * variances[0]) and np.all(variances[0] <= 100 * variances[1]))
+    own, other = (np.diag(np.reshape(start.covariance, (len(start.mean),) * 2)) for start in (plan.start, wanted.start))
+    return bool(np.all(np.subtract(plan.start.mean, wanted.start.mean) ** 2 + other <= 4 * own))
 
 
 def _shift(evaluation: Evaluation) -> Scalar:
@@ -172,27 +180,29 @@ def _shift(evaluation: Evaluation) -> Scalar:
 
 def _miss(plan: FilterPlan, evaluation: Evaluation, rows: Scalar) -> Scalar:
     of_value = evaluation.error / plan.tolerance(rows)
-    return (
-        of_value
-        if isinstance(plan, ParticlePlan)
-        else namespace(evaluation).maximum(of_value, _shift(evaluation) / MOST_SHIFT)
-    )
+    if isinstance(plan, ParticlePlan):
+        return of_value / _LOOSER_WITH_PARTICLES
+    return namespace(evaluation).maximum(of_value, _shift(evaluation) / MOST_SHIFT)
 
 
-def _finished(problem: FilterProblem, plan: FilterPlan, best: Minimum) -> Filtered:
-    outcome = judged(problem.following(plan), best)
+def _checked(problem: FilterProblem, plan: FilterPlan, outcome: Outcome) -> Filtered:
+    """The outcome of a filter without sampling, with the verdict of its check."""
     evaluation = fetched(evaluate(plan, problem.space_at(outcome.vector), problem.data, problem.seed, summarise))
-    xp, is_accurate = namespace(evaluation), _miss(plan, evaluation, problem.data.count.astype(real_dtype())) <= 1
-    is_doubtful = ~is_accurate & (outcome.status != int(Status.DEGENERATE))
-    outcome = dataclasses.replace(outcome, status=xp.where(is_doubtful, np.int32(Status.INACCURATE), outcome.status))
-    return _with_evaluation(outcome, plan, evaluation, _shift(evaluation))
+    miss = _miss(plan, evaluation, problem.data.count.astype(real_dtype()))
+    is_doubtful = ~(miss <= MOST_FILTER_SHIFT / MOST_SHIFT) & (outcome.status != int(Status.DEGENERATE))
+    status = namespace(is_doubtful).where(is_doubtful, np.int32(Status.INACCURATE), outcome.status)
+    return _with_evaluation(dataclasses.replace(outcome, status=status), plan, evaluation, _shift(evaluation))
 
 
 def _with_evaluation(outcome: Outcome, plan: FilterPlan, evaluation: Evaluation, shift: Scalar) -> Filtered:
-    xp = namespace(outcome, evaluation)
-    status = xp.where(
-        (outcome.status == 0) & ~(shift <= MOST_FILTER_SHIFT), np.int32(Status.INACCURATE), outcome.status
+    xp, residuals = namespace(outcome, evaluation), evaluation.watched.residual.T
+    is_shifted = (outcome.status == int(Status.CONVERGED)) & ~(shift <= MOST_FILTER_SHIFT)
+    outcome = dataclasses.replace(
+        outcome,
+        status=xp.where(is_shifted, np.int32(Status.INACCURATE), outcome.status),
+        shift=shift,
+        residuals=residuals,
+        log_likelihood=evaluation.evidence.sum(),
+        used=xp.isfinite(residuals).any(0),
     )
-    residuals = evaluation.watched.residual.T
-    changes = dict(status=status, shift=shift, residuals=residuals, log_likelihood=evaluation.evidence.sum())
-    return Filtered(dataclasses.replace(outcome, used=xp.isfinite(residuals).any(0), **changes), plan, evaluation)
+    return Filtered(outcome, plan, evaluation)

@@ -18,7 +18,7 @@ from ..tracing.tracers import Mode, mode_of
 from .assembly import Findings, Request, assembled
 from .bundle_fit import with_network_prior
 from .filter_cost import FilterProblem
-from .filter_fit import FILTER_WORK, MOST_FILTER_SHIFT, Filtered, fit_known, fit_traced
+from .filter_fit import FILTER_WORK, MOST_FILTER_SHIFT, Filtered, Fitter, fit_traced
 from .outliers import Outliers, find_outliers
 from .profile import FilterProfiler, memories_in
 from .result import Estimate
@@ -37,8 +37,13 @@ def estimate_filtered(request: Request, observed: Observed, key: PRNGKeyArray | 
     if traced := mode_of(problem) is not Mode.PLAIN:
         fitted = fit_traced(problem, observed, guess, request.plan)
     else:
+        fitter = Fitter(problem, observed, budget, np.clip(guess, *problem.box))
+        is_approximate = request.method == "gaussian" or isinstance(request.plan, GaussianPlan)
         with budget.shown():
-            fitted = fit_known(problem, observed, guess, request.plan, request.method == "gaussian", budget)
+            if is_approximate and not space.form.is_linear:
+                fitted = fitter.approximate(request.plan)
+            else:
+                fitted = fitter.planned() if request.plan is None else fitter.following(request.plan)
 
     outcome, plan, summary = fitted.outcome, fitted.plan, fitted.evaluation.watched
     xp, has_moments = namespace(outcome), isinstance(space.observation, WithMoments)

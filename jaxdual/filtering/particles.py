@@ -191,9 +191,10 @@ class ParticlePlan(StartedPlan):
 
         evidence, variance, watched = over_runs(self, jnp.arange(RUNS), watch)
         check, check_variance, _ = over_runs(self.coarser(), RUNS + jnp.arange(RUNS), None)
-        # Halving the steps at least doubles their bias. A difference within its own noise shows none.
-        bias = jnp.maximum(jnp.abs(jnp.sum(evidence - check)) - 2 * jnp.sqrt(variance + check_variance), 0)
-        return Evaluation(evidence, evidence - check, bias, jnp.sqrt(variance), watched)
+        # Halving the steps doubles their bias, or quadruples it. A difference within its own noise shows none.
+        discrepancy, share = evidence - check, 1 / 3 if space.form.has_plain_noise else 1
+        bias = share * jnp.maximum(jnp.abs(discrepancy.sum()) - jnp.sqrt(variance + check_variance), 0)
+        return Evaluation(evidence, share * discrepancy, bias, jnp.sqrt(variance), watched)
 
     def __repr__(self) -> str:
         return f"{RUNS} runs of {self.particles:,} {'guided ' * self.is_guided}particles, {self.steps} steps a gap"

@@ -5,7 +5,6 @@ difference is taken as a secant, over a stride long enough to rise above the sam
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -32,13 +31,6 @@ _LONGEST_SHARE = 0.3  # of a parameter's own size
 _RUNS = 4  # on each side, for a derivative of `log_likelihood`
 
 
-class Slopes(NamedTuple):
-    """Of each row's evidence, per stride."""
-
-    true: Float[AnyArray, "free size"]
-    gaussian: Float[AnyArray, "free size"]
-
-
 def stride_for(rows: Scalar) -> Scalar:
     """In standard errors."""
     return namespace(rows).maximum((rows / _ROWS_PER_STRIDE) ** 0.5, _SHORTEST_STRIDE)
@@ -52,12 +44,14 @@ def smooth_slopes(gaussian: Evidence, vector: Vector, strides: Float[AnyArray, "
     )
 
 
-def slopes_along(true: Evidence, gaussian: Evidence, vector: Vector, strides: Float[AnyArray, "free free"]) -> Slopes:
+def slopes_along(
+    true: Evidence, gaussian: Evidence, vector: Vector, strides: Float[AnyArray, "free free"]
+) -> Float[AnyArray, "free size"]:
+    """Of each row's true evidence, per stride."""
     xp = namespace(vector, strides)
     points = vector[None] + xp.concatenate([strides, -strides])
     ahead, behind = xp.split(xp.asarray(each(lambda point: true(point) - gaussian(point), points)), 2)
-    smooth = smooth_slopes(gaussian, vector, strides)
-    return Slopes(smooth + (ahead - behind) / 2, smooth)
+    return smooth_slopes(gaussian, vector, strides) + (ahead - behind) / 2
 
 
 def with_slopes(evidence: Array, plan: ParticlePlan, space: StateSpace, record: Record, seed: Seed) -> Array:
@@ -83,7 +77,7 @@ def with_slopes(evidence: Array, plan: ParticlePlan, space: StateSpace, record: 
         sizes = jnp.where(vector == 0, 1, jnp.abs(vector))
         errors = sizes / jnp.sqrt(jnp.sum(smooth_slopes(gaussian, vector, jnp.diag(sizes)) ** 2, 1))
         strides = jnp.fmin(stride_for(record.count.astype(vector.dtype)) * errors, _LONGEST_SHARE * sizes)
-        slopes = slopes_along(true, gaussian, vector, jnp.diag(strides)).true / strides[:, None]
+        slopes = slopes_along(true, gaussian, vector, jnp.diag(strides)) / strides[:, None]
         return evidence, jnp.sum(slopes * ravel_pytree(moved)[0][:, None], 0)
 
     attached.defjvp(rule, symbolic_zeros=True)

@@ -1,6 +1,7 @@
 """`jd.smooth`."""
 
 import dataclasses
+import functools
 
 import equinox as eqx
 import jax
@@ -21,7 +22,7 @@ from ..model.sde import SDE, as_model
 from ..precision import for_caller, in_float64
 from ..tracing.tracers import Mode, known_values, mode_of
 from .gaussian import GaussianPlan
-from .plan import FilterPlan, Seed, Smoothed, seed_from, with_arrays
+from .plan import Evaluation, FilterPlan, Seed, Smoothed, seed_from, with_arrays
 from .planner import WORK, check_plan, find, plan_without_search, shortfall
 from .search import Search
 from .space import Initial, Observed, StateSpace, pose
@@ -117,10 +118,8 @@ def smooth(
     known = observed._replace(space=known_values(observed.space), record=known_values(observed.record))
     with budget.shown():
         for attempt in range(1 if plan else _MOST_ROUNDS):
-            tolerance = lambda plan, attempt=attempt: _STRICTER**attempt * plan.tolerance(float(known.record.count))
-            search = Search(
-                [known.space], known.record, seed, lambda plan, found: found.error / tolerance(plan), budget
-            )
+            miss = functools.partial(_miss, _STRICTER**attempt, float(known.record.count))
+            search = Search([known.space], known.record, seed, miss, budget)
             trial = search.tried(plan) if plan else find(search, known)
             budget.doing = "smoothing"
             found = interruptibly(lambda trial=trial: jax.device_get(result(trial.plan, known)))  # type: ignore[misc]
@@ -137,6 +136,10 @@ def smooth(
         )
         raise AccuracyError(cause, best=for_caller(found))
     return for_caller(found) if mode is Mode.PLAIN else result(trial.plan, observed)
+
+
+def _miss(share: float, rows: float, plan: FilterPlan, evaluation: Evaluation) -> float:
+    return float(evaluation.error / (share * plan.tolerance(rows)))
 
 
 @eqx.filter_jit

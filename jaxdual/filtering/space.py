@@ -33,6 +33,7 @@ class Form(NamedTuple):
     """What the operations of a model say about it, whatever its parameters."""
 
     moves_linearly: bool  # a drift that is affine in the state, a noise that doesn't read it, and no faces
+    has_plain_noise: bool  # the last two alone, so that the steps of a path have order 2
     is_seen_linearly: bool  # an affine mean, with additive normal noise
     is_told_by_means: bool  # whether a row tells of the state through its mean alone, or nearly so
     varies: bool  # whether the drift or the noise reads the time
@@ -126,8 +127,10 @@ def pose(
 def _form(sde: SDE, observation: Observation) -> Form:
     degree = lambda program: degree_in_state(program, sde.dim, sde.params)
     is_additive = isinstance(observation, Gaussian) and degree(observation.scale) == 0
+    has_plain_noise = not np.isfinite(sde.domain).any() and degree(sde.diffusion) == 0
     return Form(
-        moves_linearly=not np.isfinite(sde.domain).any() and degree(sde.drift) <= 1 and degree(sde.diffusion) == 0,
+        moves_linearly=has_plain_noise and degree(sde.drift) <= 1,
+        has_plain_noise=has_plain_noise,
         is_seen_linearly=isinstance(observation, Gaussian) and is_additive and degree(observation.mean) <= 1,
         is_told_by_means=is_additive or isinstance(observation, Poisson),
         varies=any(program.reads_first for program in sde.programs),
