@@ -7,24 +7,26 @@ from jaxtyping import PRNGKeyArray
 from ..arrays import namespace, running_maximum, surely
 from ..budget import Budget
 from ..data.record import Record
+from ..data.rows import list_rows
 from ..errors import AccuracyError
 from ..filtering.gaussian import GaussianPlan
 from ..filtering.plan import FilterPlan, StartedPlan, seed_from
 from ..filtering.planner import check_plan, shortfall
 from ..filtering.search import Trial
 from ..filtering.space import Observed
-from ..model.observations import WithMoments
+from ..model.observations import Gaussian, WithMoments
 from ..tracing.tracers import Mode, mode_of
 from .assembly import Findings, Request, assembled
 from .bundle_fit import with_network_prior
 from .filter_cost import FilterProblem
 from .filter_fit import FILTER_WORK, MOST_FILTER_SHIFT, Filtered, Fitter, fit_traced
-from .outliers import Outliers, find_outliers
-from .profile import FilterProfiler, memories_in
+from .outliers import Outliers, far_rows, find_outliers
+from .profile import FilterProfiler
 from .result import Estimate
 from .status import Code, Status
 from .transitions import Transitions
 
+_MOST_PROFILED = 5000  # rows. For more, a profile is followed only on request.
 _MOST_PROFILE_WORK = 0.03  # of one pass. A filter that takes more is profiled by its Gaussian approximation.
 
 
@@ -37,6 +39,7 @@ def estimate_filtered(request: Request, observed: Observed, key: PRNGKeyArray | 
     if traced := mode_of(problem) is not Mode.PLAIN:
         fitted = fit_traced(problem, observed, guess, request.plan)
     else:
+        _refuse_far_rows(observed)
         fitter = Fitter(problem, observed, budget, np.clip(guess, *problem.box))
         is_approximate = request.method == "gaussian" or isinstance(request.plan, GaussianPlan)
         with budget.shown():
@@ -50,8 +53,7 @@ def estimate_filtered(request: Request, observed: Observed, key: PRNGKeyArray | 
     outliers = Outliers(np.zeros(len(observed.rows.ts), bool), np.zeros((), bool))
     if has_moments:
         outliers = find_outliers(_moves(record), observed.rows.xs, outcome.residuals, outcome.used)
-    states, is_later = summary.means[:, 1], ~record.rows.first & ~xp.roll(summary.vagueness.any(1), 1)
-    memories = memories_in(xp.roll(states, 1, 0), states, is_later)
+    is_short = np.asarray(record.size <= _MOST_PROFILED)
     findings = Findings(outcome, status, outliers, record.rows.time, summary.expected.T, xp.zeros((), int))
     result = assembled(
         request,
@@ -60,7 +62,7 @@ def estimate_filtered(request: Request, observed: Observed, key: PRNGKeyArray | 
         observed.rows.lengths,
         method="gaussian" if isinstance(plan, GaussianPlan) else "exact",
         plan=plan,
-        profiler=None if problem.prior else FilterProfiler(problem.following(_cheap(plan, observed)), memories),
+        profiler=None if problem.prior else FilterProfiler(problem.following(_cheap(plan, observed)), is_short),
         residuals_of="observations" if has_moments else "updates",
     )
     if not traced:
@@ -87,6 +89,17 @@ def _status(observed: Observed, free: int) -> Code:
     }
     xp = namespace(faults)
     return xp.select([xp.asarray(fault) for fault in faults.values()], list(map(np.int32, faults)), np.int32(0))
+
+
+def _refuse_far_rows(observed: Observed) -> None:
+    """No filter but Kalman's reaches a gross outlier. Counts and heavy tails may have honest spikes."""
+    space, rows = observed.space, observed.rows
+    is_additive = space.form.is_told_by_means and isinstance(space.observation, Gaussian)
+    if is_additive and not space.form.is_linear and (far := far_rows(_moves(observed.record), rows.xs)).any():
+        raise AccuracyError(
+            f"`xs` lies so far from its other values at {list_rows(far, rows.lengths)} that this would decide the "
+            "estimates. Correct it, mark it as missing with NaN, or use jd.observe.density with heavy tails."
+        )
 
 
 def _moves(record: Record) -> Transitions:

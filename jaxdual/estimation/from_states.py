@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-import jax
 import numpy as np
 
 from ..arrays import namespace, surely
@@ -16,8 +15,8 @@ from .bundle_fit import with_network_prior
 from .fitting import LINEARISED_FLOOR, MOST_SHIFT, FitProblem, Outcome, approach, fit
 from .gmm import MOST_CONDITIONS, count_conditions
 from .laws import CIR, Euler, Linearised, closed_form
-from .outliers import find_outliers
-from .profile import LawProfiler, memories_in
+from .outliers import far_rows, find_outliers
+from .profile import LawProfiler, has_few_memories
 from .result import Estimate
 from .rounding import states_are_coarse, times_are_coarse
 from .routes import FIT_WORK, as_plan, fit_known, fit_traced
@@ -48,8 +47,7 @@ def estimate_from_states(request: Request, rows: Rows, has_euler_moments: bool, 
     # A profile is only needed where the state forgets its past few times, so that the gaps are short beside its memory.
     profiler = None
     if criterion != "gmm" and problem.prior is None:
-        memories = memories_in(data.start.T, data.end.T, data.valid)
-        profiler = LawProfiler(problem, memories, law or Linearised(LINEARISED_FLOOR * data.squared_move))
+        profiler = LawProfiler(problem, has_few_memories(data), law or Linearised(LINEARISED_FLOOR * data.squared_move))
     outliers = find_outliers(data, rows.xs, outcome.residuals, outcome.used)
     omitted = data.count - outcome.used.sum()
     findings = Findings(outcome, status, outliers, data.time, data.start, omitted, criterion == "gmm")
@@ -87,11 +85,8 @@ def _naming_bad_rows(rows: Rows, problem: FitProblem) -> Iterator[None]:
 def _rows_at_fault(rows: Rows, problem: FitProblem) -> str | None:
     """The rows that may have kept a fit from being found, and why."""
     data = problem.data
-    # There is no fit, so the residuals are those of a random walk.
-    steps = (data.end - data.start) / np.sqrt(data.squared_move[:, None] * data.gap[None] / data.mean(data.gap))
-    outliers = jax.device_get(find_outliers(data, rows.xs, steps, data.valid))
-    if outliers.gross:
-        return f"`xs` lies far from its other values at {list_rows(outliers.rows, rows.lengths)}"
+    if (far := far_rows(data, rows.xs)).any():
+        return f"`xs` lies far from its other values at {list_rows(far, rows.lengths)}"
     on_face = (rows.xs[None] == np.array(problem.sde.domain)[:, None]).any((0, 2))
     if on_face.any():
         return (

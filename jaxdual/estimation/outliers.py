@@ -9,6 +9,7 @@ lies far outside the range of the rest. Each component of the state is judged by
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
@@ -69,6 +70,14 @@ def find_outliers(
     nothing = Outliers(np.zeros(used.size, bool), np.zeros((), bool))
     rows, gross = when(glances.suspect.any(), lambda: _examine(components, glances), nothing)
     return Outliers(rows[: len(xs)], gross)
+
+
+def far_rows(data: Transitions, xs: Float[AnyArray, "rows dim"]) -> Bool[np.ndarray, " rows"]:
+    """The gross outliers of known data, where there is no fit. The residuals are then those of a random walk."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        steps = (data.end - data.start) / np.sqrt(data.squared_move[:, None] * data.gap[None] / data.mean(data.gap))
+    outliers = jax.device_get(find_outliers(data, xs, steps, data.valid))
+    return outliers.rows & outliers.gross
 
 
 @on_host

@@ -15,14 +15,19 @@ from jaxtyping import Bool, Float
 
 from .. import linalg
 from ..arrays import AnyArray, namespace
+from ..filtering.plan import evaluate, summarise
 from .filter_cost import FilterProblem, minimise
 from .fitting import FitProblem, Problem, fit
 from .laws import Law
 from .parameters import Free
+from .transitions import Transitions
 
-# The normal approximation is doubted if the state forgets its past fewer times than this within the data, and some
-# standard error is more than this share of its estimate.
-_MANY_MEMORIES, _LOOSE = 50, 0.15
+Box = Float[np.ndarray, "2 free"]
+
+_LOOSE = 0.2  # The normal approximation is doubted if some standard error is more than this share of its estimate.
+_MANY_MEMORIES = 50  # κ × span, at which the standard error of κ is that share
+_MOST_RATIO, _PROBE = 3, 1e-3  # of two standard errors; and the least size at which a parameter's sign is tested
+_MOST_ERROR = 0.5  # of a filter's likelihood, away from the estimates that it was planned for
 _OFFSETS = np.array([0.7, 1.4, 2.0, 2.7, 3.5, 5, 8, 16, 50, 300])  # standard errors
 _FAR_ENOUGH, _NEARLY_NORMAL = 4.0, 0.7  # A side ends at this root if it is still this share of the offset,
 _BEYOND_DOUBT = 9.0  # and otherwise at this one.
@@ -33,21 +38,16 @@ _TOLERANCE = 1e-4  # of each fit's cost
 _DICKEY_FULLER, _NORMAL, _FADING = 2.86, 1.96, 2
 
 
-def memories_in(
-    starts: Float[AnyArray, "n dim"], ends: Float[AnyArray, "n dim"], valid: Bool[AnyArray, " n"]
-) -> AnyArray:
-    """How often the slowest component forgets its past. For an Ornstein–Uhlenbeck process it is about κ × span."""
-    xp = namespace(starts, ends, valid)
-    total = lambda values: xp.where(valid[:, None], values, 0).sum(0)
-    count = xp.maximum(valid.sum(), 1).astype(ends.dtype)
-    variance = total((ends - total(ends)[None] / count) ** 2) / count
-    return xp.asarray(xp.min(total((ends - starts) ** 2) / (2 * xp.where(variance > 0, variance, np.inf))))
+def has_few_memories(data: Transitions) -> Bool[AnyArray, ""]:
+    """Whether some component forgets its past only a few times. Its squared moves sum to about 2κ × span × variance."""
+    variance = data.mean((data.end - data.mean(data.end)[:, None]) ** 2)
+    return namespace(data).asarray((data.total((data.end - data.start) ** 2) < 2 * _MANY_MEMORIES * variance).any())
 
 
 class Refitted(NamedTuple):
     vector: Free
     cost: float
-    curvature: Float[np.ndarray, "free free"]
+    curvature: Float[np.ndarray, "free free"] | None
 
 
 class Profile(eqx.Module):
@@ -58,23 +58,21 @@ class Profile(eqx.Module):
 
     values: Float[np.ndarray, "free 2 points"]
     roots: Float[np.ndarray, "free 2 points"]
+    bounds: Float[np.ndarray, "2 free"]
     widening: Float[np.ndarray, " free"]  # of the root that ends an interval
 
     def intervals(self, quantile: float) -> Float[np.ndarray, "free 2"]:
         """For a quantile of the standard normal law. They are NaN where the profile could not be followed."""
         found = np.full(self.values.shape[:2], np.nan)
-        for index in np.ndindex(found.shape):
-            is_known = ~np.isnan(self.roots[index])
-            values, roots, limit = (
-                self.values[index][is_known],
-                self.roots[index][is_known],
-                quantile * self.widening[index[0]],
-            )
+        for j, side in np.ndindex(found.shape):
+            is_known, limit = ~np.isnan(self.roots[j, side]), quantile * self.widening[j]
+            values, roots = self.values[j, side, is_known], self.roots[j, side, is_known]
             if len(roots) > 1:
                 last = min(np.flatnonzero(roots <= limit)[-1], len(roots) - 2)
                 (near, far), (low, high) = values[last : last + 2], roots[last : last + 2]
-                found[index] = far if high == np.inf else near + (far - near) * (limit - low) / (high - low)
-        return found
+                is_rising = low < high < np.inf
+                found[j, side] = near + (far - near) * (limit - low) / (high - low) if is_rising else far
+        return np.clip(found, *self.bounds[:, :, None])
 
 
 class Profiler(eqx.Module):
@@ -85,45 +83,61 @@ class Profiler(eqx.Module):
     """
 
     problem: Problem
-    memories: Float[AnyArray, ""]  # how often the state forgets its past within the data
+    is_short: Bool[AnyArray, ""]  # whether the data are so few that a profile may be needed
 
     @abc.abstractmethod
-    def refit(self, box: Float[np.ndarray, "2 free"], start: Refitted) -> Refitted: ...
+    def refit(self, box: Box, start: Refitted) -> Refitted: ...
 
     def is_needed(self, vector: Free, errors: Free) -> Bool[AnyArray, " *batch"]:
-        return (np.asarray(self.memories) < _MANY_MEMORIES) & np.any(np.asarray(errors) > _LOOSE * np.abs(vector), -1)
+        return np.asarray(self.is_short) & np.any(np.asarray(errors) > _LOOSE * np.abs(vector), -1)
 
     def profile(self, vector: Free, errors: Free) -> Profile:
-        vector, errors, box = np.asarray(vector), np.asarray(errors), np.asarray(self.problem.box)
+        """`errors` are the estimates' standard errors, which are NaN at a bound."""
+        vector, errors, box = np.asarray(vector), np.asarray(errors), np.array(self.problem.box)
+        values, roots = np.full((2, len(vector), 2, len(_OFFSETS) + 2), np.nan)
+        ends, is_free = np.zeros((len(vector), 2, len(vector))), ~np.isnan(errors)
         with jax.enable_x64(vector.dtype == np.float64):
-            best = self.refit(box, Refitted(vector, np.inf, None))  # type: ignore[arg-type]
-            is_free = ~np.isnan(errors)
-            variances = linalg.pseudo_inverse(
-                np.where(np.outer(is_free, is_free), best.curvature, np.eye(len(vector)))
-            ).matrix
-            values, roots = np.full((2, len(vector), 2, len(_OFFSETS) + 2), np.nan)
-            ends = np.zeros((len(vector), 2, len(vector)))
+            box = self._without_mirror_images(box, vector)
+            best = self.refit(box, Refitted(vector, np.inf, None))
+            assert best.curvature is not None
+            curvature = np.where(np.outer(is_free, is_free), best.curvature, np.diag(best.curvature.diagonal()))
+            own_errors = np.sqrt(linalg.pseudo_inverse(curvature).matrix.diagonal())
+            ratios = np.where(is_free & (own_errors > 0), own_errors / errors, 1)
+            # Where the likelihood is far from quadratic, as at a scale of 0, its curvature says nothing of a ratio.
+            ratios = np.where((ratios > 1 / _MOST_RATIO) & (ratios < _MOST_RATIO), ratios, 1)
             for j, side in np.ndindex(len(vector), 2):
-                error = errors[j] if is_free[j] else best.curvature[j, j] ** -0.5
-                scale = variances[j, j] / error**2 if is_free[j] and variances[j, j] > 0 else 1.0
-                path, ends[j, side] = self._followed(best, j, side, error, scale)
+                path, ends[j, side] = self._followed(
+                    box, best, j, side, errors[j] if is_free[j] else own_errors[j], ratios[j]
+                )
                 values[j, side, : len(path)], roots[j, side, : len(path)] = np.transpose(path)
         values = np.clip(values + (vector - best.vector)[:, None, None], *box[:, :, None, None])
-        return Profile(values, roots, _widening(values, roots, np.abs(ends - best.vector) > np.abs(best.vector) / 2))
+        is_carried = np.abs(ends - best.vector) > np.abs(best.vector) / 2
+        return Profile(values, roots, box, _widening(values, roots, is_carried))
+
+    def _without_mirror_images(self, box: Box, vector: Free) -> Box:
+        """A parameter whose sign has no effect is bounded at 0."""
+        unit = np.eye(len(vector), dtype=vector.dtype)
+        cost = lambda point: self.refit(np.stack([point, point]), Refitted(point, np.inf, unit)).cost
+        for j in np.flatnonzero((box[0] < 0) & (box[1] > 0)):
+            size = max(abs(vector[j]), _PROBE)
+            both = [cost(np.where(unit[j], sign * size, vector).astype(vector.dtype)) for sign in (1, -1)]
+            if np.isclose(*both, rtol=np.finfo(vector.dtype).eps ** 0.7, atol=0):
+                box[int(vector[j] < 0), j] = 0
+        return box
 
     def _followed(
-        self, best: Refitted, j: int, side: int, error: float, scale: float
+        self, box: Box, best: Refitted, j: int, side: int, error: float, ratio: float
     ) -> tuple[list[tuple[float, float]], Free]:
-        """The values and roots on one side, and the last parameters."""
-        box, center, last = np.array(self.problem.box), best.vector[j], best
+        """The values and roots on one side, and the last parameters. The roots are multiplied by `ratio`."""
+        box, center, last = box.copy(), best.vector[j], best
         bound, path = box[side, j], [(center, 0.0)]
         room = abs(bound - center)
         for offset in _OFFSETS if room > 0 else ():
             # A bound is neared as if on a logarithmic scale.
             distance = offset * error if room == np.inf else -room * np.expm1(-min(offset * error / room, 12))
             box[:, j] = center + (2 * side - 1) * distance
-            last = self.refit(box.astype(best.vector.dtype), last)
-            root = np.sqrt(2 * scale * max(last.cost - best.cost, 0))
+            last = self.refit(box, last)
+            root = ratio * np.sqrt(2 * np.maximum(last.cost - best.cost, 0))
             if not np.isfinite(root):
                 return path, last.vector
             path.append((box[0, j], root))
@@ -146,7 +160,7 @@ class LawProfiler(Profiler):
     problem: FitProblem
     law: Law
 
-    def refit(self, box: Float[np.ndarray, "2 free"], start: Refitted) -> Refitted:
+    def refit(self, box: Box, start: Refitted) -> Refitted:
         outcome = jax.device_get(fit(dataclasses.replace(self.problem, box=box), self.law, start.vector))
         return Refitted(outcome.vector, float(outcome.cost), outcome.summary.curvature)
 
@@ -154,6 +168,13 @@ class LawProfiler(Profiler):
 class FilterProfiler(Profiler):
     problem: FilterProblem
 
-    def refit(self, box: Float[np.ndarray, "2 free"], start: Refitted) -> Refitted:
-        best = minimise(dataclasses.replace(self.problem, box=box), start.vector, _TOLERANCE, start.curvature)
-        return Refitted(best.x, float(best.cost), best.curvature)
+    def refit(self, box: Box, start: Refitted) -> Refitted:
+        problem = dataclasses.replace(self.problem, box=box)
+        best = minimise(problem, start.vector, _TOLERANCE, start.curvature)
+        assert problem.plan is not None
+        is_accurate = (
+            problem.plan.coarser() is None
+            or evaluate(problem.plan, problem.space_at(best.x), problem.data, problem.seed, summarise).error
+            <= _MOST_ERROR
+        )
+        return Refitted(best.x, float(best.cost) if is_accurate else np.nan, np.asarray(best.curvature))

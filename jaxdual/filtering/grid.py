@@ -23,7 +23,7 @@ from .plan import Origin, Seed, StartedPlan
 from .sharp import Factor, factor_of
 from .small import inverse_root, log_determinant, root
 from .space import StateSpace
-from .transport import Axes, Masses, Powers, Stepped, Transport, forward_matrix, mesh, nodes_of, stationary_masses
+from .transport import Axes, Generator, Masses, Powers, Stepped, Transport, mesh, nodes_of, stationary_masses
 
 COARSER = 0.8  # the check's share of the nodes on each axis
 INSET = 0.025  # the share of the width by which the check's walls move in
@@ -31,7 +31,9 @@ _SHARP_POINTS = 10  # of the rule for a sharp entry
 _START_POINTS, _START_REACH = 40, 5.5  # of the rule for a narrow first law, and its standard deviations
 # Of the generator in the first step of the propagator. In 1 dimension squarings are cheap, and buy deep tails.
 _LARGEST_NORMS = {1: 0.125, 2: 1.5}
-_WORK_PER_ROW, _WORK_PER_ENTRY, _WORK_PER_PRODUCT, _SQUARINGS = 1e-6, 2e-10, 4e-11, 12
+_LOOSER = 1.7  # is the check's, so that it doesn't share the error of that step
+_USUAL_TIMES = 37  # over which coefficients that read the time are averaged
+_WORK_PER_ROW, _WORK_PER_ENTRY, _WORK_PER_PRODUCT, _SQUARINGS = 1e-6, 1e-10, 3e-11, 12
 _WORK_PER_STAGE, _WORK_PER_READING = 1e-6, 1e-8
 
 
@@ -89,7 +91,7 @@ class Grid(Filter[Masses]):
     @property
     def numbers_per_row(self) -> int:
         plan = self.plan
-        return len(self.start) * (8 + plan.digits + plan.steps) + 8 * _SHARP_POINTS * sum(
+        return len(self.start) * (8 + plan.digits) * (1 + 4 * plan.steps) + 8 * _SHARP_POINTS * sum(
             plan.axes[i].size for _, i in plan.sharp
         )
 
@@ -106,7 +108,7 @@ class GridPlan(StartedPlan):
 
     Attributes:
         unit, digits: a gap is a whole number of units, with so many binary digits.
-        steps: in each gap instead, for a model that reads the time.
+        steps: in each gap, for a model that reads the time.
         path_steps: what a path would need in each gap.
         sharp: each entry whose noise may be narrower than a cell, with the axis that it reads.
         starts_narrow: whether the first law is narrower than a cell.
@@ -127,18 +129,23 @@ class GridPlan(StartedPlan):
         return math.prod(axis.size for axis in self.axes)
 
     def filter(self, space: StateSpace, record: Record, seed: Seed) -> Grid:
-        nodes = nodes_of(self.axes)
-        if space.form.varies:
-            stepped = Stepped(space.sde, self.axes, [axis.operators() for axis in self.axes], self.steps)
-            return Grid(space, self, stepped, nodes, self._first_masses(space, nodes))
-        forward = forward_matrix(space.sde, self.axes)
-        largest_norm = _LARGEST_NORMS[space.dim] * (1.7 if self.is_check else 1)
-        powers = Powers.of(forward, self.unit, self.digits, largest_norm, self.is_check)
+        nodes, generator = nodes_of(self.axes), Generator.on(self.axes)
+        times = jnp.asarray(record.rows.time)[
+            np.linspace(0, record.size - 1, _USUAL_TIMES if self.steps else 1, dtype=int)
+        ]
+        usual = jax.vmap(lambda t: generator.coefficients(space.sde, t))(times).mean(0)
+        forward, largest_norm = (
+            generator.forward_matrix(usual),
+            _LARGEST_NORMS[space.dim] * (_LOOSER if self.is_check else 1),
+        )
+        # With steps, a unit of the gap moves the masses for half a step only.
+        powers = Powers.of(forward / max(2 * self.steps, 1), self.unit, self.digits, largest_norm, self.is_check)
+        transport = Stepped(space.sde, generator, usual, powers, self.steps) if self.steps else powers
         is_stationary = self.start.origin == Origin.STATIONARY
         return Grid(
             space,
             self,
-            powers,
+            transport,
             nodes,
             stationary_masses(forward) if is_stationary else self._first_masses(space, nodes),
         )
@@ -153,9 +160,7 @@ class GridPlan(StartedPlan):
             walls = low + lower * self.inset * (high - low), high - upper * self.inset * (high - low)
             return dataclasses.replace(axis, walls=walls, size=round(COARSER * axis.size))
 
-        return dataclasses.replace(
-            self, axes=tuple(map(coarse, self.axes)), steps=math.ceil(COARSER * self.steps), is_check=True
-        )
+        return dataclasses.replace(self, axes=tuple(map(coarse, self.axes)), steps=3 * self.steps // 4, is_check=True)
 
     def suits(self, space: StateSpace) -> bool:
         return super().suits(space) and len(self.axes) == space.dim and bool(self.steps) == space.form.varies
@@ -166,10 +171,9 @@ class GridPlan(StartedPlan):
     def work(self, space: StateSpace, record: Record) -> float:
         sizes, nodes = sum(axis.size for axis in self.axes), self.nodes
         per_row = _WORK_PER_ROW + _WORK_PER_READING * (nodes + _SHARP_POINTS * sizes * bool(self.sharp))
-        if self.steps:
-            return record.size * (per_row + 4 * self.steps * (_WORK_PER_STAGE + 3 * _WORK_PER_ENTRY * nodes * sizes))
-        setup = _WORK_PER_PRODUCT * max(_SQUARINGS, self.digits) * nodes**3
-        return setup + record.size * (per_row + _WORK_PER_ENTRY * self.digits * nodes**2)
+        per_row += _WORK_PER_ENTRY * self.digits * nodes**2 * max(4 * self.steps, 1)
+        per_row += 4 * self.steps * (_WORK_PER_STAGE + 3 * _WORK_PER_ENTRY * nodes * sizes)
+        return _WORK_PER_PRODUCT * max(_SQUARINGS, self.digits) * nodes**3 + record.size * per_row
 
     def __repr__(self) -> str:
         return f"Grid of {' × '.join(str(axis.size) for axis in self.axes)} nodes"

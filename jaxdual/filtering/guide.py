@@ -6,11 +6,13 @@ For a random u⊥, solve c = 0 for a. The density of the row is then the mean of
 the noise. This is the implicit sampling of Chorin and Tu.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from ..data.record import Row
 from ..model.dynamics import State
@@ -19,10 +21,20 @@ from .gaussian import carried
 from .small import inverse_root, log_determinant, product, root
 from .space import StateSpace
 
-_MOST_NEWTON_STEPS = 12
+_MOST_NEWTON_STEPS = 8
 _SOLVED = 1e-3  # the size of a last step, in standard deviations
 _LONGEST_STEP = 4.0  # of any after the first, since a long one can leave the region where the model is tame
-_MOST_UNSOLVED = 0.01  # the share of the weight, beyond which the row has no evidence
+_MOST_UNSOLVED = 0.2  # the share of the weight, beyond which the row has no evidence
+
+
+class _Newton(NamedTuple):
+    """One path's search for a. Until that is solved, the weight is that of the linearised model."""
+
+    a: Entries
+    end: State
+    log_weight: Float[Array, ""]
+    length: Float[Array, ""]  # of the last step
+    count: Int[Array, ""]
 
 
 def guided(
@@ -31,11 +43,15 @@ def guided(
     states: Float[Array, "paths dim"],
     normals: Float[Array, "steps sources paths"],
     noise: Float[Array, "width paths"],
+    is_check: bool,
 ) -> tuple[Float[Array, "paths dim"], Float[Array, " paths"]]:
-    """Where the steered paths end, and their log weights."""
+    """Where the steered paths end, and their log weights.
+
+    A path that is not steered home is dropped. A check keeps it, so that the two differ by what such paths may hold.
+    """
     assert isinstance(observation := space.observation, Gaussian)
 
-    def one(start: State, normals: Array, noise: Entries) -> tuple[State, Array, Array]:
+    def one(start: State, normals: Array, noise: Entries) -> _Newton:
         drawn, unravel = ravel_pytree((normals, noise))
 
         def misfit(u: Array) -> tuple[Entries, State]:
@@ -48,29 +64,26 @@ def guided(
         directions = product(inverse_root(root(product(slopes, slopes.T))), slopes)
         across = drawn - product(directions.T, product(directions, drawn))
 
-        def newton(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            a, count = state[0], state[-1]
+        def newton(state: _Newton) -> _Newton:
             at = lambda a: (lambda found: (found[0], found))(misfit(across + product(directions.T, a)))
-            jacobian, (miss, end) = jax.jacfwd(at, has_aux=True)(a)
+            jacobian, (miss, end) = jax.jacfwd(at, has_aux=True)(state.a)
             factor = root(product(jacobian, jacobian.T))
             inverse = inverse_root(factor)
             step = -product(jacobian.T, product(inverse.T, product(inverse, miss)))
             length = jnp.where(jnp.all(jnp.diag(factor) > 0), jnp.sqrt(jnp.sum(step**2)), jnp.nan)
-            a += step * jnp.where(count == 0, 1, jnp.minimum(1, _LONGEST_STEP / length))
+            a = state.a + step * jnp.where(state.count == 0, 1, jnp.minimum(1, _LONGEST_STEP / length))
             log_weight = -jnp.sum(jnp.where(row.seen, a**2 / 2 + LOG_ROOT_TWO_PI, 0)) - log_determinant(factor)
-            return a, end, log_weight, length, count + 1
+            is_kept = (state.count == 0) | (length <= _SOLVED)
+            return _Newton(a, end, jnp.where(is_kept, log_weight, state.log_weight), length, state.count + 1)
 
-        first = (
-            jnp.zeros_like(noise),
-            start,
-            jnp.zeros((), start.dtype),
-            jnp.full((), jnp.inf, start.dtype),
-            jnp.int32(0),
-        )
-        is_wanted = lambda state: (state[3] > _SOLVED) & (state[4] < _MOST_NEWTON_STEPS)
-        return jax.lax.while_loop(is_wanted, newton, first)[1:4]
+        infinity = jnp.full((), jnp.inf, start.dtype)
+        first = _Newton(jnp.zeros_like(noise), start, -infinity, infinity, jnp.int32(0))
+        is_wanted = lambda state: (state.length > _SOLVED) & (state.count < _MOST_NEWTON_STEPS)
+        return jax.lax.while_loop(is_wanted, newton, first)
 
-    ends, log_weights, lengths = jax.vmap(one, (0, 2, 1))(states, normals, noise)
-    log_weights = jnp.where(jnp.isnan(log_weights + lengths), -jnp.inf, log_weights)
-    unsolved = jnp.sum(jnp.where(lengths <= _SOLVED, 0, jax.nn.softmax(log_weights)))
-    return ends, jnp.where(unsolved <= _MOST_UNSOLVED, log_weights, jnp.nan)
+    found = jax.vmap(one, (0, 2, 1))(states, normals, noise)
+    log_weights = jnp.where(jnp.isnan(found.log_weight + found.length), -jnp.inf, found.log_weight)
+    is_solved = found.length <= _SOLVED
+    unsolved = jnp.sum(jnp.where(is_solved, 0, jax.nn.softmax(log_weights)))
+    log_weights = jnp.where(is_solved | is_check, log_weights, -jnp.inf)
+    return found.end, jnp.where(unsolved <= _MOST_UNSOLVED, log_weights, jnp.nan)

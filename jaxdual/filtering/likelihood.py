@@ -118,7 +118,7 @@ def log_likelihood(
         jax.lax.cond(in_any_member(~result.ok), lambda: jax.debug.callback(_warn), lambda: None)
         return result
 
-    known = observed._replace(space=known_values(observed.space), record=known_values(observed.record))
+    known = observed.without_derivatives()
     miss = lambda plan, evaluation: evaluation.error / _tolerance(plan, known, limit)
     corners = _corners(known_values(sde), ranges or {})
     spaces = [known.space.at(corner.checked_params()) for corner in corners]

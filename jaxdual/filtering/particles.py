@@ -29,7 +29,7 @@ RUNS = 8  # independent ones, whose spread gives the sampling error
 _STRETCHES, _SHORTEST_STRETCH = 32, 8  # A run is cut into stretches whose errors are nearly independent.
 _LONG_SERIES = 250  # rows. Beyond so many the tolerance grows, so that the particles needed don't.
 STEPS_PER_LEG, _MOST_LEGS = 16, 64  # of the paths that settle into the stationary law
-_WORK_PER_PARTICLE, _WORK_PER_ROW, _GUIDED_PASSES = 2.5e-8, 2e-5, 3
+_WORK_PER_PARTICLE, _WORK_PER_ROW, _GUIDED_PASSES = 2.5e-8, 2e-5, 5
 
 
 def branched(seed: Seed, number: Int[Array, ""] | int) -> Array:
@@ -110,6 +110,9 @@ class Particles(Filter[Points]):
     def _begun(self, row: Row, seed: Seed) -> _Weighed:
         prior, normals = self.plan.start.belief(self.space), normals_for(seed, (self.space.dim,), self.plan.particles).T
         predicted = prior.mean[None] + matmul(normals, root(prior.covariance).T)
+        if self.plan.start.origin == Origin.GIVEN and not self.plan.is_guided:
+            states = jnp.clip(predicted, *ends(self.space.sde)[:, None])
+            return _Weighed(states, states, jax.vmap(lambda x: self.space.log_density(row, x))(states))
         return _Weighed(predicted, *sampled_posterior(self.space, prior, row, normals))
 
     def _moved(self, states: Array, row: Row, seed: Seed) -> _Weighed:
@@ -118,7 +121,7 @@ class Particles(Filter[Points]):
         predicted = carried(sde, row.time - row.gap, row.gap, states, normals)
         if self.plan.is_guided:
             noise = normals_for(branched(seed, 1), row.y.shape, len(states))
-            moved, log_weights = guided(self.space, row, states, normals, noise)
+            moved, log_weights = guided(self.space, row, states, normals, noise, self.plan.is_check)
         else:
             moved, log_weights = predicted, jax.vmap(lambda x: self.space.log_density(row, x))(predicted)
         is_lost = ~jnp.isfinite(moved).all(1)  # A path that blows up can't have given the row.
@@ -142,6 +145,7 @@ class ParticlePlan(StartedPlan):
     steps: int = eqx.field(static=True)
     particles: int = eqx.field(static=True)
     is_guided: bool = eqx.field(static=True)
+    is_check: bool = eqx.field(static=True, default=False)
 
     def filter(self, space: StateSpace, record: Record, seed: Seed) -> Particles:
         if self.start.origin != Origin.STATIONARY:
@@ -158,7 +162,7 @@ class ParticlePlan(StartedPlan):
 
     def coarser(self) -> ParticlePlan:
         start = dataclasses.replace(self.start, settling=self.start.settling / 2)
-        return dataclasses.replace(self, start=start, steps=self.steps // 2)
+        return dataclasses.replace(self, start=start, steps=self.steps // 2, is_check=True)
 
     def tolerance(self, rows: Scalar) -> Scalar:
         return self.default_tolerance * namespace(rows).maximum(rows / _LONG_SERIES, 1) ** 0.5

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..data.rows import list_rows, place
+from ..data.rows import place
 from ..errors import float64_advice
-from ..model.observations import Exact, Gaussian
+from ..model.observations import Gaussian
 from .gaussian import GaussianPlan
 from .grid_search import search_grids
 from .kalman import KalmanPlan, has_stationary_law
@@ -22,6 +22,8 @@ WORK = 60.0  # of a search; see `jaxdual.budget`
 _MOST_GRID_WORK = {1: 20.0, 2: 5.0}
 _VARYING_STEPS = 32, 128, 512  # in each gap, for a linear model that reads the time
 _FIRST_PARTICLES, _MOST_GROWTH = {False: 512, True: 64}, 16  # for plain and for guided particles
+_FIRST_WORK = 0.6
+_MOST_LOST = 2  # trials of particles that may give no number
 _AIM = 0.75  # the share of the tolerance at which the next number of particles aims
 _SHARP = 0.15  # Where noise is below this share of a row's predicted deviation, few plain particles would hit it.
 _SURPRISE = 5.0  # predicted deviations, beyond which no plain particle gets
@@ -71,9 +73,10 @@ def find(search: Search, observed: Observed, least_nodes: int = 0) -> Trial:
     if space.dim == 1 and (found := search_grids(search, _MOST_GRID_WORK[1], least_nodes, is_hasty=True)):
         return found
     sighted(search, observed)
-    if space.dim <= 2 and (
-        found := search_grids(search, _MOST_GRID_WORK[space.dim] * search.budget.total / WORK, least_nodes)
-    ):
+    if search.sighting.is_spoilt_by_a_row and space.form.is_told_by_means:
+        return search.tried(search.sighting.plan)._replace(miss=np.inf)
+    most_work = _MOST_GRID_WORK.get(space.dim, 0) * search.budget.total / WORK
+    if most_work and (found := search_grids(search, most_work, least_nodes)):
         return found
     return _search_particles(search)
 
@@ -116,6 +119,8 @@ def _search_particles(search: Search) -> Trial:
     sighting, can_guide = search.sighting, isinstance(search.space.observation, Gaussian)
     is_guided = can_guide and _needs_a_guide(search)
     plan = ParticlePlan(sighting.plan.start, max(sighting.plan.steps, 8), _FIRST_PARTICLES[is_guided], is_guided)
+    while search.work(more := dataclasses.replace(plan, particles=2 * plan.particles)) < _FIRST_WORK:
+        plan = more  # Each number is compiled anew, which takes far longer than this.
     while not (trial := search.tried(plan)).passes:
         evaluation = trial.evaluation
         following = _following(
@@ -123,7 +128,8 @@ def _search_particles(search: Search) -> Trial:
         )
         if can_guide and not plan.is_guided and not (np.isfinite(trial.miss) and search.affords(following)):
             following = dataclasses.replace(plan, particles=_FIRST_PARTICLES[True], is_guided=True)
-        if not search.affords(following):
+        is_lost = sum(np.isinf(old.miss) for old in search.trials if isinstance(old.plan, ParticlePlan)) >= _MOST_LOST
+        if is_lost or not search.affords(following):
             assert search.best is not None
             return search.best
         plan = following
@@ -148,25 +154,21 @@ def _following(plan: ParticlePlan, of_bias: float, of_noise: float) -> ParticleP
 
 def shortfall(trial: Trial, observed: Observed, is_given: bool) -> str:
     """Why the trial failed, and the mend."""
-    evaluation = trial.evaluation
-    found = (
-        "gave no finite value"
-        if not np.isfinite(trial.miss)
-        else f"has an error of {evaluation.error:.2g}, {trial.miss:.2g} times too large"
-    )
-    opening = f"The best filter ({trial.plan}) {found}."
+    evaluation, rows = trial.evaluation, len(observed.rows.ts)
+    found = "gave no finite value"
+    if np.isfinite(trial.miss):
+        found = f"has an error of {evaluation.error:.2g}, which is {trial.miss:.2g} times too large"
     if is_given:
-        return f"The given `plan` ({trial.plan}) {found} for these parameters and data. Leave it out, or make one for their `ranges`."
-    rows = len(observed.rows.ts)
+        mend = "Leave it out, or make one for their `ranges`."
+        return f"The given `plan` ({trial.plan}) {found} for these parameters and data. {mend}"
     with np.errstate(invalid="ignore"):
-        is_far = (np.abs(evaluation.watched.residual) > 2 * _SURPRISE).any(1)[:rows]
-    is_impossible = ~np.isfinite(evaluation.evidence[:rows])
-    if is_impossible.any() and not is_far.any():
-        is_far = np.arange(rows) == np.argmax(is_impossible)
-    if is_far.any():
+        surprises = np.nan_to_num(np.abs(evaluation.watched.residual)).max(1)[:rows]
+    # What follows a row that broke the filter is no evidence against the rows after it.
+    is_culprit = (surprises > 2 * _SURPRISE) | ~np.isfinite(evaluation.evidence[:rows])
+    if surprises.max() > 2 * _SURPRISE or np.isneginf(evaluation.evidence).any():
         return (
-            f"{opening} At these parameters the model can hardly give {list_rows(is_far, observed.rows.lengths)}. Correct "
-            "any wrong record or mark it as missing with NaN, or use parameters nearer to the data."
+            f"At these parameters the model can hardly give {place(int(np.argmax(is_culprit)), observed.rows.lengths)}, "
+            "and no filter reaches so far into its tail. Correct any wrong record or mark it as missing with NaN, or "
+            "use parameters that are nearer to the data."
         )
-    exact = " Exact observations are hard on a model with little noise." * isinstance(observed.space.observation, Exact)
-    return f"{opening}{exact} Pass `effort=4` or more, or a larger `atol`.{float64_advice()}"
+    return f"The best filter ({trial.plan}) {found}. Pass `effort=4` or more, or a larger `atol`.{float64_advice()}"

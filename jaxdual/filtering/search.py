@@ -18,6 +18,7 @@ from .space import StateSpace
 from .survey import POINTS, States, Survey, fastest_rate_at, survey
 
 _COMPILING = 1.5  # the work of compiling a filter with its check
+_HOPELESS = 60  # predicted deviations
 _STEPS_PER_TIME_SCALE, _FEWEST_STEPS, _MOST_STEPS = 2.5, 4, 256  # of a path in one gap
 
 # By what factor an evaluation misses what the caller needs.
@@ -50,6 +51,13 @@ class Sighting(NamedTuple):
     @property
     def is_clear(self) -> bool:
         return bool(np.isfinite(self.summary.means).all() and np.isfinite(self.evidence).all())
+
+    @property
+    def is_spoilt_by_a_row(self) -> bool:
+        """Whether a row lies so far from its prediction that no float holds its density."""
+        with np.errstate(invalid="ignore"):
+            surprises = np.nan_to_num(np.abs(self.summary.residual)).max(1)
+        return bool(np.any(surprises > _HOPELESS))
 
     @property
     def sample(self) -> tuple[States, np.ndarray]:
@@ -99,9 +107,10 @@ class Search:
                 joined, *((one.evidence, one.watched, record.rows.time, record.rows.first) for one in found)
             )
             sighting = Sighting(plan, *parts, found[0])
+            if np.isposinf(sighting.evidence).any() or steps >= _MOST_STEPS or sighting.is_spoilt_by_a_row:
+                return sighting
             needed = self.steps_at(*sighting.sample) if sighting.is_clear else 4 * steps
-            is_singular = np.isposinf(sighting.evidence).any()
-            if is_singular or needed <= steps or steps >= _MOST_STEPS or not self.affords(plan.with_steps(needed)):
+            if needed <= steps or not self.affords(plan.with_steps(needed)):
                 return sighting
             steps = min(needed, _MOST_STEPS)
 

@@ -21,7 +21,7 @@ from .transport import along
 
 NARROW = 1.0  # cells. The nodes alone integrate a noise of this deviation to within about 1e-4.
 _NEWTON_STEPS = 4
-_SOLVED = 1e-2  # cells: the length of a last step
+_SOLVED = 1e-3  # cells
 
 
 class Factor(NamedTuple):
@@ -34,7 +34,7 @@ class Factor(NamedTuple):
     def applied(self, axis: int, masses: Float[Array, "*sizes"]) -> Float[Array, "*sizes"]:
         lined_up = lambda weights: jnp.expand_dims(weights, [i for i in range(masses.ndim) if i != axis])
         at_points = lined_up(self.at_points) * along(self.reading, axis, masses)
-        return lined_up(self.at_nodes) * masses + along(self.reading.T, axis, at_points)
+        return lined_up(self.at_nodes) * masses + along(self.reading, axis, at_points, is_transposed=True)
 
 
 def factor_of(space: StateSpace, row: Row, entry: int, axis: Axis, index: int, base: State, points: int) -> Factor:
@@ -51,25 +51,22 @@ def factor_of(space: StateSpace, row: Row, entry: int, axis: Axis, index: int, b
     def places_of(targets: Float[Array, " points"]) -> tuple[Array, Array]:
         """Where the mean takes these values, and the place per unit of the mean there. That is 0 beyond the walls."""
 
-        def newton(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            mean, slope = with_slopes(state[0])
-            step = (targets - mean) / slope
-            return jnp.clip(state[0] + step, -0.49, axis.size - 0.51), step
+        def newton(_: Array, places: Array) -> Array:
+            mean, slope = with_slopes(places)
+            return jnp.clip(places + (targets - mean) / slope, -0.49, axis.size - 0.51)
 
-        first = jnp.clip(
-            jnp.sum(rise * means[None] < rise * targets[:, None], 1).astype(means.dtype) - 0.5, 0, axis.size - 1
-        )
-        places, step = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, (first, first), unroll=True)
-        return places, jnp.where(jnp.abs(step) < _SOLVED, 1 / jnp.abs(with_slopes(places)[1]), 0)
+        passed = jnp.sum(rise * means[None] < rise * targets[:, None], 1).astype(means.dtype)
+        steps = 1 if space.form.is_seen_linearly and axis.stretch.map == "linear" else _NEWTON_STEPS
+        places = jax.lax.fori_loop(0, steps, newton, jnp.clip(passed - 0.5, 0, axis.size - 1))
+        mean, slope = with_slopes(places)
+        return places, jnp.where(jnp.abs(targets - mean) < _SOLVED * jnp.abs(slope), 1 / jnp.abs(slope), 0)
 
-    center, per_unit = places_of(y[None])
-    scale = moments(center)[1][0]
-    is_narrow = seen & ((scale == 0) | ((per_unit[0] > 0) & (scale * per_unit[0] < NARROW)))
+    # Additive noise is the same everywhere. Any other is read where the mean meets the entry.
+    scale = moments(axis.places[:1] if space.form.is_told_by_means else places_of(y[None])[0])[1][0]
     normals, weights = (part.astype(means.dtype) for part in np.polynomial.hermite_e.hermegauss(points))
     places, per_unit = places_of(y + scale * normals)
-    ratio = jnp.where(scale == 0, 1, scale) / jnp.where(
-        scale == 0, 1, moments(places)[1]
-    )  # It may vary with the state.
+    is_narrow = seen & ((scale == 0) | (per_unit.any() & (scale * per_unit[points // 2] < NARROW)))
+    ratio = jnp.where(scale == 0, 1, scale) / jnp.where(scale == 0, 1, moments(places)[1])
     at_points = weights / weights.sum() * per_unit * ratio * jnp.exp(normals**2 * (1 - ratio**2) / 2)
     log_densities = jax.vmap(
         lambda place: observation.log_densities(row.y, row.time, state(place), space.params)[entry]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -20,7 +21,7 @@ from ..interrupts import interruptibly
 from ..model.observations import Observation
 from ..model.sde import SDE, as_model
 from ..precision import for_caller, in_float64
-from ..tracing.tracers import Mode, known_values, mode_of
+from ..tracing.tracers import Mode, mode_of
 from .gaussian import GaussianPlan
 from .plan import Evaluation, FilterPlan, Seed, Smoothed, seed_from, with_arrays
 from .planner import WORK, check_plan, find, plan_without_search, shortfall
@@ -28,7 +29,8 @@ from .search import Search
 from .space import Initial, Observed, StateSpace, pose
 
 _MOST_FILLERS = 100_000  # rows that lead from the data to a forecast
-_STRICTER, _MOST_ROUNDS = 0.3, 3  # A plan that fails is searched for again, with this share of the tolerance.
+_MOST_ROUNDS, _MARGIN = 3, 0.8  # of the search, and the share of the tolerance at which a later one aims
+_USELESS = 10  # A plan whose likelihood misses its tolerance by this factor is not worth a try.
 
 
 class States(eqx.Module):
@@ -105,37 +107,49 @@ def smooth(
         rows, wanted = _with_times(observed.rows, times, not observed.space.form.is_exactly_solvable)
         observed = Observed(observed.space, rows, record_of(rows))
 
-    def result(plan: FilterPlan, observed: Observed) -> States:
-        found = _smoothed(with_arrays(plan), observed.space, observed.record, seed, wanted)
-        ok = observed.is_sound & (found.error <= plan.smoothing_tolerance)
-        return States(times.astype(real_dtype()), found.mean, found.covariance, found.error, ok, plan)
-
-    blanked = lambda found: dataclasses.replace(
-        found, mean=nan_unless(found.ok, found.mean), covariance=nan_unless(found.ok, found.covariance)
-    )
+    job = _Job(seed, times, wanted)
     if (mode := mode_of((observed.space, observed.record, seed))) is Mode.TRACED:
-        return blanked(result(plan_without_search(observed, plan, "smooth"), observed))
-    known = observed._replace(space=known_values(observed.space), record=known_values(observed.record))
+        found = job.result(plan_without_search(observed, plan, "smooth"), observed)
+        mean, covariance = (nan_unless(found.ok, part) for part in (found.mean, found.covariance))
+        return dataclasses.replace(found, mean=mean, covariance=covariance)
     with budget.shown():
-        for attempt in range(1 if plan else _MOST_ROUNDS):
-            miss = functools.partial(_miss, _STRICTER**attempt, float(known.record.count))
-            search = Search([known.space], known.record, seed, miss, budget)
-            trial = search.tried(plan) if plan else find(search, known)
+        found = job.searched(plan, observed.without_derivatives(), budget)
+    return for_caller(found) if mode is Mode.PLAIN else job.result(found.plan, observed)
+
+
+class _Job(NamedTuple):
+    """The times that are asked for, and their rows in the record."""
+
+    seed: Seed
+    times: Float[AnyArray, " times"]
+    wanted: Int[np.ndarray, "*series times"]
+
+    def result(self, plan: FilterPlan, observed: Observed) -> States:
+        found = _smoothed(with_arrays(plan), observed.space, observed.record, self.seed, self.wanted)
+        ok = observed.is_sound & (found.error <= plan.smoothing_tolerance)
+        return States(self.times.astype(real_dtype()), found.mean, found.covariance, found.error, ok, plan)
+
+    def searched(self, given: FilterPlan | None, observed: Observed, budget: Budget) -> States:
+        """A plan is chosen by its likelihood, and again more strictly if its smoothed states are not accurate."""
+        share = 1.0
+        for _ in range(1 if given else _MOST_ROUNDS):
+            miss = functools.partial(_miss, share, float(observed.record.count))
+            search = Search([observed.space], observed.record, self.seed, miss, budget)
+            trial = search.tried(given) if given else find(search, observed)
+            if not trial.miss * share < _USELESS:
+                raise AccuracyError(shortfall(trial, observed, given is not None))
             budget.doing = "smoothing"
-            found = interruptibly(lambda trial=trial: jax.device_get(result(trial.plan, known)))  # type: ignore[misc]
-            if found.ok or not trial.passes:
+            found = interruptibly(lambda plan=trial.plan: jax.device_get(self.result(plan, observed)))  # type: ignore[misc]
+            if found.ok:
+                return found
+            if not (trial.passes and np.isfinite(found.error)):
                 break
-    if not found.ok:
-        cause = (
-            shortfall(trial, known, plan is not None)
-            if not trial.passes
-            else (
-                f"With {trial.plan}, the hidden states have an error of {found.error:.2g} standard deviations (limit "
-                f"{trial.plan.smoothing_tolerance}). Each series must fix its own states, and `effort=4` may help."
-            )
+            share *= trial.miss * _MARGIN * trial.plan.smoothing_tolerance / float(found.error)
+        raise AccuracyError(
+            f"With {found.plan}, the hidden states have an error of {found.error:.2g} standard deviations (limit "
+            f"{found.plan.smoothing_tolerance}). Each series must fix its own states, and `effort=4` may help.",
+            best=for_caller(found),
         )
-        raise AccuracyError(cause, best=for_caller(found))
-    return for_caller(found) if mode is Mode.PLAIN else result(trial.plan, observed)
 
 
 def _miss(share: float, rows: float, plan: FilterPlan, evaluation: Evaluation) -> float:

@@ -24,7 +24,7 @@ from ..sampling.faces import ends
 from ..tracing.degrees import degree_in_state
 from ..tracing.mistakes import explained
 from ..tracing.program import Program, trace
-from ..tracing.tracers import is_traced
+from ..tracing.tracers import is_traced, known_values
 
 Initial = ArrayLike | Normal | Callable[[PyTree], Any] | None
 
@@ -78,6 +78,10 @@ class Observed(NamedTuple):
     space: StateSpace
     rows: Rows
     record: Record
+
+    def without_derivatives(self) -> Observed:
+        """Under an eager `grad` this leaves plain values, on which a search can run."""
+        return self._replace(space=known_values(self.space), record=known_values(self.record))
 
     @property
     def is_conditional(self) -> bool:

@@ -19,10 +19,11 @@ from .. import linalg
 from ..arrays import Scalar, matmul
 from ..data.record import Row
 from ..model.sde import SDE
-from ..propagators.fixed_steps import doubled, exponential_less_identity, runge_kutta
+from ..propagators.fixed_steps import doubled, exponential_less_identity
 from .axes import Axis, Operators
 
 Masses = Float[Array, " nodes"]  # of the whole grid, flattened
+Coefficients = Float[Array, "terms nodes"]
 Axes = tuple[Axis, ...]
 
 _TIME_ROUNDINGS = 64  # within which a gap counts as a whole number of units
@@ -37,41 +38,54 @@ def nodes_of(axes: Axes) -> Float[Array, "nodes dim"]:
     return mesh([axis.position(axis.places) for axis in axes])
 
 
-def along(matrix: Array, axis: int, masses: Float[Array, "*sizes"]) -> Array:
+def along(matrix: Array, axis: int, masses: Float[Array, "*sizes"], is_transposed: bool = False) -> Array:
     """The matrix applied to one axis of a grid in 1 or 2 dimensions."""
-    return matmul(matrix, masses) if axis == 0 else matmul(masses, matrix.T)
+    if axis == masses.ndim - 1:
+        return matmul(masses, matrix if is_transposed else matrix.T)
+    return matmul(matrix.T if is_transposed else matrix, masses)
 
 
-class _Term(NamedTuple):
-    """A coefficient at each node times a matrix on some of the axes."""
+class Generator(NamedTuple):
+    """L† as a sum of terms. Each is a coefficient at every node times a matrix on some of the axes."""
 
-    coefficient: Masses
-    matrices: dict[int, Array]
+    axes: Axes
+    matrices: list[dict[int, Array]]
 
+    @staticmethod
+    def on(axes: Axes) -> Generator:
+        operators = [axis.operators() for axis in axes]
+        across = [{i: own.slope for i, own in enumerate(operators)}] * (len(axes) - 1)
+        return Generator(axes, [{i: matrix} for i, own in enumerate(operators) for matrix in own] + across)
 
-def _terms(sde: SDE, t: Scalar, axes: Axes, operators: list[Operators]) -> list[_Term]:
-    """L†, with the drift and the covariance of the place, by Itô's formula."""
-    drift, covariance = jax.vmap(lambda x: (sde.ito_drift_at(t, x), sde.covariance_at(t, x)))(nodes_of(axes))
-    both = [jax.jvp(axis.spacing, (axis.places,), (jnp.ones_like(axis.places),)) for axis in axes]
-    spacing, bending = (mesh(list(part)) for part in zip(*both, strict=True))
-    terms = []
-    for i, own in enumerate(operators):
-        variance = covariance[:, i, i] / spacing[:, i] ** 2
-        speed = (drift[:, i] - variance * bending[:, i] / 2) / spacing[:, i]
-        # Ripples would travel against the flow, and grow where there is no noise to damp them.
-        terms += [_Term(speed, {i: own.slope}), _Term(variance / 2, {i: own.bend}), _Term(-abs(speed), {i: own.ripple})]
-    if len(axes) == 2:
-        terms.append(_Term(covariance[:, 0, 1] / spacing.prod(1), {i: own.slope for i, own in enumerate(operators)}))
-    return terms
+    def coefficients(self, sde: SDE, t: Scalar) -> Coefficients:
+        """They are the drift and the covariance of the place, by Itô's formula."""
+        drift, covariance = jax.vmap(lambda x: (sde.ito_drift_at(t, x), sde.covariance_at(t, x)))(nodes_of(self.axes))
+        both = [jax.jvp(axis.spacing, (axis.places,), (jnp.ones_like(axis.places),)) for axis in self.axes]
+        spacing, bending = (mesh(list(part)) for part in zip(*both, strict=True))
+        found: list[Array] = []
+        for i in range(len(self.axes)):
+            variance = covariance[:, i, i] / spacing[:, i] ** 2
+            speed = (drift[:, i] - variance * bending[:, i] / 2) / spacing[:, i]
+            # Ripples would travel against the flow, and grow where there is no noise to damp them.
+            found += Operators(slope=speed, bend=variance / 2, ripple=-abs(speed))
+        return jnp.stack(found + [covariance[:, 0, -1] / spacing.prod(1)] * (len(self.axes) - 1))
 
+    def forward_matrix(self, coefficients: Coefficients) -> Float[Array, "nodes nodes"]:
+        """The transpose of L†."""
+        eyes = [jnp.eye(axis.size, dtype=coefficients.dtype) for axis in self.axes]
+        whole = lambda own: functools.reduce(jnp.kron, [own.get(i, eye).T for i, eye in enumerate(eyes)])
+        terms = [whole(own) * values[None] for own, values in zip(self.matrices, coefficients, strict=True)]
+        return functools.reduce(jnp.add, terms)
 
-def forward_matrix(sde: SDE, axes: Axes) -> Float[Array, "nodes nodes"]:
-    """The transpose of L†, for a model that doesn't read the time."""
-    operators = [axis.operators() for axis in axes]
-    eyes = [jnp.eye(axis.size, dtype=own.slope.dtype) for axis, own in zip(axes, operators, strict=True)]
-    whole = lambda term: functools.reduce(jnp.kron, [term.matrices.get(i, eye).T for i, eye in enumerate(eyes)])
-    terms = _terms(sde, jnp.zeros((), eyes[0].dtype), axes, operators)
-    return functools.reduce(jnp.add, [whole(term) * term.coefficient[None] for term in terms])
+    def forward(self, coefficients: Coefficients, masses: Masses) -> Masses:
+        """Its product with the masses."""
+        total = jnp.zeros([axis.size for axis in self.axes], masses.dtype)
+        for own, values in zip(self.matrices, coefficients, strict=True):
+            term = (values * masses).reshape(total.shape)
+            for axis, matrix in own.items():
+                term = along(matrix, axis, term, is_transposed=True)
+            total += term
+        return total.ravel()
 
 
 def stationary_masses(forward: Float[Array, "nodes nodes"]) -> Masses:
@@ -123,26 +137,42 @@ class Powers(Transport[Array]):
         return jax.lax.scan(one_digit, masses, (leg[1:], self.later))[0] if len(self.later) else masses
 
 
-class Stepped(Transport[Row]):
-    """For a model that reads the time: so many steps in each gap."""
+class _Stages(NamedTuple):
+    digits: Float[Array, " digits"]
+    step: Float[Array, ""]
+    departures: Float[Array, "steps 3 terms nodes"]  # at the start, the middle and the end of each step
+
+
+class Stepped(Transport[_Stages]):
+    """For a model that reads the time: Lawson's Runge–Kutta method of order 4, with so many steps in each gap.
+
+    The generator with the `usual` coefficients holds most of the stiffness, and `halves` takes it exactly over half a
+    step. Only the departure from it is stepped.
+    """
 
     sde: SDE
-    axes: Axes
-    operators: list[Operators]
+    generator: Generator
+    usual: Coefficients
+    halves: Powers
     steps: int = eqx.field(static=True)
 
-    def leg(self, row: Row) -> Row:
-        return row
+    def leg(self, row: Row) -> _Stages:
+        step = jnp.asarray(row.gap / self.steps)
+        times = row.time - step * np.arange(2 * self.steps, -1, -1, dtype=step.dtype) / 2
+        departures = jax.vmap(lambda t: self.generator.coefficients(self.sde, t) - self.usual)(times)
+        return _Stages(
+            self.halves.leg(row), step, jnp.stack([departures[:-1:2], departures[1::2], departures[2::2]], 1)
+        )
 
-    def moved(self, masses: Masses, leg: Row) -> Masses:
-        def applied(term: _Term, masses: Masses) -> Masses:
-            weighted = (term.coefficient * masses).reshape([axis.size for axis in self.axes])
-            for axis, matrix in term.matrices.items():
-                weighted = along(matrix.T, axis, weighted)
-            return weighted.ravel()
+    def moved(self, masses: Masses, leg: _Stages) -> Masses:
+        h, rate, half = leg.step, self.generator.forward, lambda masses: self.halves.moved(masses, leg.digits)
 
-        def rate(t: Array, masses: Masses) -> Masses:
-            terms = _terms(self.sde, t, self.axes, self.operators)
-            return functools.reduce(jnp.add, [applied(term, masses) for term in terms])
+        def step(masses: Masses, departures: Array) -> tuple[Masses, None]:
+            start, middle, end = departures
+            halfway, first = half(masses), half(rate(start, masses))
+            second = rate(middle, halfway + h / 2 * first)
+            third = rate(middle, halfway + h / 2 * second)
+            fourth = rate(end, half(halfway + h * third))
+            return half(halfway + h / 6 * (first + 2 * second + 2 * third)) + h / 6 * fourth, None
 
-        return runge_kutta(rate, leg.time - leg.gap, leg.gap, self.steps, masses)
+        return jax.lax.scan(step, masses, leg.departures)[0]
