@@ -4,7 +4,7 @@
 
 `format_1_full.npz` has `results` from the library of commit 7b97b06, and `format_1_last.npz` has `later_results` from
 903b3a4, the last to write format 1. `format_2.npz` holds both, loaded and saved again, and
-`format_2_moving.npz` holds `moving_results`.
+`format_2_moving.npz` holds `moving_results`. `format_3.npz` holds `hidden_results`.
 A fixture is never rewritten: a new format gets a new one.
 """
 
@@ -96,6 +96,21 @@ def moving_results():
     return {
         "moving lattice": jd.moments(models.pendulum(sigma=0.2), 0.3, center=0.2, radius=0.25, basis="moving"),
         "estimate on bundles": jd.estimate(oscillator, ts, jd.simulate(oscillator, [1, 1], ts, key=KEY, dt=0.01)),
+    }
+
+
+def hidden_results():
+    """The kinds that format 3 added."""
+    ts, seen = 0.3 * np.arange(40), jd.observe.gaussian(lambda t, x, p: x[:1], 0.1)
+    ou, well, lorenz = models.ornstein_uhlenbeck(), models.double_well(), models.lorenz63()
+    ys = jd.simulate(well, 1.0, ts, key=KEY, dt=0.01, paths=1)[0]
+    return {
+        "estimate with a profile": jd.estimate(ou, ts, ys, observation=seen),
+        "states on a grid": jd.smooth(well, ts, ys, observation=seen),
+        "Gaussian likelihood": jd.log_likelihood(well, ts, ys, observation=seen, method="gaussian"),
+        "likelihood by particles": jd.log_likelihood(
+            lorenz, 0.01, [1.0, 1.1, 0.9], observation=seen, initial=[1, 1, 1]
+        ),
     }
 
 

@@ -71,7 +71,9 @@ def test_format_1_still_loads(x64, tmp_path):
             np.testing.assert_allclose(np.ravel(ask(result)), answer, atol=atol)
 
 
-@pytest.mark.parametrize("file", ["format_1_full.npz", "format_1_last.npz", "format_2.npz", "format_2_moving.npz"])
+@pytest.mark.parametrize(
+    "file", ["format_1_full.npz", "format_1_last.npz", "format_2.npz", "format_2_moving.npz", "format_3.npz"]
+)
 def test_every_kind_of_result_gives_the_answers_that_it_gave_when_saved(file):
     for name, (result, expected) in jd.load(DATA / file).items():
         for now, then in zip(saved_results.answers(result), expected, strict=True):
@@ -92,7 +94,7 @@ def test_the_plan_of_a_format_1_result_solves_its_problem_again(name):
 
 def test_the_table_of_kinds_has_every_field_and_the_newest_fixtures_every_kind():
     header = ""
-    for file in DATA.glob("format_2*.npz"):
+    for file in DATA.glob("format_[23]*.npz"):
         with np.load(file) as archive:
             header += archive["jaxdual"].tobytes().decode()
     assert "jaxdual" not in header
@@ -105,7 +107,7 @@ def test_the_table_of_kinds_has_every_field_and_the_newest_fixtures_every_kind()
 def test_numpy_alone_reads_the_same_names_in_both_formats(tmp_path):
     jd.save(tmp_path / "again.npz", jd.load(FIXTURE))
     with np.load(FIXTURE) as old, np.load(tmp_path / "again.npz") as new:
-        assert [json.loads(archive["jaxdual"].tobytes())["format"] for archive in (old, new)] == [1, 2]
+        assert [json.loads(archive["jaxdual"].tobytes())["format"] for archive in (old, new)] == [1, 3]
         for name in ("center", "radius", "weights.0", "weights.1", "biases.0", "biases.1"):
             np.testing.assert_array_equal(new[f"result.fit.network.{name}"], old[f"result.fit.network.{name}"])
 

@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from .. import linalg
-from ..arrays import AnyArray, each, fetched, matmul, namespace, repeat
+from ..arrays import AnyArray, Flag, each, fetched, matmul, namespace, repeat
 from ..data.record import Record
 from ..filtering.plan import FilterPlan, Seed, with_arrays
 from ..filtering.space import StateSpace
@@ -24,6 +24,7 @@ from .parameters import Free
 Curvature = Float[AnyArray, "free free"]
 
 _LEAST_CURVATURE = 1e-9  # of a direction, on a unit diagonal, in a step of Newton's
+_NEARLY_FLAT, _MOST_POLISHES = 0.01, 3
 _WELL_PREDICTED = 0.5  # A curvature is kept and updated if it foresaw the new gradient to within this share of the old.
 
 
@@ -159,21 +160,31 @@ def minimise(
 def judged(problem: FilterProblem, best: Minimum, finer: FilterPlan | None = None) -> Outcome:
     """The outcome at a minimum, with the inverse of the observed information for its covariance.
 
-    Given a `finer` plan, the last step follows the gradient of that one.
+    Given a `finer` plan, one more step follows the gradient of that one.
     """
     xp = namespace(problem, best)
     # The step is a share of the standard error, so that it depends on no unit. A flat direction has no such error.
     diagonal, share = best.curvature.diagonal(), np.finfo(best.x.dtype).eps ** (1 / 3)
     steps = share * xp.minimum(xp.where(diagonal > 0, diagonal, 1) ** -0.5, 1e3 * xp.maximum(abs(best.x), 1))
-    with np.errstate(invalid="ignore"):
-        information = hessian(problem, best.x, best.gradient, steps)
-    last = problem if finer is None else problem.following(finer)
-    gradient = best.gradient if finer is None else cost_and_gradient(last, best.x)[1]
-    vector = fetched(polished(problem, dataclasses.replace(best, gradient=gradient, curvature=information)))
-    if finer is None:
-        cost, gradient = cost_and_gradient(problem, vector)
-    else:  # Another gradient would cost as much as all of the information.
-        cost, gradient = best.cost, gradient + matmul(information, vector - best.x)
-    no_residuals = xp.zeros((0, 0), vector.dtype)
-    found = Assessment(cost, gradient, information, information, -cost, no_residuals)  # type: ignore[arg-type]
+
+    def polish(state: tuple[Minimum, AnyArray]) -> tuple[Minimum, AnyArray]:
+        best, count = state
+        with np.errstate(invalid="ignore"):
+            best = dataclasses.replace(best, curvature=hessian(problem, best.x, best.gradient, steps))
+        cost, gradient = cost_and_gradient(problem, vector := fetched(polished(problem, best)))
+        return dataclasses.replace(best, x=vector, cost=cost, gradient=gradient), count + np.int32(1)
+
+    def is_wanted(state: tuple[Minimum, AnyArray]) -> Flag:
+        """A ridge that bends looks curved from just beside it, so a fit that may lie on one is polished again."""
+        best, count = state
+        may_be_flat = linalg.pseudo_inverse(xp.nan_to_num(best.curvature), _NEARLY_FLAT).flat_share.any()
+        return (count == 0) | (may_be_flat & best.converged & (count < _MOST_POLISHES))
+
+    best = repeat(is_wanted, polish, (best, xp.zeros((), np.int32)))[0]
+    vector, gradient = best.x, best.gradient
+    if finer is not None:
+        gradient = cost_and_gradient(problem.following(finer), best.x)[1]  # type: ignore[assignment]
+        vector = fetched(polished(problem, dataclasses.replace(best, gradient=gradient)))
+        gradient = gradient + matmul(best.curvature, vector - best.x)  # To measure it would cost as much again.
+    found = Assessment(best.cost, gradient, best.curvature, best.curvature, -best.cost, xp.zeros((0, 0), vector.dtype))
     return fetched(judge(problem, vector, found, best.steps))

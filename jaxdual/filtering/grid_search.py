@@ -26,10 +26,12 @@ from .survey import POINTS, read_at
 # Few sizes are offered, so that similar problems share a compiled program.
 _SIZES = {1: [48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536], 2: list(range(16, 161, 4))}
 _MOST_NODES = 2500
-_NODES_PER_DEVIATION = {1: 2.0, 2: 1.0}  # of a transition, in the first grid that is tried
+_NODES_PER_DEVIATION = {1: 2.0, 2: 1.35}  # of a transition, in the first grid that is tried
 _REFINEMENT = {1: 1.3, 2: 1.15}
 _MOST_RUNGS, _MOST_WIDENINGS, _GROSS = 6, 8, 100
-_FIRST_SHARE = 0.25  # of the work that a trial may take. A first grid seldom passes, so it must leave room for a finer one.
+_FIRST_SHARE = (
+    0.25  # of the work that a trial may take. A first grid seldom passes, so it must leave room for a finer one.
+)
 _MOSTLY = 0.98  # If a stationary law covers this share of the states, widening will reach the rest.
 _MOST_PARTS, _FINE_DIGITS = 32, 13  # of the shortest gap, that may be a unit; or else the halvings of the median gap
 _PLACES, _TIMES = 32, 32  # at which that part is read

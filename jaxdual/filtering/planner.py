@@ -83,6 +83,12 @@ def find(search: Search, observed: Observed, least_nodes: int = 0) -> Trial:
 
 def sighted(search: Search, observed: Observed) -> GaussianPlan:
     """The Gaussian filter's plan, once it has shown that the model has a likelihood."""
+    is_flat = search.surveys[0].start.origin == Origin.FLAT
+    if is_flat and not search.record.rows.seen.all(1).any():
+        raise ValueError(
+            "The hidden state can't be identified: the model has no stationary law to start from, and no row is "
+            "complete. Pass `initial`, as a point or a jd.Normal."
+        )
     plan = search.sighting.plan
     first = search.sighting.first
     check_told(first.evidence, first.watched, plan, observed)

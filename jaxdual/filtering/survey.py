@@ -26,7 +26,8 @@ _SAMPLED_ROWS = 32
 _DISTANCES = np.geomspace(1e-8, 1e9, POINTS // 2 - 1)  # They are 17% apart.
 _VAGUE = 1e3  # A flat law is stood in for by a normal one so many times wider than the data.
 _TAIL = 1e-7  # of a stationary law, on each side of its range
-_DIVERGENT = 1e-4  # A density with this share of its mass in the last decades before an open end has no integral.
+_FARTHEST = 1e15  # A line is read from the inverse of this distance to this one.
+_NEGLIGIBLE, _NOT_FALLING = 1e-6, 0.8  # Extinction that holds less mass than the first is too rare to matter.
 _SHARE_OF_A_TIME_SCALE = 0.25  # for a step of paths that are to settle
 _MOST_ROUNDS = 10  # Each is twice as long as the last, which makes 65,000 steps in all.
 _LATER = 8  # A law is compared with that so many times earlier. A random walk's distribution then moves by 0.23,
@@ -128,36 +129,47 @@ def _misfits(space: StateSpace, rows: Row, states: Float[AnyArray, "points dim"]
 
 
 def _along_the_line(space: StateSpace, anchor: Float[np.ndarray, "1"], gap: float) -> Settled | None:
-    """In 1 dimension the stationary density is exp(∫ 2a/σ²) / σ². It is taken about the anchor, then about its median."""
+    """In 1 dimension the stationary density is exp(∫ 2a/σ²) / σ². It is read about the anchor, then its own median."""
     limits, center = natural_ends(space, anchor)[:, 0], anchor[0]
-    distances = np.geomspace(1e-9, 1e9, 2 * POINTS)
+    distances = np.geomspace(1 / _FARTHEST, _FARTHEST, 3 * POINTS)
     for _ in range(2):
         origins = np.append(limits[np.isfinite(limits)], center)
-        x = np.unique(origins[:, None] + (abs(center) or 1) * np.concatenate([-distances, distances])[None])
+        x = np.unique(origins[:, None] + np.concatenate([-distances, distances])[None])
         x = x[(x > limits[0]) & (x < limits[1])]
-        rates = read_at(space, x[:, None])
-        with np.errstate(all="ignore"):
-            variance = rates.covariance[:, 0, 0].astype(float)
-            slope = np.clip(2 * rates.shift[:, 0] / variance, -1e100, 1e100)
-            rises, middle = np.diff(x) * (slope[1:] + slope[:-1]) / 2, np.searchsorted(x, center)
-            potential = np.concatenate([-np.cumsum(rises[:middle][::-1])[::-1], [0], np.cumsum(rises[middle:])])
-            log_masses = np.nan_to_num(
-                potential - np.log(variance) + np.log(np.gradient(x)), nan=-np.inf, neginf=-np.inf
-            )
-            totals = np.cumsum(np.exp(log_masses - log_masses.max()))
-            totals /= totals[-1]
-        if not np.isfinite(totals).all():
+        if not np.isfinite(totals := _distribution(space, x, center)).all():
             return None
         center = np.interp(0.5, totals, x)
-    decades = len(distances) // 9  # the points in the last two
-    if totals[decades] > _DIVERGENT * 1e3 ** np.isfinite(limits[0]) or 1 - totals[
-        -decades
-    ] > _DIVERGENT * 1e3 ** np.isfinite(limits[1]):
+    if any(_diverges(x, totals, limits[side], side) for side in (0, 1)):
         return None
     sample = np.interp((np.arange(POINTS) + 0.5) / POINTS, totals, x)[:, None]
     time = float(sample.var() / read_at(space, sample).covariance.mean())
     step = _SHARE_OF_A_TIME_SCALE / max(fastest_rate_at(space, sample), 1 / time)
     return Settled(sample, np.interp([_TAIL, 1 - _TAIL], totals, x)[:, None], 8 * time, min(step, gap))
+
+
+def _diverges(x: np.ndarray, totals: np.ndarray, limit: float, side: int) -> bool:
+    """Whether the last two decades toward one end of the line hold some mass, and about as much as the two before."""
+    outward, decades = 2 * side - 1, np.array([1e2, 1e4])
+    if np.isfinite(limit):
+        edges = limit - outward * decades * max(1 / _FARTHEST, np.spacing(abs(limit)))
+    else:
+        edges = outward * _FARTHEST / decades
+    last, both = np.abs(np.interp(edges, x, totals) - side)
+    return bool(last > _NEGLIGIBLE and last > _NOT_FALLING * (both - last))
+
+
+def _distribution(space: StateSpace, x: Float[np.ndarray, " points"], center: float) -> Float[np.ndarray, " points"]:
+    """The stationary distribution function at these rising points. The integral starts at `center`."""
+    rates, middle = read_at(space, x[:, None]), np.searchsorted(x, center)
+    with np.errstate(all="ignore"):
+        variance = rates.covariance[:, 0, 0].astype(float)
+        slope = np.clip(2 * rates.shift[:, 0] / variance, -1e100, 1e100)
+        rises = np.diff(x) * (slope[1:] + slope[:-1]) / 2
+        potential = np.concatenate([-np.cumsum(rises[:middle][::-1])[::-1], [0], np.cumsum(rises[middle:])])
+        log_masses = potential - np.log(variance) + np.log(np.gradient(x))
+        log_masses = np.where(np.isnan(log_masses), -np.inf, log_masses)
+        totals = np.cumsum(np.exp(log_masses - log_masses.max()))
+        return totals / totals[-1]
 
 
 _wandered = eqx.filter_jit(wandered)

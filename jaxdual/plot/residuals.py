@@ -41,7 +41,8 @@ def residuals(est: "Estimate", ax: Sequence[Axes] | None = None, *, lags: int = 
         )
         ax[0].plot(times[shown], column[shown], **dots)
         ax[1].plot(starts[shown, axis], column[shown], **dots)
-        correlation = [column[k:] @ column[:-k] / (column @ column) for k in shifts]
+        known = np.nan_to_num(column)  # A row may be partly missing.
+        correlation = [known[k:] @ known[:-k] / (known @ known) for k in shifts]
         ax[2].vlines(shifts, 0, correlation, color=f"C{axis}")
         ax[2].plot(shifts, correlation, "o", markersize=4, color=f"C{axis}", label=f"$x_{{{axis + 1}}}$")
     for panel, label, band in zip(ax, ("time", "state", "lag"), (1.96, 1.96, 1.96 / len(z) ** 0.5), strict=True):

@@ -23,7 +23,7 @@ from ..estimation.result import Estimate
 from ..tracing.equations import is_key
 from . import format_1, kinds
 
-FORMAT = 2
+FORMAT = 3
 Arrays = dict[str, np.ndarray]
 
 _HEADER = "jaxdual"  # the member of the archive that holds the structure
@@ -46,7 +46,7 @@ _DAMAGE = (
 
 
 def save(path: str | os.PathLike[str], result: PyTree) -> None:
-    """Store expectations, moments, networks, fits, estimates or estimators, alone or in tuples, lists and dicts.
+    """Store a result of any verb but the samplers, alone or in tuples, lists and dicts.
 
     The file is written under exactly this name, and atomically: a failure leaves any older file as it was. It keeps
     the older file's permissions. An `Estimate` is stored without its model's functions.

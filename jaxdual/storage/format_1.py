@@ -1,6 +1,6 @@
 """Reads the objects of format 1, which named the modules and classes of its day.
 
-Each is turned into the fields of a kind of format 2. The parts of an object have been read before it is.
+Each is turned into the fields of a kind of today. The parts of an object have been read before it is.
 """
 
 from collections.abc import Callable, Sequence

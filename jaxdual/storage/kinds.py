@@ -19,7 +19,15 @@ from ..embedding.network import Fit, Network
 from ..errors import Attempt
 from ..estimation.bundle_fit import Bundles
 from ..estimation.patches import Patches
+from ..estimation.profile import Profile
 from ..estimation.result import Estimate, StoredModel
+from ..filtering import LogLikelihood, States
+from ..filtering.axes import Axis, Stretch
+from ..filtering.gaussian import GaussianPlan
+from ..filtering.grid import GridPlan
+from ..filtering.kalman import KalmanPlan
+from ..filtering.particles import ParticlePlan
+from ..filtering.plan import Start
 from ..model.box import Box
 from ..model.region import Region
 from ..neural.estimator import Estimator, Posterior
@@ -66,8 +74,10 @@ RESULTS = {
     "estimate": _kind(
         Estimate,
         "model stderr covariance log_likelihood transitions omitted residuals times starts unexplained j_statistic "
-        "j_dof moment_error steps last status entangled method plan names lengths",
+        "j_dof moment_error steps last status entangled method plan names lengths profiler residuals_of",
     ),
+    "log-likelihood": _kind(LogLikelihood, "value error by_row ok plan"),
+    "states": _kind(States, "times mean covariance error ok plan"),
     "estimator": _kind(Estimator, "prior ts summary scaling network unit ranks reach box history familiar"),
     "posterior": _kind(Posterior, "params lower upper ok"),
 }
@@ -88,6 +98,14 @@ _PARTS = {
     "stepped plan": _kind(SteppedPlan, f"{_PLAN} steps projected"),
     "bundles": _kind(Bundles, ""),
     "patches": _kind(Patches, "layout corners placements"),
+    "Kalman plan": _kind(KalmanPlan, "origin steps"),
+    "Gaussian plan": _kind(GaussianPlan, "start steps"),
+    "grid plan": _kind(GridPlan, "start axes unit path_steps inset digits steps sharp starts_narrow is_check"),
+    "particle plan": _kind(ParticlePlan, "start steps particles is_guided is_check"),
+    "first law": _kind(Start, "origin mean covariance settling step"),
+    "axis": _kind(Axis, "walls is_free size stretch"),
+    "stretch": _kind(Stretch, "map origin length"),
+    "profile": _kind(Profile, "values roots bounds widening"),
     "fitted model": _kind(StoredModel, "params name"),
     "time averages": _kind(Summary, "times logged center spread pace"),
     "raw values": _kind(Values, ""),
@@ -98,6 +116,8 @@ _PARTS = {
 }
 KINDS = RESULTS | _PARTS
 NAMES = {kind.cls: name for name, kind in KINDS.items()}
+# The fields that format 3 added, with what they are in older files.
+_ADDED: dict[str, Fields] = {"estimate": {"profiler": None, "residuals_of": "states"}}
 # Objects without any data, which a file only names.
 CONSTANTS: dict[str, object] = {f"{name} basis": basis for name, basis in BASES.items()}
 CONSTANTS |= {"powers": powers_of_z, "monic hermite polynomials": monic_hermite}
@@ -107,4 +127,4 @@ def build(name: str, fields: Fields) -> object:
     """An object of the current format."""
     if name not in KINDS:
         raise ValueError(f"it holds a {name!r} that this version does not know")
-    return KINDS[name].build(fields)
+    return KINDS[name].build(_ADDED.get(name, {}) | fields)

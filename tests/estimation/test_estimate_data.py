@@ -98,7 +98,7 @@ def test_the_columns_of_frames_are_matched_by_name():
 
 
 def test_pandas_is_imported_only_for_dates_and_objects():
-    script = "import sys, jaxdual.estimation.rows as r; r.read(1, [1, 2], 1, None); assert 'pandas' not in sys.modules"
+    script = "import sys, jaxdual.data.rows as r; r.read(1, [1, 2], r.Columns.of_state(1), None); assert 'pandas' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
@@ -145,8 +145,8 @@ def test_float32_keeps_the_gaps_of_large_times():
         (dict(ts=TS[:4], xs=XS[:4]), "Too few"),
         (dict(ts=[], xs=[]), "Too few"),
         (dict(xs=np.nan * XS), "Too few"),
-        (dict(xs=np.column_stack([XS, np.nan * XS]), sde=jd.models.heston(), method="dual"), "1.*never observed"),
-        (dict(sde=jd.models.heston(), method="dual"), "hidden states"),
+        (dict(xs=np.column_stack([XS, np.nan * XS]), sde=jd.models.heston(), method="euler"), "1.*never observed"),
+        (dict(sde=jd.models.heston(), method="dual"), "pass `observation`"),
         (dict(xs=pd.DataFrame({"t": TS, "x": XS})), "columns"),
         (dict(method="emm"), "`method` must be"),
         (dict(fixed=["kapa"]), "kapa"),

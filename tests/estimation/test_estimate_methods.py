@@ -7,6 +7,7 @@ from scipy import special, stats
 
 import jaxdual as jd
 from jaxdual.estimation.bessel import log_scaled_bessel
+from jaxdual.estimation.laws import closed_form
 
 TS = 0.5 * np.arange(1000)
 OU, CIR = exact_series.ou(TS), exact_series.cir(TS)
@@ -49,12 +50,10 @@ def test_exact_geometric_brownian_motion_has_a_lognormal_likelihood():
     assert est.log_likelihood == pytest.approx(expected)
 
 
-def test_exact_is_refused_without_a_known_density():
+def test_a_name_alone_does_not_earn_a_closed_form():
     ou = jd.models.ornstein_uhlenbeck()
     impostor = jd.SDE(lambda t, x, p: -p["kappa"] * x**3, ou.diffusion, 1, ou.params, name=ou.name)
-    for sde in (jd.models.double_well(), impostor):
-        with pytest.raises(ValueError, match="known transition density"):
-            jd.estimate(sde, TS, OU, "exact")
+    assert closed_form(ou) is not None and closed_form(impostor) is None
 
 
 def test_euler_is_least_squares_with_robust_errors():
