@@ -1,4 +1,4 @@
-"""`jd.log_likelihood` inside other tools, on a noisy double well: NumPyro's NUTS, and a neural drift trained by optax."""
+"""`jd.log_likelihood` in other tools, on a noisy double well: NumPyro's NUTS, and a neural drift trained by optax."""
 
 import equinox as eqx
 import harness

@@ -203,8 +203,8 @@ def _matched_by_name(parts: Sequence[Any], columns: Columns) -> list[Any]:
         for other in orders:
             if any(name in other and other[i] != name for i, name in enumerate(order)):
                 raise ValueError(
-                    f"`{columns.name}` has a series with the columns {other!r:.80} and one with {names!r:.80}, which can't be "
-                    "matched by name or by position. Give all the same columns."
+                    f"`{columns.name}` has a series with the columns {other!r:.80} and one with {names!r:.80}, "
+                    "which can't be matched by name or by position. Give all the same columns."
                 )
         orders += [order] * (order not in orders)
         matched.append(part if order == names else part[order])

@@ -22,8 +22,8 @@ MEANINGS = {
     "diffusion": "the residuals' size is off or varies with the state, as with a wrong diffusion",
 }
 NOISE_MEND = (
-    "Measurement noise would leave such residuals. To fit it too, pass observation=jd.observe.gaussian(lambda t, x, p: x, "
-    'scale=lambda t, x, p: p["noise"]), with "noise" among the parameters.'
+    "Measurement noise would leave such residuals. To fit it too, add a parameter for it and pass "
+    'observation=jd.observe.gaussian(lambda t, x, p: x, scale=lambda t, x, p: p["noise"]).'
 )
 _LARGEST_SQUARE = 4  # As an instrument z² is cut here, so that one outlier doesn't decide the test for clustering.
 

@@ -29,7 +29,7 @@ _WELL_PREDICTED = 0.5  # A curvature is kept and updated if it foresaw the new g
 
 
 class FilterProblem(Problem):
-    """A fit by the likelihood of a filter. `sde` is the model as the caller wrote it, and `space` as filters read it."""
+    """A fit by the likelihood of a filter. `sde` is the model as written, and `space` as filters read it."""
 
     flat_below: ClassVar[float] = 3e-6  # The curvature comes from differences.
 
@@ -123,7 +123,7 @@ class _Newton:
         steps = np.finfo(vector.dtype).eps ** 0.4 * xp.maximum(abs(vector), self.sizes)
         with np.errstate(invalid="ignore"):
             found = hessian(self.problem, vector, gradient, steps)
-        # A scale that is 0 has no gradient even where the cost falls away from it, so the optimiser must not land there.
+        # A scale of 0 has no gradient even where the cost falls away from it, so the optimiser must not land there.
         is_trap = (vector[None] == self.problem.box).any(0) & (found.diagonal() * steps < -abs(gradient))
         return xp.where(is_trap.any(), np.inf, cost), gradient, convex(found)  # type: ignore[return-value]
 

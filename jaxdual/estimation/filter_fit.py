@@ -12,7 +12,7 @@ from ..filtering.gaussian import GaussianPlan
 from ..filtering.grid import GridPlan
 from ..filtering.grid_search import search_grids
 from ..filtering.particles import ParticlePlan
-from ..filtering.plan import Evaluation, FilterPlan, evaluate, summarise
+from ..filtering.plan import Evaluation, FilterPlan, Origin, evaluate, summarise
 from ..filtering.planner import find, plan_without_search, shortfall, sighted
 from ..filtering.search import Miss, Search, Trial
 from ..filtering.space import Observed
@@ -32,6 +32,7 @@ _COSTLY = 0.05  # the work of a pass on a grid, from which a fit is led by the g
 _ROUNDS = 4  # of planning and fitting
 _LEAST_NODES = 64  # A first grid in 1 dimension has room to spare, since each size is compiled anew.
 _FIRST_ERROR, _FIRST_WORK = 1e-3, 1.0  # of that grid at the guess: for each row, and in all
+_MOST_STEP_BIAS = 0.17  # standard errors. Its measurement has a noise of about half as much.
 _LOOSER_WITH_PARTICLES = 2  # The steps toward the estimates have runs of their own, so the likelihood may be rougher.
 
 
@@ -143,7 +144,13 @@ class Fitter:
         plan = given if isinstance(given, GaussianPlan) else sighted(self._search(), self.observed)
         for _ in range(_ROUNDS):
             approached = plan, self._descend(plan, tolerance)
-            if given is not None or _serves(plan, plan := sighted(self._search(), self.observed)):
+            # A first law that the guess had is kept, even if these rough estimates seem to have none.
+            if (
+                given is not None
+                or (search := self._search()).surveys[0].start.origin == Origin.FLAT != plan.start.origin
+            ):
+                break
+            if _serves(plan, plan := sighted(search, self.observed)):
                 break
         self.approached = approached
         return approached
@@ -153,7 +160,7 @@ class Fitter:
         assert isinstance(plan, ParticlePlan) and self.approached is not None
         if not trial.miss <= MOST_FILTER_SHIFT / MOST_SHIFT:
             raise AccuracyError(shortfall(trial, self.observed, is_given=False))
-        while bias_of_steps(self.problem, plan, self.vector, trial.evaluation) > MOST_SHIFT:
+        while bias_of_steps(self.problem, plan, self.vector, trial.evaluation) > _MOST_STEP_BIAS:
             if not self._search().affords(finer := dataclasses.replace(plan, steps=2 * plan.steps)):
                 break
             plan, trial = finer, self._search().tried(finer)

@@ -1,7 +1,7 @@
 """Profile-likelihood intervals, for data that are too few for the normal approximation.
 
-A parameter is held at values on each side of its estimate, and the others are fitted again. An interval holds the values
-at which the likelihood has not fallen too far.
+A parameter is held at values on each side of its estimate, and the others are fitted again. An interval holds the
+values at which the likelihood has not fallen too far.
 """
 
 import abc
@@ -33,8 +33,8 @@ _FAR_ENOUGH, _NEARLY_NORMAL = 4.0, 0.7  # A side ends at this root if it is stil
 _BEYOND_DOUBT = 9.0  # and otherwise at this one.
 _TOLERANCE = 1e-4  # of each fit's cost
 # As a long-run mean goes to infinity, its deviance levels off at the square of Dickey and Fuller's statistic. Without
-# reversion, that passes 2.86 one time in 20, where a normal one passes 1.96. So a plateau at or below that height widens
-# an interval's root by their ratio, and a higher one by less.
+# reversion, that passes 2.86 one time in 20, where a normal one passes 1.96. So a plateau at or below that height
+# widens an interval's root by their ratio, and a higher one by less.
 _DICKEY_FULLER, _NORMAL, _FADING = 2.86, 1.96, 2
 
 
@@ -51,7 +51,7 @@ class Refitted(NamedTuple):
 
 
 class Profile(eqx.Module):
-    """For each free parameter and each side of its estimate: values, and there the root of twice the fall in likelihood.
+    """For each free parameter and side: values, and there the root of twice the fall in the log-likelihood.
 
     A side that was not followed to its end is filled with NaN. One whose root levels off ends in its bound.
     """

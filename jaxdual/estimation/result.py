@@ -44,20 +44,20 @@ class Estimate(eqx.Module):
     Where `ok` is false, the estimates, their errors, the likelihood and the residuals are NaN.
 
     Attributes:
-        stderr: a pytree like `params`: 0 if fixed, and NaN at a bound. Standard errors have the sandwich form, or with a
-            filter come from the observed information.
+        stderr: a pytree like `params`: 0 if fixed, and NaN at a bound. Standard errors have the sandwich form, or
+            with a filter come from the observed information.
         covariance: of the free parameters, in the order of `names`.
-        log_likelihood: for whole states, conditional on each series' first. It is Gaussian unless the method is "exact".
+        log_likelihood: for whole states, given each series' first. It is Gaussian unless the method is "exact".
         transitions: how many rows were predicted from earlier ones.
         omitted: how many more were left out, since their conditional moments could not be vouched for.
         residuals: shape `(rows, width)`, series end to end: each observation less its conditional mean, whitened by
             its conditional covariance, or with a filter divided by its own deviation. NaN where there is none.
         times, starts: the time and state from which each residual's transition began; with a filter, its own time
             and its predicted mean.
-        residuals_of: "states" or "observations"; or, since a general density has no mean, "updates" of the state's mean.
+        residuals_of: "states" or "observations"; or, for a general density, "updates" of the state's mean.
         unexplained: shape `(rows,)`, true at each observation that the model can't explain, even if the fit failed.
         j_statistic, j_dof: Hansen's J and its degrees of freedom for "gmm", else `None`.
-        moment_error: a bound, in standard errors, on how far the error of the moments or the filter moves the estimates.
+        moment_error: a bound, in standard errors, on how far numerical error moves the estimates.
         plan: the plan of those, to pass to fits under `jit` or `vmap`.
         steps: evaluations of the criterion, after the start.
         last: the free parameters where the optimiser stopped, even if the fit failed.

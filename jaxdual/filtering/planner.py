@@ -98,10 +98,10 @@ def sighted(search: Search, observed: Observed) -> GaussianPlan:
 def check_told(evidence: np.ndarray, summary: Summary, plan: GaussianPlan | None, observed: Observed) -> None:
     """Refuse a likelihood that is singular, and a flat law that the data leave flat."""
     if np.isposinf(evidence).any():
+        where = place(int(np.argmax(evidence == np.inf)), observed.rows.lengths)
         raise ValueError(
-            f"The likelihood is singular at {place(int(np.argmax(evidence == np.inf)), observed.rows.lengths)}: an entry "
-            "has a scale of 0, and is fixed by `initial` or by the other exact entries, or no noise reaches it. Give it "
-            "a positive `scale`, or leave it out."
+            f"The likelihood is singular at {where}: an entry has a scale of 0, and is fixed by `initial` or by the "
+            "other exact entries, or no noise reaches it. Give it a positive `scale`, or leave it out."
         )
     if plan is None:
         vagueness = np.asarray(summary.vagueness)
@@ -116,8 +116,8 @@ def check_told(evidence: np.ndarray, summary: Summary, plan: GaussianPlan | None
         components = " and ".join(map(str, np.flatnonzero(is_untold)))
         data = "the data" if plan is None else "a first complete row"
         raise ValueError(
-            f"The hidden state can't be identified: the model has no stationary law to start from, and {data} can't fix "
-            f"component {components}. Pass `initial`, as a point or a jd.Normal, or observe more of the state."
+            f"The hidden state can't be identified: the model has no stationary law to start from, and {data} "
+            f"can't fix component {components}. Pass `initial`, as a point or a jd.Normal, or observe more of it."
         )
 
 
@@ -172,9 +172,9 @@ def shortfall(trial: Trial, observed: Observed, is_given: bool) -> str:
     # What follows a row that broke the filter is no evidence against the rows after it.
     is_culprit = (surprises > 2 * _SURPRISE) | ~np.isfinite(evaluation.evidence[:rows])
     if surprises.max() > 2 * _SURPRISE or np.isneginf(evaluation.evidence).any():
+        where = place(int(np.argmax(is_culprit)), observed.rows.lengths)
         return (
-            f"At these parameters the model can hardly give {place(int(np.argmax(is_culprit)), observed.rows.lengths)}, "
-            "and no filter reaches so far into its tail. Correct any wrong record or mark it as missing with NaN, or "
-            "use parameters that are nearer to the data."
+            f"At these parameters the model can hardly give {where}, and no filter reaches so far into its tail. "
+            "Correct any wrong record or mark it as missing with NaN, or use parameters that are nearer to the data."
         )
     return f"The best filter ({trial.plan}) {found}. Pass `effort=4` or more, or a larger `atol`.{float64_advice()}"

@@ -30,7 +30,7 @@ def outer(a: Vector, b: Vector) -> Matrix:
 
 
 def root(matrix: Matrix, least_pivot: float = 0.0) -> Matrix:
-    """The lower triangular L with L Lᵀ = matrix. Pivots are raised to `least_pivot`, and one of 0 gives a zero column."""
+    """The lower triangular L with L Lᵀ = matrix. Pivots are raised to `least_pivot`; 0 gives a zero column."""
     floors = _ROUNDINGS * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
 
     def eliminate(rest: Matrix, is_here: Array) -> tuple[Matrix, Vector]:

@@ -173,8 +173,8 @@ def _with_times(rows: Rows, at: np.ndarray, needs_short_gaps: bool) -> tuple[Row
         snapped = np.where(np.abs(given[after] - at) <= rows.resolution, given[after], at)
         if snapped.min() < given[0]:
             raise ValueError(
-                f"`at` holds {snapped.min():g}, before the first time {given[0]:g} of a series. To start earlier, put a "
-                "missing row at that time."
+                f"`at` holds {snapped.min():g}, before the first time {given[0]:g} of a series. To start earlier, "
+                "put a missing row at that time."
             )
         fillers = np.zeros(0)
         if needs_short_gaps and len(given) > 1:

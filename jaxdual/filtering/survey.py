@@ -29,7 +29,7 @@ _TAIL = 1e-7  # of a stationary law, on each side of its range
 _FARTHEST = 1e15  # A line is read from the inverse of this distance to this one.
 _NEGLIGIBLE, _NOT_FALLING = 1e-6, 0.8  # Extinction that holds less mass than the first is too rare to matter.
 _SHARE_OF_A_TIME_SCALE = 0.25  # for a step of paths that are to settle
-_MOST_ROUNDS = 10  # Each is twice as long as the last, which makes 65,000 steps in all.
+_MOST_ROUNDS = 12  # Each is twice as long as the last, which makes 65,000 steps in all.
 _LATER = 8  # A law is compared with that so many times earlier. A random walk's distribution then moves by 0.23,
 _SETTLED = 0.12  # and two samples of one law differ by this once in a thousand times.
 _MOST_LOST = 0.02  # the share of paths that may blow up
@@ -179,7 +179,7 @@ def _by_paths(space: StateSpace, anchor: Float[np.ndarray, " dim"], gap: float) 
     """Follow paths from the anchor until their law stands still."""
     states, step, elapsed = np.repeat(anchor[None], POINTS, 0).astype(real_dtype()), gap / 16, 0.0
     history: list[tuple[float, States]] = []
-    for number in range(_MOST_ROUNDS + 2):
+    for number in range(_MOST_ROUNDS):
         step, legs = min(2 * step, _SHARE_OF_A_TIME_SCALE / (fastest_rate_at(space, states) + 1e-300)), 2**number
         states = np.asarray(
             _wandered(
@@ -196,7 +196,9 @@ def _by_paths(space: StateSpace, anchor: Float[np.ndarray, " dim"], gap: float) 
         states, elapsed = np.resize(states[is_kept], states.shape), elapsed + STEPS_PER_LEG * legs * step
         earlier = [(time, sample) for time, sample in history if time <= elapsed / _LATER]
         history.append((elapsed, states))
-        if earlier and _distance(states, earlier[-1][1]) < _SETTLED:
+        # Paths may pass between two wells too seldom for the shares to settle. In the end it is enough that they stay.
+        is_last = number == _MOST_ROUNDS - 1
+        if earlier and (_distance(states, earlier[-1][1]) < _SETTLED or (is_last and _stays(states, earlier[-1][1]))):
             quartiles = np.quantile(states, [0.25, 0.5, 0.75], axis=0)
             if np.any(quartiles[2] - quartiles[0] <= 1e-12 * np.abs(quartiles[1]) + 1e-100):
                 return None  # The paths have come to rest, as after an epidemic.
@@ -205,6 +207,12 @@ def _by_paths(space: StateSpace, anchor: Float[np.ndarray, " dim"], gap: float) 
             reach = quartiles[1] + 1.4 * (np.quantile(both, [0.001, 0.999], axis=0) - quartiles[1])
             return Settled(states, np.clip(reach, *ends(space.sde)), earlier[-1][0], step)
     return None
+
+
+def _stays(later: States, earlier: States) -> bool:
+    """Whether the range that holds most paths has hardly grown or moved, where a random walk's would have tripled."""
+    now, before = (np.quantile(sample, [0.02, 0.98], axis=0) for sample in (later, earlier))
+    return bool(np.all(np.abs(now - before) < (before[1] - before[0]) / 4))
 
 
 def _distance(one: States, other: States) -> float:

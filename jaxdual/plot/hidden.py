@@ -18,7 +18,7 @@ def states(
     level: float = 0.95,
     ax: Axes | None = None,
 ) -> Axes:
-    """One component of the smoothed state, with a band from its mean and deviation, and the data `ys` at the times `ts`.
+    """One component of the smoothed state, with a normal band, and the data `ys` at the times `ts`.
 
     Times are numbers in the model's unit. `ts` may be left out if the states are those of the rows.
 

@@ -1,7 +1,7 @@
 """Bias of `jd.estimate` and coverage of its 95% intervals, for noisy and partial observations of many data sets.
 
-The data come from Heun's scheme in NumPy, with 50 steps a gap. Each fit starts from a guess that is 30% too large or too
-small in every parameter. In 2 and 3 dimensions it takes the plan of the fit before, and searches only if that is refused.
+The data come from Heun's scheme in NumPy, with 50 steps a gap. Each fit starts from a guess that is 30% too large or
+too small in every parameter. In 2 and 3 dimensions it takes the plan of the first fit, and searches if that is refused.
 """
 
 import contextlib
@@ -56,7 +56,7 @@ def fitted(guess, gap, ys, observation, plan):
 
 
 def fits_of(name, seeds):
-    """For each data set, its estimates and intervals in the order of the model's parameters, and the time that it took."""
+    """For each data set and parameter: the estimate, its interval, and the time that the fit took."""
     sde, drift, noise, gap, rows, observation = MODELS[name]
     plan = None
     for seed in tqdm(seeds, name, leave=False):
@@ -71,7 +71,7 @@ def fits_of(name, seeds):
         if (est := fitted(sde.replace(guess), gap, ys, observation, plan)) is None:
             yield None
             continue
-        plan = est.plan if sde.dim > 1 else None
+        plan = plan or (est.plan if sde.dim > 1 else None)
         seconds, intervals = time.perf_counter() - start, est.confidence_interval()
         yield [[est.params[key], *intervals[key], seconds] for key in sde.params]
 

@@ -98,7 +98,8 @@ def test_the_columns_of_frames_are_matched_by_name():
 
 
 def test_pandas_is_imported_only_for_dates_and_objects():
-    script = "import sys, jaxdual.data.rows as r; r.read(1, [1, 2], r.Columns.of_state(1), None); assert 'pandas' not in sys.modules"
+    script = "import sys, jaxdual.data.rows as r; r.read(1, [1, 2], r.Columns.of_state(1), None)\n"
+    script += "assert 'pandas' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -54,7 +54,7 @@ def test_guided_particles_serve_exact_rows_that_are_partly_missing_and_an_outlie
 
 
 def test_particles_mend_a_fit_that_starts_from_a_biased_gaussian_filter():
-    """The mean of a skewed observation misleads the Gaussian filter, and only one component is seen or has any effect."""
+    """A skewed posterior misleads the Gaussian filter. Only one component has any effect, so a grid gives the truth."""
     rng = np.random.default_rng(2)
     model = lambda dim: jd.SDE(lambda t, x, p: p["mean"] - x, lambda t, x, p: 2.0, dim, dict(mean=0.0))
     ys = rng.normal(
