@@ -98,15 +98,15 @@ def _spacing(search: Search, extent: Extent) -> Float[np.ndarray, " dim"]:
         with np.errstate(all="ignore"):
             determinant = np.linalg.det(covariance)[:, None]
             variances = determinant / (np.diagonal(covariance, 0, 1, 2)[:, ::-1] if space.dim == 2 else 1)
-            found.append(np.quantile(np.nan_to_num(np.sqrt(variances) * extent.slopes(states)), 0.25, axis=0))
+            deviations = np.nan_to_num(variances**0.5 * extent.slopes(states))
+        found.append(np.quantile(deviations, 0.25, axis=0))
     return np.maximum(np.min(found, 0), 1e-300) / _NODES_PER_DEVIATION[search.space.dim]
 
 
 def _covariances(rates: Move, gaps: np.ndarray) -> np.ndarray:
     """Of each linearised transition, by the trapezoidal rule on the flow of its noise."""
-    shares = (
-        np.linspace(0, 1, 17)[:, None, None, None] ** 2
-    )  # They crowd at the end, which is all that a stiff model keeps.
+    # The times crowd at the end of the gap, which is all that a stiff model remembers.
+    shares = np.linspace(0, 1, 17)[:, None, None, None] ** 2
     flows = scipy.linalg.expm(shares * np.nan_to_num(rates.change * gaps[:, None, None])[None])
     return gaps[:, None, None] * np.trapezoid(flows @ rates.covariance[None] @ flows.swapaxes(-1, -2), shares, axis=0)
 
@@ -133,10 +133,8 @@ def _plan(search: Search, extent: Extent, sizes: np.ndarray) -> GridPlan:
 def _is_narrow(mean: AnyArray, covariance: AnyArray, extent: Extent, cells: np.ndarray) -> bool:
     with np.errstate(all="ignore"):
         per_cell = extent.slopes(np.asarray(mean)[None])[0] / cells
-    return (
-        not np.isfinite(per_cell).all()
-        or np.linalg.eigvalsh(np.outer(per_cell, per_cell) * np.asarray(covariance))[0] < 1
-    )
+    in_cells = per_cell[:, None] * np.asarray(covariance) * per_cell
+    return not np.isfinite(in_cells).all() or np.linalg.eigvalsh(in_cells)[0] < 1
 
 
 def _unit(gaps: np.ndarray) -> float:

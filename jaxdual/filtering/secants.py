@@ -70,7 +70,7 @@ def with_slopes(evidence: Array, plan: ParticlePlan, space: StateSpace, record: 
             return evidence, jnp.zeros_like(evidence)
         vector, unravel = ravel_pytree({i: leaves[i] for i in moved})
         model = lambda vector: eqx.combine(
-            structure.unflatten((dict(enumerate(leaves)) | unravel(vector)).values()), rest
+            jax.tree.unflatten(structure, (dict(enumerate(leaves)) | unravel(vector)).values()), rest
         )
         gaussian = lambda vector: evidence_of(plan.gaussian, model(vector), record, seed)
         true = lambda vector: mean_evidence(plan, model(vector), record, seed, np.int32(_RUNS))

@@ -85,16 +85,12 @@ def natural_ends(space: StateSpace, anchor: Float[np.ndarray, " dim"]) -> Float[
     """The faces, and 0 on each axis where the model as written keeps paths from crossing it, as noise σx does."""
     on_zero = read_at(space, np.where(np.eye(space.dim, dtype=bool), 0, anchor[None]))
     is_silent = np.einsum("iii->i", on_zero.covariance) == 0
-    is_barrier = (
-        is_silent & (np.diag(read_at(space, anchor[None]).covariance[0]) > 0) & (np.diag(on_zero.shift) * anchor >= 0)
-    )
-    lower, upper = ends(space.sde).astype(float)
-    return np.stack(
-        [
-            np.where(is_barrier & (anchor > 0), np.maximum(lower, 0), lower),
-            np.where(is_barrier & (anchor < 0), np.minimum(upper, 0), upper),
-        ]
-    )
+    has_noise = read_at(space, anchor[None]).covariance[0].diagonal() > 0
+    is_barrier = is_silent & has_noise & (on_zero.shift.diagonal() * anchor >= 0)
+    found = ends(space.sde).astype(float)
+    found[0, is_barrier & (anchor > 0) & (found[0] < 0)] = 0
+    found[1, is_barrier & (anchor < 0) & (found[1] > 0)] = 0
+    return found
 
 
 @eqx.filter_jit
