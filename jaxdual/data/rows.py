@@ -96,9 +96,11 @@ def times_beside(ts: Any, others: Any, time_unit: TimeUnit | None) -> Float[np.n
     """The times `at`, as numbers on the same clock as `ts`."""
     parts = [as_times(part) for part in (ts if _is_nested(ts) else [ts])]
     alone, (*shared, found) = as_numbers(parts, time_unit), as_numbers([*parts, as_times(others)], time_unit)
-    if found.ndim > 1 or found.size == 0 or not np.isfinite(found).all():
+    if found.ndim > 1 or found.size == 0 or not np.isfinite(np.asarray(found)).all():
         raise ValueError(f"`at` must be one finite time or a list of them, got {others!r:.80}.")
-    return np.asarray(found, float) - np.nanmax(shared[0] - alone[0])  # An earlier date would have moved time 0.
+    return np.asarray(found, float) - np.nanmax(
+        np.asarray(shared[0] - alone[0])
+    )  # An earlier date would have moved time 0.
 
 
 def place(row: int, lengths: tuple[int, ...]) -> str:

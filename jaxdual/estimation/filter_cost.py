@@ -24,6 +24,7 @@ from .parameters import Free
 Curvature = Float[AnyArray, "free free"]
 
 _LEAST_CURVATURE = 1e-9  # of a direction, on a unit diagonal, in a step of Newton's
+_LONGEST_SHARE = 0.5
 _NEARLY_FLAT, _MOST_POLISHES = 0.01, 3
 _WELL_PREDICTED = 0.5  # A curvature is kept and updated if it foresaw the new gradient to within this share of the old.
 
@@ -150,10 +151,19 @@ def minimise(
 ) -> Minimum:
     """`hint` is a curvature to start from. If the filter `is_costly`, no other is ever measured."""
     guess = problem.layout.pack(problem.sde.params)
-    newton = _Newton(problem, 0.1 * namespace(guess).where(guess == 0, 1, abs(guess)), hint, is_costly)
-    quadratic = lambda vector: either(lambda *_: newton.updated(vector), lambda *_: newton.afresh(vector))(
-        problem, vector
-    )
+    sizes = namespace(guess).where(guess == 0, 1, abs(guess))
+    newton = _Newton(problem, sizes / 10, hint, is_costly)
+
+    def quadratic(vector: Free) -> Quadratic:
+        found = either(lambda *_: newton.updated(vector), lambda *_: newton.afresh(vector))(problem, vector)
+        if problem.space.form.is_linear:
+            return found
+        # Far from the answer, a long step can land near a wild model that fits a little better. This term, which
+        # vanishes with the gradient, keeps each step within about a share of the parameter's size.
+        xp, (cost, gradient, curvature) = namespace(found), found
+        longest = _LONGEST_SHARE * xp.maximum(abs(vector), sizes)
+        return cost, gradient, curvature + xp.diag(abs(gradient) / longest)
+
     return fetched(descend(problem, quadratic, start, tolerance, problem.steps, loop=repeat))
 
 

@@ -60,7 +60,11 @@ def extent_of(search: Search, is_sighted: bool) -> Extent:
     ends = natural_ends(search.space, anchor)
     # A normal approximation can reach a face, where a stretch may be infinite.
     inner = np.where(np.isfinite(ends), ends + _OFF_A_FACE * (anchor - np.nan_to_num(ends)), ends)
-    inside = lambda x: np.where(x <= ends[0], inner[0], np.where(x >= ends[1], inner[1], x))
+
+    def inside(x: States) -> States:
+        below_the_top = np.where(x >= ends[1], inner[1], x)
+        return np.where(x <= ends[0], inner[0], below_the_top)
+
     stretches = [_stretch(search.space, anchor, axis, ends[:, axis]) for axis in range(len(anchor))]
     extent = Extent(stretches, ends, ends, inside(states), times)
 

@@ -39,7 +39,7 @@ def carried(
     h = jnp.asarray(span / len(normals))
 
     def step(free: Parts, inputs: tuple[Array, Array]) -> tuple[Parts, None]:
-        advance = functools.partial(heun_step, sde, t + (inputs[0] + 0.5) * h, h)
+        advance = functools.partial(heun_step, sde, jnp.asarray(t + (inputs[0] + 0.5) * h), h)
         return jax.vmap(advance, (0, 1))(free, inputs[1]), None
 
     numbers = jnp.arange(len(normals), dtype=states.dtype)

@@ -163,10 +163,8 @@ def _steps(search: Search, extent: Extent, cells: np.ndarray) -> int:
     )
     for space in search.spaces:
         rates = read_at(space, np.tile(states, (_TIMES, 1)), np.repeat(times, _PLACES))
-        both = rates.shift, np.diagonal(rates.covariance, 0, 1, 2)
-        drift, variance = (
-            np.abs(part - part.mean(0)) for part in (part.reshape(_TIMES, *states.shape) for part in both)
-        )
+        departure = lambda part: abs(part.reshape(_TIMES, *states.shape) - part.reshape(_TIMES, *states.shape).mean(0))
+        drift, variance = departure(rates.shift), departure(rates.covariance.diagonal(0, 1, 2))
         norms.append(np.sum(drift * waves + variance * waves**2 / 2, -1))
     steps = max(
         np.nanmax(norms) * search.record.gaps.max() / _STEP_NORM, np.max(extent.widths / cells) / _NODES_PER_STEP

@@ -34,7 +34,7 @@ class _Newton(NamedTuple):
     end: State
     log_weight: Float[Array, ""]
     length: Float[Array, ""]  # of the last step
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
 
 
 def guided(
@@ -71,14 +71,14 @@ def guided(
             inverse = inverse_root(factor)
             step = -product(jacobian.T, product(inverse.T, product(inverse, miss)))
             length = jnp.where(jnp.all(jnp.diag(factor) > 0), jnp.sqrt(jnp.sum(step**2)), jnp.nan)
-            a = state.a + step * jnp.where(state.count == 0, 1, jnp.minimum(1, _LONGEST_STEP / length))
+            a = state.a + step * jnp.where(state.steps == 0, 1, jnp.minimum(1, _LONGEST_STEP / length))
             log_weight = -jnp.sum(jnp.where(row.seen, a**2 / 2 + LOG_ROOT_TWO_PI, 0)) - log_determinant(factor)
-            is_kept = (state.count == 0) | (length <= _SOLVED)
-            return _Newton(a, end, jnp.where(is_kept, log_weight, state.log_weight), length, state.count + 1)
+            is_kept = (state.steps == 0) | (length <= _SOLVED)
+            return _Newton(a, end, jnp.where(is_kept, log_weight, state.log_weight), length, state.steps + 1)
 
         infinity = jnp.full((), jnp.inf, start.dtype)
         first = _Newton(jnp.zeros_like(noise), start, -infinity, infinity, jnp.int32(0))
-        is_wanted = lambda state: (state.length > _SOLVED) & (state.count < _MOST_NEWTON_STEPS)
+        is_wanted = lambda state: (state.length > _SOLVED) & (state.steps < _MOST_NEWTON_STEPS)
         return jax.lax.while_loop(is_wanted, newton, first)
 
     found = jax.vmap(one, (0, 2, 1))(states, normals, noise)

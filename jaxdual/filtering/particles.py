@@ -32,9 +32,9 @@ STEPS_PER_LEG, _MOST_LEGS = 16, 64  # of the paths that settle into the stationa
 _WORK_PER_PARTICLE, _WORK_PER_ROW, _GUIDED_PASSES = 2.5e-8, 2e-5, 5
 
 
-def branched(seed: Seed, number: Int[Array, ""] | int) -> Array:
+def branched(seed: Seed, number: Int[AnyArray, ""] | int) -> Array:
     """One of many independent seeds."""
-    return jnp.stack(threefry(seed, jnp.asarray(number, jnp.uint32), np.uint32(2**32 - 1)))
+    return jnp.stack(threefry(jnp.asarray(seed), jnp.asarray(number, jnp.uint32), np.asarray(2**32 - 1, np.uint32)))
 
 
 def normals_for(seed: Seed, shape: tuple[int, ...], paths: int) -> Float[Array, "*shape paths"]:

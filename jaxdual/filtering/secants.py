@@ -73,7 +73,7 @@ def with_slopes(evidence: Array, plan: ParticlePlan, space: StateSpace, record: 
             jax.tree.unflatten(structure, (dict(enumerate(leaves)) | unravel(vector)).values()), rest
         )
         gaussian = lambda vector: evidence_of(plan.gaussian, model(vector), record, seed)
-        true = lambda vector: mean_evidence(plan, model(vector), record, seed, np.int32(_RUNS))
+        true = lambda vector: mean_evidence(plan, model(vector), record, seed, np.asarray(_RUNS, np.int32))
         sizes = jnp.where(vector == 0, 1, jnp.abs(vector))
         errors = sizes / jnp.sqrt(jnp.sum(smooth_slopes(gaussian, vector, jnp.diag(sizes)) ** 2, 1))
         strides = jnp.fmin(stride_for(record.count.astype(vector.dtype)) * errors, _LONGEST_SHARE * sizes)

@@ -13,13 +13,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, PyTree
 
-from ..arrays import AnyArray, Scalar, real_dtype
+from ..arrays import AnyArray, Scalar, namespace, real_dtype
 from ..tracing.mistakes import explained
 from ..tracing.program import Program, trace
 from .dynamics import State
 from .sde import SDE, Field
 
-Entries = Float[Array, " width"]  # a number for each entry of a row
+Entries = Float[AnyArray, " width"]  # a number for each entry of a row
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _LEAST_VARIANCE = 0.25  # of a count, where a normal law stands in for Poisson's. A rate of 0 would make it exact.
 
@@ -42,9 +42,9 @@ class Observation(eqx.Module):
         return None
 
     def admits(self, ys: Float[AnyArray, "rows width"]) -> Bool[AnyArray, "rows width"]:
-        return abs(ys) < np.inf
+        return namespace(ys).isfinite(ys)
 
-    def log_density(self, y: Entries, seen: Bool[Array, " width"], t: Scalar, x: State, params: PyTree) -> Array:
+    def log_density(self, y: Entries, seen: Bool[AnyArray, " width"], t: Scalar, x: State, params: PyTree) -> Array:
         """Of the entries that are `seen`. A state at which it is undefined can't have given them."""
         parts = self.log_densities(y, t, x, params)
         total = jnp.sum(jnp.where(seen if parts.shape == seen.shape else seen.all(), parts, 0))
@@ -76,7 +76,7 @@ class Gaussian(WithMoments):
     def moments(self, t: Scalar, x: State, params: PyTree) -> tuple[Entries, Entries]:
         return self.mean(t, x, params), jnp.abs(self.scale(t, x, params))
 
-    def log_densities(self, y: Entries, t: Scalar, x: State, params: PyTree) -> Entries:
+    def log_densities(self, y: Entries, t: Scalar, x: State, params: PyTree) -> Float[Array, " parts"]:
         mean, scale = self.moments(t, x, params)
         is_defined = jnp.isfinite(mean) & (scale > 0)
         mean, scale = jnp.where(is_defined, mean, y), jnp.where(is_defined, scale, 1)
@@ -105,7 +105,7 @@ class Poisson(WithMoments):
         rate = self.mean(t, x, params)
         return rate, jnp.sqrt(jnp.maximum(rate, 0) + _LEAST_VARIANCE * jnp.exp(-jnp.maximum(rate, 0) / _LEAST_VARIANCE))
 
-    def log_densities(self, y: Entries, t: Scalar, x: State, params: PyTree) -> Entries:
+    def log_densities(self, y: Entries, t: Scalar, x: State, params: PyTree) -> Float[Array, " parts"]:
         rate = self.mean(t, x, params)
         safe = jnp.where(rate > 0, rate, 1)
         return jnp.where(rate > 0, y * jnp.log(safe) - safe - jax.lax.lgamma(y + 1), jnp.where(y == 0, 0, -jnp.inf))

@@ -35,4 +35,5 @@ def small_distance(dynamics: Dynamics, times: Float[Array, " samples"], horizon:
 
 def fastest_rate(jacobian: Float[AnyArray, "dim dim *points"]) -> Float[Array, " *points"]:
     """About the largest size of an eigenvalue. Only products round a loop enter, so the variables' units cancel."""
-    return namespace(jacobian).sqrt(abs(jacobian * jacobian.swapaxes(0, 1)).sum(1).max(0))
+    xp = namespace(jacobian)
+    return xp.sqrt(xp.abs(jacobian * jacobian.swapaxes(0, 1)).sum(1).max(0))

@@ -1,6 +1,7 @@
 """Solvers whose work is fixed beforehand, so that they can be differentiated in reverse mode inside a long loop."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ Matrix = Float[Array, "n n"]
 _MOST_HALVINGS = 24  # A matrix that needs more has an exponential of NaN.
 
 
-def runge_kutta(rate: Callable[[Array, PyTree], PyTree], t: Scalar, span: Scalar, steps: int, state: PyTree) -> PyTree:
+def runge_kutta(rate: Callable[[Any, PyTree], PyTree], t: Scalar, span: Scalar, steps: int, state: PyTree) -> PyTree:
     """The classical method of order 4, from `t` to `t + span`. Its four stages share one call of `rate`."""
     h = span / steps
     plus = lambda a, factor, b: jax.tree.map(lambda a, b: a + factor * b, a, b)
