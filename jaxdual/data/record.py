@@ -4,7 +4,6 @@ import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -13,7 +12,6 @@ from ..tracing.tracers import either
 from .rows import Rows, check_order, place
 
 BLOCK = 256  # rows that a filter prepares at once
-_GRAIN = 16  # Lengths are rounded up to a multiple of it at least, so that similar series share a compiled program.
 _MOST_DISTINCT = 16  # gaps that are worth a table
 
 
@@ -73,8 +71,7 @@ def record_of(rows: Rows) -> Record:
     """The record of these rows. Known times raise a `ValueError` if they are out of order."""
     either(check_order, lambda *_: None)(rows._replace(xs=np.zeros(0)))
     count, dtype = len(rows.ts), real_dtype()
-    grain = int(np.clip(1 << max(count.bit_length() - 3, 0), _GRAIN, BLOCK)) if count <= BLOCK else BLOCK // 4
-    padding = -count % (grain if count <= 4 * BLOCK else BLOCK)
+    padding = -count % _grain(count)
     xp, number = namespace(rows.ts), np.arange(count, dtype=np.int32)
     is_timed, starts = xp.isfinite(rows.ts), np.cumsum([0, *rows.lengths[:-1]]).astype(np.int32)
     latest = running_maximum(xp.where(is_timed, number, -1))
@@ -103,13 +100,20 @@ def record_of(rows: Rows) -> Record:
     return Record(table, distinct, ~untimed.any() & xp.all((gap > 0) | first | ~is_timed))
 
 
+def _grain(count: int) -> int:
+    """Lengths are rounded up to a multiple of this, so that similar series share a compiled program."""
+    return BLOCK if count > 4 * BLOCK else BLOCK // 4 if count > BLOCK else BLOCK // 16
+
+
 def _distinct(gaps: np.ndarray, resolution: np.ndarray) -> Float[np.ndarray, " gaps"] | None:
     """0 and the other gaps, unless there are many. Those that differ only by the rounding of the times count as one."""
-    values = np.unique(np.append(jax.device_get(gaps), gaps.dtype.type(0)))
-    groups = np.cumsum(np.diff(values, prepend=0) > resolution)
-    if groups[-1] > _MOST_DISTINCT or np.any(np.diff(values[groups == 0])):
+    values, places = np.unique(np.append(gaps, 0), return_inverse=True)
+    rises = np.diff(values, prepend=0)
+    groups = (rises > resolution).cumsum()
+    if groups[-1] > _MOST_DISTINCT or values[groups == 0].any():
         return None
-    members = groups[np.searchsorted(values, gaps)]
-    means = np.bincount(members, gaps) / np.maximum(np.bincount(members), 1)
-    is_tight = np.all(np.abs(gaps - means[members]) <= 2 * resolution)
-    return means.astype(gaps.dtype) if is_tight else None
+    members = groups[places[:-1]]
+    counts, totals = np.bincount(members), np.bincount(members, gaps)
+    means = totals / counts.clip(1)
+    departures = gaps - means[members]
+    return means.astype(gaps.dtype) if abs(departures).max() <= 2 * resolution else None

@@ -41,8 +41,8 @@ def chi_squared_tail(statistic: Float[AnyArray, " *batch"], degrees: Int[AnyArra
 def shows_measurement_noise(residuals: Float[np.ndarray, "n dim"], tests: dict[str, PValue]) -> bool:
     """Noise makes each residual undo part of the one before, since a false move is followed by the way back."""
     is_rejected = tests["autocorrelation"] < LEVEL / len(tests)
-    products = np.nan_to_num(residuals[1:] * residuals[:-1])
-    return bool(is_rejected and products.sum(0).min() < 0)
+    products = namespace(residuals).nansum(residuals[1:] * residuals[:-1], 0)
+    return bool(is_rejected and products.min() < 0)
 
 
 def p_values(residuals: Float[AnyArray, "*batch n dim"], starts: Float[AnyArray, "*batch n dim"]) -> dict[str, PValue]:

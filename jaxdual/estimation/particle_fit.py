@@ -79,7 +79,8 @@ def bias_of_steps(problem: FilterProblem, plan: ParticlePlan, vector: Free, foun
 
 def _bias_along(slopes: Float[np.ndarray, "directions size"], found: Evaluation) -> float:
     """An error in the rows' log densities moves the estimates by its regression on the scores."""
-    covariance = linalg.pseudo_inverse(np.nan_to_num(slopes @ slopes.T)).matrix
+    slopes = np.nan_to_num(slopes)
+    covariance = linalg.pseudo_inverse(slopes @ slopes.T).matrix
     errors = np.sqrt(covariance.diagonal())
     return float(np.max(np.abs(covariance @ slopes @ found.discrepancy) / np.where(errors > 0, errors, np.inf)))
 

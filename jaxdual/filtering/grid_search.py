@@ -98,7 +98,8 @@ def _spacing(search: Search, extent: Extent) -> Float[np.ndarray, " dim"]:
         with np.errstate(all="ignore"):
             determinant = np.linalg.det(covariance)[:, None]
             variances = determinant / (np.diagonal(covariance, 0, 1, 2)[:, ::-1] if space.dim == 2 else 1)
-            deviations = np.nan_to_num(variances**0.5 * extent.slopes(states))
+            deviations = variances**0.5 * extent.slopes(states)
+        deviations[np.isnan(deviations)] = 0
         found.append(np.quantile(deviations, 0.25, axis=0))
     return np.maximum(np.min(found, 0), 1e-300) / _NODES_PER_DEVIATION[search.space.dim]
 
@@ -107,7 +108,7 @@ def _covariances(rates: Move, gaps: np.ndarray) -> np.ndarray:
     """Of each linearised transition, by the trapezoidal rule on the flow of its noise."""
     # The times crowd at the end of the gap, which is all that a stiff model remembers.
     shares = np.linspace(0, 1, 17)[:, None, None, None] ** 2
-    flows = scipy.linalg.expm(shares * np.nan_to_num(rates.change * gaps[:, None, None])[None])
+    flows = scipy.linalg.expm(shares * (gaps[:, None, None] * np.nan_to_num(rates.change))[None])
     return gaps[:, None, None] * np.trapezoid(flows @ rates.covariance[None] @ flows.swapaxes(-1, -2), shares, axis=0)
 
 
