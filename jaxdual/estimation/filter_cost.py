@@ -66,11 +66,11 @@ def _cost_and_gradient(problem: FilterProblem, vector: Free) -> tuple[Array, Arr
     return jax.value_and_grad(problem.cost)(vector)
 
 
-def cost_and_gradient(problem: FilterProblem, vector: Free) -> tuple[AnyArray, AnyArray]:
+def cost_and_gradient(problem: FilterProblem, vector: Free) -> tuple[Array, Array]:
     return fetched(_cost_and_gradient(problem, vector))
 
 
-def hessian(problem: FilterProblem, vector: Free, gradient: Free, steps: Free) -> Curvature:
+def hessian(problem: FilterProblem, vector: Free, gradient: Free, steps: Free) -> Float[Array, "free free"]:
     """By forward differences of the gradient, over these steps."""
     xp = namespace(problem, vector, gradient)
     steps = xp.where(vector + steps > problem.box[1], -steps, steps)
@@ -108,13 +108,13 @@ class _Newton:
         return self._measured(vector, *cost_and_gradient(self.problem, vector))
 
     def updated(self, vector: Free) -> Quadratic:
-        cost, gradient = cost_and_gradient(self.problem, vector)
+        cost, gradient = map(np.asarray, cost_and_gradient(self.problem, vector))
         if self.best is not None and not (cost < self.best.cost and np.isfinite(gradient).all()):
             return cost, gradient, self.best.curvature  # type: ignore[return-value]
         curvature = self.hint if self.best is None else self._secant(self.best, vector, gradient)
         is_newly_at_bound = (vector == self.problem.box) & (self.best is not None and self.best.vector != vector)
         if curvature is None or is_newly_at_bound.any():
-            cost, gradient, curvature = self._measured(vector, cost, gradient)
+            cost, gradient, curvature = map(np.asarray, self._measured(vector, cost, gradient))
         if np.isfinite(cost):
             self.best = _Point(vector, float(cost), gradient, curvature)
         return cost, gradient, curvature  # type: ignore[return-value]
@@ -125,7 +125,7 @@ class _Newton:
         with np.errstate(invalid="ignore"):
             found = hessian(self.problem, vector, gradient, steps)
         # A scale of 0 has no gradient even where the cost falls away from it, so the optimiser must not land there.
-        is_trap = (vector[None] == self.problem.box).any(0) & (found.diagonal() * steps < -abs(gradient))
+        is_trap = (vector[None] == self.problem.box).any(0) & (found.diagonal() * steps < -xp.abs(gradient))
         return xp.where(is_trap.any(), np.inf, cost), gradient, convex(found)  # type: ignore[return-value]
 
     def _secant(self, last: _Point, vector: Free, gradient: Free) -> Curvature | None:
@@ -133,7 +133,7 @@ class _Newton:
         move, change = vector - last.vector, gradient - last.gradient
         foreseen, is_free = last.curvature @ move, move != 0
         size = lambda slope: np.linalg.norm(
-            linalg.pseudo_inverse(last.curvature[np.ix_(is_free, is_free)]).root @ slope[is_free]
+            linalg.pseudo_inverse(last.curvature[is_free][:, is_free]).root @ slope[is_free]
         )
         if not (self.is_costly or size(change - foreseen) <= _WELL_PREDICTED * size(last.gradient)):
             return None
@@ -193,7 +193,7 @@ def judged(problem: FilterProblem, best: Minimum, finer: FilterPlan | None = Non
     best = repeat(is_wanted, polish, (best, xp.zeros((), np.int32)))[0]
     vector, gradient = best.x, best.gradient
     if finer is not None:
-        gradient = cost_and_gradient(problem.following(finer), best.x)[1]  # type: ignore[assignment]
+        gradient = cost_and_gradient(problem.following(finer), best.x)[1]
         vector = fetched(polished(problem, dataclasses.replace(best, gradient=gradient)))
         gradient = gradient + matmul(best.curvature, vector - best.x)  # To measure it would cost as much again.
     found = Assessment(best.cost, gradient, best.curvature, best.curvature, -best.cost, xp.zeros((0, 0), vector.dtype))

@@ -1,6 +1,7 @@
 """The fit of a model with hidden states: it chooses a filter, and chooses again as the estimates move."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -127,7 +128,7 @@ class Fitter:
         self.budget.doing = f"fitting with: {plan}"
         is_sparing = isinstance(plan, GridPlan) and plan.is_check and self.curvature is not None
         best = minimise(self.problem.following(plan), self.vector, tolerance, self.curvature, is_sparing)
-        if np.isfinite(best.cost):
+        if math.isfinite(best.cost):
             self.vector, self.curvature = best.x, np.asarray(best.curvature)
         return best
 
@@ -207,7 +208,7 @@ def _with_evaluation(outcome: Outcome, plan: FilterPlan, evaluation: Evaluation,
     outcome = dataclasses.replace(
         outcome,
         status=xp.where(is_shifted, np.int32(Status.INACCURATE), outcome.status),
-        shift=shift,
+        shift=xp.asarray(shift),
         residuals=residuals,
         log_likelihood=evaluation.evidence.sum(),
         used=xp.isfinite(residuals).any(0),

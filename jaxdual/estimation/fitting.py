@@ -21,7 +21,7 @@ from .gmm import ROUNDS, MomentConditions, count_conditions
 from .laws import Euler, Law, Linearised, Shared
 from .likelihood import Assessment, Criterion, Density, Gaussian, Prior, WithPrior
 from .parameters import Free, Layout
-from .status import Status
+from .status import Code, Status
 from .transitions import Transitions, stream
 
 # Costs are negative log-likelihoods, so a point whose cost can still fall by d is √(2d) standard errors from the best.
@@ -90,7 +90,7 @@ class Outcome(eqx.Module):
     """Where a minimisation stopped and what holds there, whether or not it succeeded."""
 
     vector: Free
-    status: Int[Array, ""]
+    status: Code
     steps: Int[AnyArray, ""]
     cost: Float[Array, ""]
     log_likelihood: Float[Array, ""]

@@ -45,14 +45,14 @@ def corrected(problem: FilterProblem, plan: ParticlePlan, rough: Outcome, found:
         rough.vector if is_led else np.where(rough.entangled, problem.layout.pack(problem.sde.params), rough.vector)
     )
     covariance = rough.covariance if is_led else np.diag((_FIRST_SHARE / stride * np.where(vector, vector, 1)) ** 2)
-    is_free, budget.doing = ~rough.at_bound, "removing the bias with particles"
-    work = 2 * is_free.sum() * runs * plan.work(problem.space, data)
+    is_free, budget.doing = ~np.asarray(rough.at_bound), "removing the bias with particles"
+    work = 2 * int(is_free.sum()) * runs * plan.work(problem.space, data)
     for number in range(_MOST_ROUNDS):
         if not budget.affords(work):
             break
         budget.spend(work)
-        strides = _strides(problem, vector, is_free, stride**2 * covariance)
-        slopes = slopes_along(true, gaussian, vector, strides)
+        strides = _strides(problem, vector, is_free, stride**2 * np.asarray(covariance))
+        slopes = np.asarray(slopes_along(true, gaussian, vector, strides))
         if not np.isfinite(slopes).all():
             break
         inverse = linalg.pseudo_inverse(_information(problem, slopes, strides, rough if is_led else None))
@@ -74,7 +74,8 @@ def bias_of_steps(problem: FilterProblem, plan: ParticlePlan, vector: Free, foun
     gaussian = lambda vector: np.asarray(
         evidence_of(plan.gaussian, problem.space_at(vector), problem.data, problem.seed)
     )
-    return _bias_along(smooth_slopes(gaussian, vector, np.diag(np.where(vector, vector, 1))), found)
+    strides = np.diag(np.where(vector, vector, 1))
+    return _bias_along(np.asarray(smooth_slopes(gaussian, vector, strides)), found)
 
 
 def _bias_along(slopes: Float[np.ndarray, "directions size"], found: Evaluation) -> float:

@@ -6,6 +6,7 @@ values at which the likelihood has not fallen too far.
 
 import abc
 import dataclasses
+import math
 from typing import NamedTuple
 
 import equinox as eqx
@@ -68,7 +69,7 @@ class Profile(eqx.Module):
             is_known, limit = ~np.isnan(self.roots[j, side]), quantile * self.widening[j]
             values, roots = self.values[j, side, is_known], self.roots[j, side, is_known]
             if len(roots) > 1:
-                last = min(np.flatnonzero(roots <= limit)[-1], len(roots) - 2)
+                last = min(int(np.flatnonzero(roots <= limit)[-1]), len(roots) - 2)
                 (near, far), (low, high) = values[last : last + 2], roots[last : last + 2]
                 is_rising = low < high < np.inf
                 found[j, side] = near + (far - near) * (limit - low) / (high - low) if is_rising else far
@@ -107,7 +108,7 @@ class Profiler(eqx.Module):
             ratios = np.where((ratios > 1 / _MOST_RATIO) & (ratios < _MOST_RATIO), ratios, 1)
             for j, side in np.ndindex(len(vector), 2):
                 path, ends[j, side] = self._followed(
-                    box, best, j, side, errors[j] if is_free[j] else own_errors[j], ratios[j]
+                    box, best, j, side, float(errors[j] if is_free[j] else own_errors[j]), ratios[j]
                 )
                 values[j, side, : len(path)], roots[j, side, : len(path)] = np.transpose(path)
         values = np.clip(values + (vector - best.vector)[:, None, None], *box[:, :, None, None])
@@ -121,7 +122,7 @@ class Profiler(eqx.Module):
         for j in np.flatnonzero((box[0] < 0) & (box[1] > 0)):
             size = max(abs(vector[j]), _PROBE)
             both = [cost(np.where(unit[j], sign * size, vector).astype(vector.dtype)) for sign in (1, -1)]
-            if np.isclose(*both, rtol=np.finfo(vector.dtype).eps ** 0.7, atol=0):
+            if math.isclose(both[0], both[1], rel_tol=float(np.finfo(vector.dtype).eps) ** 0.7):
                 box[int(vector[j] < 0), j] = 0
         return box
 
@@ -129,7 +130,7 @@ class Profiler(eqx.Module):
         self, box: Box, best: Refitted, j: int, side: int, error: float, ratio: float
     ) -> tuple[list[tuple[float, float]], Free]:
         """The values and roots on one side, and the last parameters. The roots are multiplied by `ratio`."""
-        box, center, last = box.copy(), best.vector[j], best
+        box, center, last = box.copy(), float(best.vector[j]), best
         bound, path = box[side, j], [(center, 0.0)]
         room = abs(bound - center)
         for offset in _OFFSETS if room > 0 else ():

@@ -82,14 +82,12 @@ def extent_of(search: Search, is_sighted: bool) -> Extent:
 
 def _sighted_laws(search: Search, is_settled: bool) -> list[tuple[States, States]]:
     """The means of the predicted and of the updated laws, and how far about them a grid must reach."""
-    summary, (before, after) = search.sighting.summary, _DEVIATIONS_IF_SETTLED if is_settled else _DEVIATIONS
+    before, after = _DEVIATIONS_IF_SETTLED if is_settled else _DEVIATIONS
     # A first law may be far wider than the data. But a row that is not linear may point to several parts of it.
     is_ambiguous = search.surveys[0].start.origin == Origin.GIVEN and not search.space.form.is_seen_linearly
     rows = ~search.sighting.is_first | is_ambiguous
-    return [
-        (summary.means[rows, 0], before * summary.deviations[rows, 0]),
-        (summary.means[:, 1], after * summary.deviations[:, 1]),
-    ]
+    means, deviations = search.sighting.means, np.asarray(search.sighting.summary.deviations)
+    return [(means[rows, 0], before * deviations[rows, 0]), (means[:, 1], after * deviations[:, 1])]
 
 
 def _stretch(space: StateSpace, anchor: np.ndarray, axis: int, ends: Float[np.ndarray, "2"]) -> Stretch:

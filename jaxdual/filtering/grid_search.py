@@ -49,7 +49,7 @@ def search_grids(search: Search, most_work: float, least: int = 0, is_hasty: boo
         if is_hasty:
             return _climb(search, extent, most_work, least, rungs=1)
         with np.errstate(invalid="ignore"):
-            z = extent.coordinates(search.sighting.summary.means[:, 1])
+            z = extent.coordinates(search.sighting.means[:, 1])
         is_covered = not search.sighting.is_clear or np.mean((extent.walls[0] < z) & (z < extent.walls[1])) > _MOSTLY
         if is_covered and (trial := _climb(search, extent, most_work, least, _MOST_RUNGS)):
             return trial
@@ -121,10 +121,8 @@ def _plan(search: Search, extent: Extent, sizes: np.ndarray) -> GridPlan:
     path_steps = search.steps_at(extent.states, extent.times)
     plan = GridPlan(start, axes, 1.0, path_steps, sharp=_sharp_entries(search, extent, cells / COARSER))
     if start.origin == Origin.GIVEN:
-        is_narrow = lambda law: _is_narrow(*law, extent, cells / COARSER)
-        plan = dataclasses.replace(
-            plan, starts_narrow=any(is_narrow(start.belief(space)[:2]) for space in search.spaces)
-        )
+        is_narrow = lambda law: _is_narrow(law.mean, law.covariance, extent, cells / COARSER)
+        plan = dataclasses.replace(plan, starts_narrow=any(is_narrow(start.belief(space)) for space in search.spaces))
     if space.form.varies:
         plan = dataclasses.replace(plan, steps=_steps(search, extent, cells))
     unit = _unit(search.record.gaps)
@@ -197,4 +195,4 @@ def _widths(space: StateSpace, times: AnyArray, states: AnyArray) -> tuple[Float
     moments = lambda t, x: observation.moments(t, x, space.params)
     widths = jax.vmap(lambda t, x: moments(t, x)[1][:, None] / jnp.abs(jax.jacfwd(moments, 1)(t, x)[0]))(times, states)
     spoilt = jnp.where(np.eye(space.dim, dtype=bool), jnp.nan, states[:1])
-    return widths, jax.vmap(lambda x: jnp.isnan(sum(moments(times[0], x))), out_axes=1)(spoilt)
+    return jnp.asarray(widths), jax.vmap(lambda x: jnp.isnan(sum(moments(times[0], x))), out_axes=1)(spoilt)

@@ -8,7 +8,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
-from jax import Array
 from jaxtyping import Bool, Float, PRNGKeyArray
 from numpy.typing import ArrayLike
 
@@ -20,7 +19,7 @@ from ..errors import AccuracyError, nan_unless
 from ..model.observations import Observation
 from ..model.sde import SDE, as_model
 from ..precision import for_caller, in_float64
-from ..tracing.tracers import Mode, in_any_member, known_values, mode_of
+from ..tracing.tracers import Mode, in_any_member, known_values, mode_of, without_derivatives
 from .gaussian import GaussianPlan
 from .particles import ParticlePlan
 from .plan import Evaluation, FilterPlan, Seed, evaluate, seed_from, with_arrays
@@ -141,9 +140,7 @@ def _differentiable(plan: FilterPlan, observed: Observed, seed: Seed) -> Evaluat
     space, record = observed.space, observed.record
     if not isinstance(plan, ParticlePlan):
         return evaluate(plan, space, record, seed)
-    found = evaluate(
-        plan, *jax.tree.map(lambda a: jax.lax.stop_gradient(a) if isinstance(a, Array) else a, (space, record)), seed
-    )
+    found = evaluate(plan, without_derivatives(space), without_derivatives(record), seed)
     return found._replace(evidence=with_slopes(found.evidence, with_arrays(plan), space, record, seed))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..arrays import AnyArray
 from ..data.rows import place
 from ..errors import float64_advice
 from ..model.observations import Gaussian
@@ -95,9 +96,9 @@ def sighted(search: Search, observed: Observed) -> GaussianPlan:
     return plan
 
 
-def check_told(evidence: np.ndarray, summary: Summary, plan: GaussianPlan | None, observed: Observed) -> None:
+def check_told(evidence: AnyArray, summary: Summary, plan: GaussianPlan | None, observed: Observed) -> None:
     """Refuse a likelihood that is singular, and a flat law that the data leave flat."""
-    if np.isposinf(evidence).any():
+    if (evidence == np.inf).any():
         where = place(int(np.argmax(evidence == np.inf)), observed.rows.lengths)
         raise ValueError(
             f"The likelihood is singular at {where}: an entry has a scale of 0, and is fixed by `initial` or by the "
@@ -128,10 +129,8 @@ def _search_particles(search: Search) -> Trial:
     while search.work(more := dataclasses.replace(plan, particles=2 * plan.particles)) < _FIRST_WORK:
         plan = more  # Each number is compiled anew, which takes far longer than this.
     while not (trial := search.tried(plan)).passes:
-        evaluation = trial.evaluation
-        following = _following(
-            plan, trial.miss * evaluation.bias / evaluation.error, trial.miss * (1 - evaluation.bias / evaluation.error)
-        )
+        of_bias = trial.miss * float(trial.evaluation.bias / trial.evaluation.error)
+        following = _following(plan, of_bias, trial.miss - of_bias)
         if can_guide and not plan.is_guided and not (np.isfinite(trial.miss) and search.affords(following)):
             following = dataclasses.replace(plan, particles=_FIRST_PARTICLES[True], is_guided=True)
         is_lost = sum(np.isinf(old.miss) for old in search.trials if isinstance(old.plan, ParticlePlan)) >= _MOST_LOST
@@ -170,7 +169,7 @@ def shortfall(trial: Trial, observed: Observed, is_given: bool) -> str:
     with np.errstate(invalid="ignore"):
         surprises = np.nan_to_num(np.abs(evaluation.watched.residual)).max(1)[:rows]
     # What follows a row that broke the filter is no evidence against the rows after it.
-    is_culprit = (surprises > 2 * _SURPRISE) | ~np.isfinite(evaluation.evidence[:rows])
+    is_culprit = (surprises > 2 * _SURPRISE) | ~np.isfinite(np.asarray(evaluation.evidence)[:rows])
     if surprises.max() > 2 * _SURPRISE or np.isneginf(evaluation.evidence).any():
         where = place(int(np.argmax(is_culprit)), observed.rows.lengths)
         return (

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
+from ..arrays import Scalar
 from ..budget import Budget
 from ..data.record import Record
 from ..interrupts import interruptibly
@@ -22,7 +24,7 @@ _HOPELESS = 60  # predicted deviations
 _STEPS_PER_TIME_SCALE, _FEWEST_STEPS, _MOST_STEPS = 2.5, 4, 256  # of a path in one gap
 
 # By what factor an evaluation misses what the caller needs.
-Miss = Callable[[FilterPlan, Evaluation], float]
+Miss = Callable[[FilterPlan, Evaluation], Scalar]
 
 
 class Trial(NamedTuple):
@@ -49,8 +51,13 @@ class Sighting(NamedTuple):
     first: Evaluation  # of the first model, with every row
 
     @property
+    def means(self) -> Float[np.ndarray, "rows 2 dim"]:
+        """As predicted, and as updated."""
+        return np.asarray(self.summary.means)
+
+    @property
     def is_clear(self) -> bool:
-        return bool(np.isfinite(self.summary.means).all() and np.isfinite(self.evidence).all())
+        return bool(np.isfinite(self.means).all() and np.isfinite(self.evidence).all())
 
     @property
     def is_spoilt_by_a_row(self) -> bool:
@@ -62,9 +69,9 @@ class Sighting(NamedTuple):
     @property
     def sample(self) -> tuple[States, np.ndarray]:
         """Some of the filtered states, and their times."""
-        (rows,) = np.nonzero(np.isfinite(self.summary.means).all((1, 2)))
+        (rows,) = np.nonzero(np.isfinite(self.means).all((1, 2)))
         rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), POINTS)).astype(int)]
-        return self.summary.means[rows, 1], self.times[rows]
+        return self.means[rows, 1], self.times[rows]
 
 
 @dataclasses.dataclass
@@ -96,17 +103,15 @@ class Search:
         self.budget.doing, first = "finding the hidden states", self.surveys[0]
         record = first.start.applied(self.record)
         is_real = np.asarray(~record.rows.first | record.rows.seen.all(1) | np.roll(~record.rows.first, -1))
-        steps = self.steps_at(
-            first.anchor[None] if first.settled is None else first.settled.sample, record.rows.time[0]
-        )
+        typical = first.anchor[None] if first.settled is None else first.settled.sample
+        steps = self.steps_at(typical, np.asarray(record.rows.time[0]))
         while True:
             plan = GaussianPlan(first.start, steps)
             found = [self.evaluated(plan, space) for space in self.spaces]
             joined = lambda *parts: np.concatenate([np.asarray(part)[is_real] for part in parts])
-            parts = jax.tree.map(
-                joined, *((one.evidence, one.watched, record.rows.time, record.rows.first) for one in found)
-            )
-            sighting = Sighting(plan, *parts, found[0])
+            parts = [(one.evidence, one.watched, record.rows.time, record.rows.first) for one in found]
+            evidence, summary, times, is_first = jax.tree.map(joined, *parts)
+            sighting = Sighting(plan, evidence, summary, times, is_first, found[0])
             if np.isposinf(sighting.evidence).any() or steps >= _MOST_STEPS or sighting.is_spoilt_by_a_row:
                 return sighting
             needed = self.steps_at(*sighting.sample) if sighting.is_clear else 4 * steps

@@ -54,7 +54,7 @@ def slopes_along(
     return smooth_slopes(gaussian, vector, strides) + (ahead - behind) / 2
 
 
-def with_slopes(evidence: Array, plan: ParticlePlan, space: StateSpace, record: Record, seed: Seed) -> Array:
+def with_slopes(evidence: AnyArray, plan: ParticlePlan, space: StateSpace, record: Record, seed: Seed) -> Array:
     """`evidence`, which has no derivatives, with first derivatives by whatever is traced in the model."""
     traced, rest = eqx.partition(space, lambda leaf: is_traced(leaf) and eqx.is_inexact_array(leaf))
     leaves, structure = jax.tree.flatten(traced)

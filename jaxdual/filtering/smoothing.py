@@ -165,10 +165,11 @@ def _smoothed(
 
 def _with_times(rows: Rows, at: np.ndarray, needs_short_gaps: bool) -> tuple[Rows, Int[np.ndarray, "..."]]:
     """The rows with empty ones at these times, and where those lie."""
-    all_times, all_sources, wanted = [], [], []
+    all_times: list[np.ndarray] = []
+    all_sources, wanted, ts = [], [], np.asarray(rows.ts)
     for own in np.split(np.arange(len(rows.ts)), np.cumsum(rows.lengths)[:-1]):
-        own = own[np.isfinite(rows.ts[own])]
-        given = np.asarray(rows.ts[own])
+        own = own[np.isfinite(ts[own])]
+        given = ts[own]
         after = np.minimum(np.searchsorted(given, at - rows.resolution), len(given) - 1)
         snapped = np.where(np.abs(given[after] - at) <= rows.resolution, given[after], at)
         if snapped.min() < given[0]:
@@ -188,7 +189,8 @@ def _with_times(rows: Rows, at: np.ndarray, needs_short_gaps: bool) -> tuple[Row
         times = np.unique(np.concatenate([given, snapped.ravel(), fillers]))
         sources = np.full(len(times), -1)
         sources[np.searchsorted(times, given)] = own
-        wanted.append(sum(map(len, all_times)) + np.searchsorted(times, snapped))
+        earlier = sum(len(part) for part in all_times)
+        wanted.append(earlier + np.searchsorted(times, snapped))
         all_times.append(times)
         all_sources.append(sources)
     sources = np.concatenate(all_sources)

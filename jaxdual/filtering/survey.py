@@ -1,5 +1,6 @@
 """What a search learns of a model before it filters: where the states are, and whether they settle."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -77,7 +78,7 @@ def read_at(space: StateSpace, states: States, times: np.ndarray | float = 0.0) 
 
 def fastest_rate_at(space: StateSpace, states: States, times: np.ndarray | float = 0.0) -> float:
     """The rate that nine in ten of these states stay below."""
-    rates = fastest_rate(np.moveaxis(read_at(space, states, times).change, 0, -1))
+    rates = fastest_rate(read_at(space, states, times).change.transpose(1, 2, 0))
     return float(np.quantile(np.nan_to_num(rates, posinf=0), 0.9))
 
 
@@ -121,7 +122,7 @@ def _misfits(space: StateSpace, rows: Row, states: Float[AnyArray, "points dim"]
         assert isinstance(space.observation, WithMoments)
         return jnp.sum(jnp.where(row.seen, jnp.abs(space.observation.mean(row.time, x, space.params) - row.y), 0))
 
-    return jax.vmap(jax.vmap(misfit, (0, None)), (None, 0))(rows, states).sum(1)
+    return jax.vmap(jax.vmap(misfit, (0, None)), (None, 0))(rows, jnp.asarray(states)).sum(1)
 
 
 def _along_the_line(space: StateSpace, anchor: Float[np.ndarray, "1"], gap: float) -> Settled | None:
@@ -168,7 +169,7 @@ def _distribution(space: StateSpace, x: Float[np.ndarray, " points"], center: fl
         return totals / totals[-1]
 
 
-_wandered = eqx.filter_jit(wandered)
+_wandered: Callable[..., Array] = eqx.filter_jit(wandered)
 
 
 def _by_paths(space: StateSpace, anchor: Float[np.ndarray, " dim"], gap: float) -> Settled | None:
