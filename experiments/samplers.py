@@ -14,7 +14,7 @@ from numpyro.infer import MCMC, NUTS
 import jaxdual as jd
 
 GAP, TRUTH = 0.5, {"a": 1.0, "b": 1.0, "sigma": 0.7, "noise": 0.3}
-PRIOR = {"a": (0.2, 2.0), "b": (0.4, 2.0), "sigma": (0.45, 1.0), "noise": (0.15, 0.5)}
+PRIOR = {"a": (0.5, 1.6), "b": (0.6, 1.6), "sigma": (0.55, 0.9), "noise": (0.2, 0.4)}
 WELL = jd.SDE(lambda t, x, p: p["a"] * x - p["b"] * x**3, lambda t, x, p: p["sigma"], 1, TRUTH)
 SEEN = jd.observe.gaussian(lambda t, x, p: x, scale=lambda t, x, p: p["noise"])
 
@@ -57,7 +57,7 @@ def neural_drift(ys, key, epochs):
 
 
 def main():
-    args = harness.options(__doc__, rows=2000, draws=1000, epochs=600)
+    args = harness.options(__doc__, rows=1000, draws=600, epochs=600)
     if args.quick:
         args.rows, args.draws, args.epochs = 200, 20, 5
     keys = jax.random.split(jax.random.key(args.seed), 4)

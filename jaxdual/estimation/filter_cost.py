@@ -167,11 +167,8 @@ def minimise(
     return fetched(descend(problem, quadratic, start, tolerance, problem.steps, loop=repeat))
 
 
-def judged(problem: FilterProblem, best: Minimum, finer: FilterPlan | None = None) -> Outcome:
-    """The outcome at a minimum, with the inverse of the observed information for its covariance.
-
-    Given a `finer` plan, one more step follows the gradient of that one.
-    """
+def judged(problem: FilterProblem, best: Minimum) -> Outcome:
+    """The outcome at a minimum, with the inverse of the observed information for its covariance."""
     xp = namespace(problem, best)
     # The step is a share of the standard error, so that it depends on no unit. A flat direction has no such error.
     diagonal, share = best.curvature.diagonal(), np.finfo(best.x.dtype).eps ** (1 / 3)
@@ -191,10 +188,6 @@ def judged(problem: FilterProblem, best: Minimum, finer: FilterPlan | None = Non
         return (count == 0) | (may_be_flat & best.converged & (count < _MOST_POLISHES))
 
     best = repeat(is_wanted, polish, (best, xp.zeros((), np.int32)))[0]
-    vector, gradient = best.x, best.gradient
-    if finer is not None:
-        gradient = cost_and_gradient(problem.following(finer), best.x)[1]
-        vector = fetched(polished(problem, dataclasses.replace(best, gradient=gradient)))
-        gradient = gradient + matmul(best.curvature, vector - best.x)  # To measure it would cost as much again.
-    found = Assessment(best.cost, gradient, best.curvature, best.curvature, -best.cost, xp.zeros((0, 0), vector.dtype))
-    return fetched(judge(problem, vector, found, best.steps))
+    no_residuals = xp.zeros((0, 0), best.x.dtype)
+    found = Assessment(best.cost, best.gradient, best.curvature, best.curvature, -best.cost, no_residuals)
+    return fetched(judge(problem, best.x, found, best.steps))

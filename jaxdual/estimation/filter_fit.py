@@ -29,12 +29,12 @@ MOST_FILTER_SHIFT = 0.25  # standard errors. A plan aims at `MOST_SHIFT`, which 
 
 # Costs left to gain. A fit that is to be judged takes one more step, with a measured curvature.
 _ROUGH, _CONVERGED = 1e-2, 1e-7
-_COSTLY = 0.05  # the work of a pass on a grid, from which a fit is led by the grid of its check
+_COSTLY = 0.05  # the work of a pass on a grid, from which a fit takes the grid of its check
 _ROUNDS = 4  # of planning and fitting
 _LEAST_NODES = 64  # A first grid in 1 dimension has room to spare, since each size is compiled anew.
 _FIRST_ERROR, _FIRST_WORK = 1e-3, 1.0  # of that grid at the guess: for each row, and in all
 _MOST_STEP_BIAS = 0.17  # standard errors. Its measurement has a noise of about half as much.
-_LOOSER_WITH_PARTICLES = 2  # The steps toward the estimates have runs of their own, so the likelihood may be rougher.
+_LOOSER = 2  # times the usual tolerance, for the likelihood of a fit. The estimates have a bound of their own.
 
 
 class Filtered(NamedTuple):
@@ -133,11 +133,11 @@ class Fitter:
         return best
 
     def _fitted(self, plan: FilterPlan) -> Filtered:
+        """The check bounds how far its own estimates lie from the plan's, so where a plan is costly they will do."""
         if isinstance(plan, GridPlan) and self._is_costly(plan):
             best = self._descend(plan.coarser(), _ROUGH)
             if best.converged:
-                outcome = judged(self.problem.following(plan.coarser()), best, plan)
-                return _checked(self.problem, plan, outcome)
+                return _checked(self.problem, plan, judged(self.problem.following(plan.coarser()), best))
         return _checked(self.problem, plan, judged(self.problem.following(plan), self._descend(plan, _CONVERGED)))
 
     def _approach(self, given: FilterPlan | None, tolerance: float) -> tuple[GaussianPlan, Minimum]:
@@ -187,9 +187,9 @@ def _shift(evaluation: Evaluation) -> Scalar:
 
 
 def _miss(plan: FilterPlan, evaluation: Evaluation, rows: Scalar) -> Scalar:
-    of_value = evaluation.error / plan.tolerance(rows)
+    of_value = evaluation.error / (_LOOSER * plan.tolerance(rows))
     if isinstance(plan, ParticlePlan):
-        return of_value / _LOOSER_WITH_PARTICLES
+        return of_value
     return namespace(evaluation).maximum(of_value, _shift(evaluation) / MOST_SHIFT)
 
 

@@ -29,9 +29,6 @@ COARSER = 0.8  # the check's share of the nodes on each axis
 INSET = 0.025  # the share of the width by which the check's walls move in
 _SHARP_POINTS = 10  # of the rule for a sharp entry
 _START_POINTS, _START_REACH = 40, 5.5  # of the rule for a narrow first law, and its standard deviations
-# Of the generator in the first step of the propagator. In 1 dimension squarings are cheap, and buy deep tails.
-_LARGEST_NORMS = {1: 0.125, 2: 1.5}
-_LOOSER = 1.7  # is the check's, so that it doesn't share the error of that step
 _USUAL_TIMES = 37  # over which coefficients that read the time are averaged
 _WORK_PER_ROW, _WORK_PER_ENTRY, _WORK_PER_PRODUCT, _SQUARINGS = 1e-6, 1e-10, 3e-11, 12
 _WORK_PER_STAGE, _WORK_PER_READING = 1e-6, 1e-8
@@ -134,12 +131,9 @@ class GridPlan(StartedPlan):
             np.linspace(0, record.size - 1, _USUAL_TIMES if self.steps else 1, dtype=int)
         ]
         usual = jax.vmap(lambda t: generator.coefficients(space.sde, t))(times).mean(0)
-        forward, largest_norm = (
-            generator.forward_matrix(usual),
-            _LARGEST_NORMS[space.dim] * (_LOOSER if self.is_check else 1),
-        )
+        forward = generator.forward_matrix(usual)
         # With steps, a unit of the gap moves the masses for half a step only.
-        powers = Powers.of(forward / max(2 * self.steps, 1), self.unit, self.digits, largest_norm, self.is_check)
+        powers = Powers.of(forward / max(2 * self.steps, 1), self.unit, self.digits, space.dim, self.is_check)
         transport = Stepped(space.sde, generator, usual, powers, self.steps) if self.steps else powers
         is_stationary = self.start.origin == Origin.STATIONARY
         return Grid(

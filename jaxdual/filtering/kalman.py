@@ -66,6 +66,8 @@ class _Prepared(NamedTuple):
 class Kalman(NormalFilter):
     """`moves` holds the transitions over the `gaps` that occur, if those are few."""
 
+    is_light = True
+
     start: Belief
     gaps: Float[AnyArray, " gaps"] | None
     moves: Move | None

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -57,6 +57,8 @@ class Tilt(NamedTuple):
 class Filter[Law](eqx.Module):
     """One way to carry the law of the state from row to row."""
 
+    is_light: ClassVar[bool] = False  # whether a gradient is quicker to take each row again than to store its parts
+
     space: StateSpace
 
     @abc.abstractmethod
@@ -102,7 +104,8 @@ def run(
         return law, (step.evidence + gain, None if watch is None else watch(filter, step, row))
 
     def one_block(law: PyTree, inputs: tuple[Row, Tilt | None]) -> tuple[PyTree, PyTree]:
-        return jax.lax.scan(one_row, law, (jax.vmap(filter.prepare)(inputs[0]), *inputs))
+        step = jax.checkpoint(one_row, prevent_cse=False) if filter.is_light else one_row
+        return jax.lax.scan(step, law, (jax.vmap(filter.prepare)(inputs[0]), *inputs))
 
     inputs = jax.tree.map(jnp.asarray, (record.rows, tilts))
     if record.size * filter.numbers_per_row <= _MOST_KEPT or record.size <= BLOCK // 4:

@@ -26,6 +26,10 @@ Masses = Float[Array, " nodes"]  # of the whole grid, flattened
 Coefficients = Float[Array, "terms nodes"]
 Axes = tuple[Axis, ...]
 
+# For each dimension, the norm of the generator in the first step of the propagator, and the most squarings. In 1
+# dimension they are cheap, and buy deep tails.
+_SQUARING = {1: (0.125, 24), 2: (1.5, 12)}
+_LOOSER = 1.7  # is a check's first step, so that it doesn't share that error
 _TIME_ROUNDINGS = 64  # within which a gap counts as a whole number of units
 
 
@@ -117,10 +121,11 @@ class Powers(Transport[Array]):
     is_contrary: bool = eqx.field(static=True)
 
     @staticmethod
-    def of(forward: Array, unit: Scalar, digits: int, largest_norm: float, is_contrary: bool) -> Powers:
-        first = exponential_less_identity(forward * unit, largest_norm)
+    def of(forward: Array, unit: Scalar, digits: int, dim: int, is_check: bool) -> Powers:
+        largest_norm, most_halvings = _SQUARING[dim]
+        first = exponential_less_identity(forward * unit, largest_norm * (_LOOSER if is_check else 1), most_halvings)
         later = jax.lax.scan(lambda change, _: (doubled(change),) * 2, first, length=digits - 1)[1]
-        return Powers(first, later, unit, is_contrary)
+        return Powers(first, later, unit, is_check)
 
     def leg(self, row: Row) -> Float[Array, " digits"]:
         """They are NaN for a gap that has too many."""

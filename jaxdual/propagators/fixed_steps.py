@@ -12,8 +12,6 @@ from ..arrays import Scalar, matmul
 
 Matrix = Float[Array, "n n"]
 
-_MOST_HALVINGS = 24  # A matrix that needs more has an exponential of NaN.
-
 
 def runge_kutta(rate: Callable[[Any, PyTree], PyTree], t: Scalar, span: Scalar, steps: int, state: PyTree) -> PyTree:
     """The classical method of order 4, from `t` to `t + span`. Its four stages share one call of `rate`."""
@@ -36,19 +34,16 @@ def doubled(change: Matrix) -> Matrix:
     return 2 * change + matmul(change, change)
 
 
-def exponential_less_identity(matrix: Matrix, largest_norm: Scalar) -> Matrix:
+def exponential_less_identity(matrix: Matrix, largest_norm: Scalar, most_halvings: int) -> Matrix:
     """exp(A) − I, by squaring a Taylor polynomial of degree 4 in a fraction of A that has at most this norm.
 
-    That is stable up to a norm of 2.6, and accurate for the modes that are much slower than the fastest.
+    That is stable up to a norm of 2.6, and accurate for the modes that are much slower than the fastest. A matrix that
+    needs more halvings gives NaN. A reverse derivative keeps a matrix for each that is allowed.
     """
     norm = jax.lax.stop_gradient(jnp.abs(matrix).sum(0).max())
     halvings = jnp.maximum(jnp.ceil(jnp.log2(norm / largest_norm)), 0)
-    small = matrix * jnp.where(halvings <= _MOST_HALVINGS, 2**-halvings, jnp.nan)
+    small = matrix * jnp.where(halvings <= most_halvings, 2**-halvings, jnp.nan)
     square = matmul(small, small)
     change = small + square / 2 + matmul(square, small / 6 + square / 24)
-    return _doubled_so_often(change, halvings)
-
-
-def _doubled_so_often(change: Matrix, times: Array) -> Matrix:
     turn = lambda change, is_wanted: (jax.lax.cond(is_wanted, doubled, lambda change: change, change), None)
-    return jax.lax.scan(turn, change, jnp.arange(_MOST_HALVINGS, dtype=times.dtype) < times)[0]
+    return jax.lax.scan(turn, change, jnp.arange(most_halvings, dtype=halvings.dtype) < halvings)[0]

@@ -39,7 +39,7 @@ class Well(NamedTuple):
         return self.params[0] * x - self.params[1] * x**3
 
 
-def extended_kalman(ys):
+def extended_kalman(ys, **tuning):
     """cd-dynamax's extended filter for the double well, with Dopri5 at a step of 0.1."""
     ts, one = 0.5 * np.arange(len(ys))[:, None], jnp.eye(1)
 
@@ -53,7 +53,7 @@ def extended_kalman(ys):
                 parts.LearnableLinear(one, jnp.zeros(1)), parts.LearnableMatrix(p[3] ** 2 * one)
             ),
         )
-        settings = EKFHyperParams(diffeqsolve_settings=dict(dt0=0.1, max_steps=8))
+        settings = EKFHyperParams(diffeqsolve_settings=dict(dt0=0.1, **tuning))
         return cdnlgssm_filter(params, ys[:, None], jnp.asarray(ts), settings, warn=False).marginal_loglik
 
     both = jax.jit(jax.value_and_grad(value))
@@ -99,4 +99,6 @@ def particles(ys):
 
 if __name__ == "__main__":
     data = np.load(sys.argv[1])
-    print(json.dumps({"cd-dynamax": extended_kalman(jnp.asarray(data["well"])), "pypomp": particles(data["duffing"])}))
+    well = jnp.asarray(data["well"])
+    found = {"cd-dynamax": extended_kalman(well), "cd-dynamax, tuned": extended_kalman(well, max_steps=8)}
+    print(json.dumps(found | {"pypomp": particles(data["duffing"])}))

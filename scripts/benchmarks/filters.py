@@ -69,13 +69,12 @@ def main():
     # The spread of a particle filter falls as the root of its particles, and its time grows in proportion to them.
     pomp = peers["pypomp"]
     more = (pomp["spread"] / WANTED_SPREAD) ** 2
+    well = value_and_gradient(models.double_well(), 0.5, well_data(2000)[0])
     oscillator = value_and_gradient(models.duffing(), 1.0, duffing, 3)
     scaled = lambda name: {"value": pomp["value"], "seconds": more * pomp[name], "cold": np.nan}
     pairs = {
-        "double well; cd-dynamax": (
-            value_and_gradient(models.double_well(), 0.5, well_data(2000)[0]),
-            peers["cd-dynamax"],
-        ),
+        "double well; cd-dynamax": (well, peers["cd-dynamax"]),
+        "double well; cd-dynamax with max_steps=8": (well, peers["cd-dynamax, tuned"]),
         f"Duffing; pypomp, {more * pomp['particles']:.0f} particles": (oscillator, scaled("seconds")),
         "Duffing; pypomp's value alone": (oscillator, scaled("value seconds")),
         "level, 100 rows; statsmodels": against_statsmodels(100),
