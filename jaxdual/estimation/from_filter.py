@@ -1,5 +1,7 @@
 """An estimate by the likelihood of a filter, for noisy or partial observations."""
 
+import dataclasses
+
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -10,6 +12,7 @@ from ..data.record import Record
 from ..data.rows import list_rows
 from ..errors import AccuracyError
 from ..filtering.gaussian import GaussianPlan
+from ..filtering.grid import GridPlan
 from ..filtering.plan import FilterPlan, StartedPlan, seed_from
 from ..filtering.planner import check_plan, shortfall
 from ..filtering.search import Trial
@@ -33,6 +36,8 @@ _MOST_PROFILE_WORK = 0.03  # of one pass. A filter that takes more is profiled b
 def estimate_filtered(request: Request, observed: Observed, key: PRNGKeyArray | None) -> Estimate:
     space, record, layout = observed.space, observed.record, request.layout
     check_plan(request.plan, space)
+    if isinstance(request.plan, GridPlan):  # A memory holds only near the parameters that it was found for.
+        request = request._replace(plan=dataclasses.replace(request.plan, memory=0))
     guess, budget = layout.pack(request.sde.params), Budget.of(FILTER_WORK, request.effort)
     problem = FilterProblem(request.sde.staged(), record, request.box, request.steps, layout, space, seed_from(key))
     problem, status = with_network_prior(problem, guess), _status(observed, len(layout.names))

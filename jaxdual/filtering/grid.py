@@ -49,7 +49,11 @@ class Grid(Filter[Masses]):
     start: Masses
 
     def blank(self) -> Masses:
-        return self.start
+        return jnp.full_like(self.start, 1 / len(self.start))
+
+    @property
+    def memory(self) -> int:
+        return self.plan.memory
 
     def prepare(self, row: Row) -> _Prepared:
         plan = self.plan
@@ -109,6 +113,7 @@ class GridPlan(StartedPlan):
         path_steps: what a path would need in each gap.
         sharp: each entry whose noise may be narrower than a cell, with the axis that it reads.
         starts_narrow: whether the first law is narrower than a cell.
+        memory: see `Filter.memory`. The check takes it to be shorter, and so tests it.
     """
 
     axes: Axes
@@ -120,6 +125,7 @@ class GridPlan(StartedPlan):
     sharp: tuple[tuple[int, int], ...] = eqx.field(static=True, default=())
     starts_narrow: bool = eqx.field(static=True, default=False)
     is_check: bool = eqx.field(static=True, default=False)
+    memory: int = eqx.field(static=True, default=0)
 
     @property
     def nodes(self) -> int:
@@ -154,7 +160,13 @@ class GridPlan(StartedPlan):
             walls = low + lower * self.inset * (high - low), high - upper * self.inset * (high - low)
             return dataclasses.replace(axis, walls=walls, size=round(COARSER * axis.size))
 
-        return dataclasses.replace(self, axes=tuple(map(coarse, self.axes)), steps=3 * self.steps // 4, is_check=True)
+        return dataclasses.replace(
+            self,
+            axes=tuple(map(coarse, self.axes)),
+            steps=3 * self.steps // 4,
+            is_check=True,
+            memory=check_memory(self.memory),
+        )
 
     def suits(self, space: StateSpace) -> bool:
         return super().suits(space) and len(self.axes) == space.dim and bool(self.steps) == space.form.varies
@@ -183,6 +195,10 @@ class GridPlan(StartedPlan):
             return _spread(self.axes, Points(weights, law.mean[None] + matmul(normals, factor.T)))
         squares = jnp.sum(matmul(nodes - law.mean[None], inverse_root(factor).T) ** 2, 1)
         return volumes * jnp.exp(-squares / 2 - log_determinant(factor) - space.dim * LOG_ROOT_TWO_PI)
+
+
+def check_memory(memory: int) -> int:
+    return 3 * memory // 4
 
 
 def _start_rule(dim: int, is_check: bool, dtype: np.dtype) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from ..arrays import AnyArray, real_dtype
 from ..model.observations import Gaussian
 from .axes import Axis
 from .extent import Extent, extent_of
-from .grid import COARSER, GridPlan
+from .grid import COARSER, GridPlan, check_memory
 from .kalman import Move
 from .plan import Origin
 from .search import Search, Trial
@@ -32,6 +32,7 @@ _MOST_RUNGS, _MOST_WIDENINGS, _GROSS = 6, 8, 100
 _FIRST_SHARE = (
     0.25  # of the work that a trial may take. A first grid seldom passes, so it must leave room for a finer one.
 )
+_MEMORIES, _FORGOTTEN, _FEWEST_FOR_LANES = (16, 24, 32, 48, 64, 128), 1e-5, 256
 _MOSTLY = 0.98  # If a stationary law covers this share of the states, widening will reach the rest.
 _MOST_PARTS, _FINE_DIGITS = 32, 13  # of the shortest gap, that may be a unit; or else the halvings of the median gap
 _PLACES, _TIMES = 32, 32  # at which that part is read
@@ -56,6 +57,22 @@ def search_grids(search: Search, most_work: float, least: int = 0, is_hasty: boo
     if is_hasty or not search.sighting.is_clear:
         return None
     return _climb(search, extent_of(search, is_sighted=True), most_work, least, _MOST_RUNGS)
+
+
+def with_memory(plan: GridPlan, search: Search) -> GridPlan:
+    """The plan with the filter's memory, if that is short. In 1 dimension a row multiplies an old error of the mean by
+    the share of the variance that it leaves."""
+    if len(plan.axes) > 1 or plan.starts_narrow or search.record.size < _FEWEST_FOR_LANES:
+        return plan
+    deviations = np.array([search.evaluated(plan, space).watched.deviations[..., 0] for space in search.spaces])
+    with np.errstate(all="ignore"):
+        shares = np.nan_to_num(deviations[..., 1] / deviations[..., 0], nan=1).clip(_FORGOTTEN, 1) ** 2
+    forgetting = np.log(np.where(plan.applied(search.record).rows.first, _FORGOTTEN, shares)).cumsum(1)
+    for memory in _MEMORIES:
+        rows = check_memory(memory)
+        if (forgetting[:, rows:] - forgetting[:, :-rows]).max() <= math.log(_FORGOTTEN):
+            return dataclasses.replace(plan, memory=memory)
+    return plan
 
 
 def _climb(search: Search, extent: Extent, most_work: float, least: int, rungs: int) -> Trial | None:

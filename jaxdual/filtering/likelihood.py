@@ -21,6 +21,8 @@ from ..model.sde import SDE, as_model
 from ..precision import for_caller, in_float64
 from ..tracing.tracers import Mode, in_any_member, known_values, mode_of, without_derivatives
 from .gaussian import GaussianPlan
+from .grid import GridPlan
+from .grid_search import with_memory
 from .particles import ParticlePlan
 from .plan import Evaluation, FilterPlan, Seed, evaluate, seed_from, with_arrays
 from .planner import WORK, check_plan, find, plan_without_search, shortfall, sighted
@@ -131,9 +133,11 @@ def log_likelihood(
     if not trial.passes:
         where = f" That is at {corners[trial.member].params}, a corner of `ranges`." * (trial.member > 0)
         raise AccuracyError(shortfall(trial, known, plan is not None) + where, best=_unjudged(trial, evaluation, known))
+    if plan is None:
+        plan = with_memory(trial.plan, search) if isinstance(trial.plan, GridPlan) else trial.plan
     if mode is Mode.DIFFERENTIATED:
-        evaluation = _differentiable(trial.plan, observed, seed)
-    return for_caller(_result(trial.plan, evaluation, observed, limit))
+        evaluation = _differentiable(plan, observed, seed)
+    return for_caller(_result(plan, evaluation, observed, limit))
 
 
 def _differentiable(plan: FilterPlan, observed: Observed, seed: Seed) -> Evaluation:

@@ -7,13 +7,16 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from ..arrays import AnyArray
+from ..arrays import AnyArray, take
 from ..data.record import BLOCK, Record, Row
 from .space import StateSpace
 
+_LANE_MEMORIES, _SHORTEST_LANE = 4, 64  # A lane is so many times as long as its early rows, and has so many at least.
+_FEWEST_LANES, _LANES = 4, 32  # that are worth it; and how many of a very long record are taken at once
 _MOST_KEPT = 2**23  # numbers that a gradient keeps of the whole pass. Beyond that it computes each block twice.
 
 
@@ -84,6 +87,11 @@ class Filter[Law](eqx.Module):
         return jnp.zeros_like(self.points(law).mean)
 
     @property
+    def memory(self) -> int:
+        """After so many rows the law no longer depends on where it started. It is 0 if that is not known."""
+        return 0
+
+    @property
     def numbers_per_row(self) -> int:
         """About how many a gradient keeps."""
         return 16 * sum(part.size for part in jax.tree.leaves(jax.eval_shape(self.blank)))
@@ -95,7 +103,11 @@ Watch = Callable[[Filter, Step, Row], PyTree]
 def run(
     filter: Filter, record: Record, watch: Watch | None = None, tilts: Tilt | None = None
 ) -> tuple[Float[Array, " size"], PyTree]:
-    """The evidence of each row, and what `watch` makes of each."""
+    """The evidence of each row, and what `watch` makes of each.
+
+    A filter with a short memory takes a long record as several *lanes* side by side, each of which starts that many
+    rows early. Its products with vectors then become products of matrices, which are several times faster.
+    """
 
     def one_row(law: PyTree, inputs: tuple[Any, Row, Tilt | None]) -> tuple[PyTree, PyTree]:
         prepared, row, tilt = inputs
@@ -107,10 +119,20 @@ def run(
         step = jax.checkpoint(one_row, prevent_cse=False) if filter.is_light else one_row
         return jax.lax.scan(step, law, (jax.vmap(filter.prepare)(inputs[0]), *inputs))
 
-    inputs = jax.tree.map(jnp.asarray, (record.rows, tilts))
-    if record.size * filter.numbers_per_row <= _MOST_KEPT or record.size <= BLOCK // 4:
+    inputs, size = jax.tree.map(jnp.asarray, (record.rows, tilts)), record.size
+    is_small = size * filter.numbers_per_row <= _MOST_KEPT
+    length = max(_LANE_MEMORIES * filter.memory, _SHORTEST_LANE)
+    if filter.memory and watch is None and tilts is None and size >= _FEWEST_LANES * length:
+
+        def one_lane(start: Array) -> Array:
+            rows = take(inputs, jnp.clip(start + np.arange(-filter.memory, length, dtype=start.dtype), 0, size - 1))
+            return one_block(filter.blank(), rows)[1][0][filter.memory :]
+
+        starts, lane = jnp.arange(0, size, length), one_lane if is_small else jax.checkpoint(one_lane)
+        return jax.lax.map(lane, starts, batch_size=len(starts) if is_small else _LANES).ravel()[:size], None
+    if is_small or size <= BLOCK // 4:
         return one_block(filter.blank(), inputs)[1]
-    block = next(size for size in (BLOCK, BLOCK // 4, BLOCK // 16) if record.size % size == 0)
+    block = next(length for length in (BLOCK, BLOCK // 4, BLOCK // 16) if size % length == 0)
     blocks = jax.tree.map(lambda a: a.reshape(-1, block, *a.shape[1:]), inputs)
     found = jax.lax.scan(jax.checkpoint(one_block), filter.blank(), blocks)[1]
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), found)

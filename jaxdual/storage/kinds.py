@@ -100,7 +100,7 @@ _PARTS = {
     "patches": _kind(Patches, "layout corners placements"),
     "Kalman plan": _kind(KalmanPlan, "origin steps"),
     "Gaussian plan": _kind(GaussianPlan, "start steps"),
-    "grid plan": _kind(GridPlan, "start axes unit path_steps inset digits steps sharp starts_narrow is_check"),
+    "grid plan": _kind(GridPlan, "start axes unit path_steps inset digits steps sharp starts_narrow is_check memory"),
     "particle plan": _kind(ParticlePlan, "start steps particles is_guided is_check"),
     "first law": _kind(Start, "origin mean covariance settling step"),
     "axis": _kind(Axis, "walls is_free size stretch"),

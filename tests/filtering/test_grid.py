@@ -43,6 +43,16 @@ def test_the_double_well_matches_fine_cells_in_value_slope_and_states():
     )
 
 
+def test_lanes_give_the_same_value_and_a_memory_that_is_too_short_is_caught():
+    ys = np.tile(YS, 4)
+    found = jd.log_likelihood(double_well(), 0.5, ys, observation=FIRST)
+    at = jax.jit(lambda ys: jd.log_likelihood(double_well(), 0.5, ys, observation=FIRST, plan=found.plan).value)
+    assert found.plan.memory > 0 and at(ys) == pytest.approx(found.value, abs=1e-6)
+    with pytest.warns(RuntimeWarning, match="returned NaN"):
+        assert np.isnan(at(np.where(np.arange(1200) % 40 > 0, np.nan, ys)))  # No row then erases the past.
+        jax.effects_barrier()
+
+
 @pytest.mark.parametrize(
     ("drift", "noise", "level", "settles"),
     [
