@@ -14,7 +14,7 @@ from ..filtering.grid import GridPlan
 from ..filtering.grid_search import search_grids
 from ..filtering.particles import ParticlePlan
 from ..filtering.plan import Evaluation, FilterPlan, Origin, evaluate, summarise
-from ..filtering.planner import find, plan_without_search, shortfall, sighted
+from ..filtering.planner import find, length_factor, plan_without_search, shortfall, sighted
 from ..filtering.search import Miss, Search, Trial
 from ..filtering.space import Observed
 from ..least_squares import Minimum
@@ -89,6 +89,8 @@ class Fitter:
         for _ in range(_ROUNDS):
             if isinstance(trial.plan, ParticlePlan):
                 return self._with_particles(trial)
+            if isinstance(trial.plan, GaussianPlan):  # Nothing better could be tried.
+                raise AccuracyError(shortfall(trial, self.observed, is_given=False))
             fitted, is_linear = self._fitted(trial.plan), self.problem.space.form.is_linear
             # A linear model is planned again anyway, since it may have gained a stationary law that its guess lacked.
             if fitted.outcome.status not in (Status.INACCURATE, Status.DEGENERATE) and not is_linear:
@@ -102,7 +104,8 @@ class Fitter:
         space, rows = self.problem.space, float(self.problem.data.count)
         if not space.form.is_linear:
             loose = self._search(lambda plan, evaluation: evaluation.error / (_FIRST_ERROR * rows))
-            if space.dim == 1 and (first := search_grids(loose, _FIRST_WORK, _LEAST_NODES, is_hasty=True)):
+            most_work = _FIRST_WORK * length_factor(self.problem.data)
+            if space.dim == 1 and (first := search_grids(loose, most_work, _LEAST_NODES, is_hasty=True)):
                 return first
             self._approach(None, _ROUGH)
         return self._found()

@@ -14,7 +14,7 @@ from ..errors import AccuracyError
 from ..filtering.gaussian import GaussianPlan
 from ..filtering.grid import GridPlan
 from ..filtering.plan import FilterPlan, StartedPlan, seed_from
-from ..filtering.planner import check_plan, shortfall
+from ..filtering.planner import check_plan, length_factor, shortfall
 from ..filtering.search import Trial
 from ..filtering.space import Observed
 from ..model.observations import Gaussian, WithMoments
@@ -38,7 +38,7 @@ def estimate_filtered(request: Request, observed: Observed, key: PRNGKeyArray | 
     check_plan(request.plan, space)
     if isinstance(request.plan, GridPlan):  # A memory holds only near the parameters that it was found for.
         request = request._replace(plan=dataclasses.replace(request.plan, memory=0))
-    guess, budget = layout.pack(request.sde.params), Budget.of(FILTER_WORK, request.effort)
+    guess, budget = layout.pack(request.sde.params), Budget.of(FILTER_WORK * length_factor(record), request.effort)
     problem = FilterProblem(request.sde.staged(), record, request.box, request.steps, layout, space, seed_from(key))
     problem, status = with_network_prior(problem, guess), _status(observed, len(layout.names))
     if traced := mode_of(problem) is not Mode.PLAIN:

@@ -41,10 +41,10 @@ def corrected(problem: FilterProblem, plan: ParticlePlan, rough: Outcome, found:
 
     # The Gaussian filter may be blind to a parameter that particles can see, such as one of a hidden volatility.
     is_led = rough.status in (Status.CONVERGED, Status.UNFINISHED)
-    vector = (
-        rough.vector if is_led else np.where(rough.entangled, problem.layout.pack(problem.sde.params), rough.vector)
-    )
-    covariance = rough.covariance if is_led else np.diag((_FIRST_SHARE / stride * np.where(vector, vector, 1)) ** 2)
+    vector, covariance = rough.vector, rough.covariance
+    if not is_led:
+        vector = np.where(rough.entangled, problem.layout.pack(problem.sde.params), vector)
+        covariance = np.diag((_FIRST_SHARE / stride * np.where(vector, vector, 1)) ** 2)
     is_free, budget.doing = ~np.asarray(rough.at_bound), "removing the bias with particles"
     work = 2 * int(is_free.sum()) * runs * plan.work(problem.space, data)
     for number in range(_MOST_ROUNDS):

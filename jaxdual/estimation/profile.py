@@ -173,9 +173,8 @@ class FilterProfiler(Profiler):
         problem = dataclasses.replace(self.problem, box=box)
         best = minimise(problem, start.vector, _TOLERANCE, start.curvature)
         assert problem.plan is not None
-        is_accurate = (
-            problem.plan.coarser() is None
-            or evaluate(problem.plan, problem.space_at(best.x), problem.data, problem.seed, summarise).error
-            <= _MOST_ERROR
-        )
-        return Refitted(best.x, float(best.cost) if is_accurate else np.nan, np.asarray(best.curvature))
+        found = Refitted(best.x, float(best.cost), np.asarray(best.curvature))
+        if problem.plan.coarser() is None:
+            return found
+        error = evaluate(problem.plan, problem.space_at(best.x), problem.data, problem.seed, summarise).error
+        return found if error <= _MOST_ERROR else found._replace(cost=np.nan)

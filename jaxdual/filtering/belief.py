@@ -96,10 +96,8 @@ def conditioned(prior: Belief, row: Linearised, is_first: Bool[Array, ""]) -> tu
             is_vague = entry.seen & (vagueness > rounding * size(diffuse))
             gain = jnp.where(is_vague, vague_link / jnp.where(is_vague, vagueness, 1), gain)
             left = diffuse - jnp.where(is_vague, outer(gain, vague_link), 0)
-            is_counted, diffuse = (
-                is_counted & ~is_vague,
-                jnp.where(jnp.abs(left) < rounding * jnp.abs(diffuse), 0, left),
-            )
+            diffuse = jnp.where(jnp.abs(left) < rounding * jnp.abs(diffuse), 0, left)
+            is_counted &= ~is_vague
         # Joseph's form, which holds for any gain and loses no digits to a wide prior.
         half = law.covariance - outer(gain, link)
         covariance = half - outer(product(half, entry.slope) - entry.variance * gain, gain)
@@ -120,11 +118,10 @@ def updated(space: StateSpace, prior: Belief, row: Row) -> tuple[Belief, Float[A
         return update(prior.mean)
 
     def move(_: Array, about: State) -> State:
-        low, high = (
-            jnp.where(np.isfinite(end), end + (1 - _TOWARD_A_FACE) * (about - np.nan_to_num(end)), end)
-            for end in (lower, upper)
+        limit = lambda end: jnp.where(
+            np.isfinite(end), about + _TOWARD_A_FACE * (np.where(np.isfinite(end), end, 0) - about), end
         )
-        return jnp.clip(update(about)[0].mean, low, high)
+        return jnp.clip(update(about)[0].mean, limit(lower), limit(upper))
 
     return update(jax.lax.fori_loop(0, _LINEARISATIONS - 1, move, jnp.clip(prior.mean, lower, upper)))
 

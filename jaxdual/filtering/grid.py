@@ -29,6 +29,7 @@ COARSER = 0.8  # the check's share of the nodes on each axis
 INSET = 0.025  # the share of the width by which the check's walls move in
 _SHARP_POINTS = 10  # of the rule for a sharp entry
 _START_POINTS, _START_REACH = 40, 5.5  # of the rule for a narrow first law, and its standard deviations
+_LOOSER_IN_A_PLANE = 10  # is the default tolerance, since the work there grows as the sixth power of the resolution
 _USUAL_TIMES = 37  # over which coefficients that read the time are averaged
 _WORK_PER_ROW, _WORK_PER_ENTRY, _WORK_PER_PRODUCT, _SQUARINGS = 1e-6, 1e-10, 3e-11, 12
 _WORK_PER_STAGE, _WORK_PER_READING = 1e-6, 1e-8
@@ -75,9 +76,10 @@ class Grid(Filter[Masses]):
                 masses = factor.applied(axis, masses)
             return masses.ravel(), prepared.log_largest
 
-        masses, log_scale = (
-            jax.lax.cond(row.first, lambda: self._begun(row), weighed) if self.plan.starts_narrow else weighed()
-        )
+        if self.plan.starts_narrow:
+            masses, log_scale = jax.lax.cond(row.first, lambda: self._begun(row), weighed)
+        else:
+            masses, log_scale = weighed()
         total = masses.sum()
         evidence = jnp.where(row.first & ~row.seen.any(), 0, log_scale + jnp.log(total))
         return Step(predicted, masses / total, self.plan.start.counted(evidence, row.first))
@@ -92,9 +94,8 @@ class Grid(Filter[Masses]):
     @property
     def numbers_per_row(self) -> int:
         plan = self.plan
-        return len(self.start) * (8 + plan.digits) * (1 + 4 * plan.steps) + 8 * _SHARP_POINTS * sum(
-            plan.axes[i].size for _, i in plan.sharp
-        )
+        readings = _SHARP_POINTS * sum(plan.axes[i].size for _, i in plan.sharp)
+        return plan.nodes * (8 + plan.digits) * (1 + 4 * plan.steps) + 8 * readings
 
     def _begun(self, row: Row) -> tuple[Masses, Array]:
         """A first law that is narrower than a cell meets its row off the grid."""
@@ -133,22 +134,16 @@ class GridPlan(StartedPlan):
 
     def filter(self, space: StateSpace, record: Record, seed: Seed) -> Grid:
         nodes, generator = nodes_of(self.axes), Generator.on(self.axes)
-        times = jnp.asarray(record.rows.time)[
-            np.linspace(0, record.size - 1, _USUAL_TIMES if self.steps else 1, dtype=int)
-        ]
+        some = np.linspace(0, record.size - 1, _USUAL_TIMES if self.steps else 1, dtype=int)
+        times = jnp.asarray(record.rows.time)[some]
         usual = jax.vmap(lambda t: generator.coefficients(space.sde, t))(times).mean(0)
         forward = generator.forward_matrix(usual)
         # With steps, a unit of the gap moves the masses for half a step only.
         powers = Powers.of(forward / max(2 * self.steps, 1), self.unit, self.digits, space.dim, self.is_check)
         transport = Stepped(space.sde, generator, usual, powers, self.steps) if self.steps else powers
         is_stationary = self.start.origin == Origin.STATIONARY
-        return Grid(
-            space,
-            self,
-            transport,
-            nodes,
-            stationary_masses(forward) if is_stationary else self._first_masses(space, nodes),
-        )
+        start = stationary_masses(forward) if is_stationary else self._first_masses(space, nodes)
+        return Grid(space, self, transport, nodes, start)
 
     @property
     def gaussian(self) -> GaussianPlan:
@@ -172,7 +167,7 @@ class GridPlan(StartedPlan):
         return super().suits(space) and len(self.axes) == space.dim and bool(self.steps) == space.form.varies
 
     def tolerance(self, rows: Scalar) -> Scalar:
-        return super().tolerance(rows) * (1 if len(self.axes) == 1 else 10)
+        return super().tolerance(rows) * (1 if len(self.axes) == 1 else _LOOSER_IN_A_PLANE)
 
     def work(self, space: StateSpace, record: Record) -> float:
         sizes, nodes = sum(axis.size for axis in self.axes), self.nodes
@@ -198,6 +193,7 @@ class GridPlan(StartedPlan):
 
 
 def check_memory(memory: int) -> int:
+    """The memory that the check of a plan assumes."""
     return 3 * memory // 4
 
 

@@ -18,7 +18,7 @@ from .extent import Extent, extent_of
 from .grid import COARSER, GridPlan, check_memory
 from .kalman import Move
 from .plan import Origin
-from .search import Search, Trial
+from .search import Search, Trial, round_up
 from .sharp import NARROW
 from .space import StateSpace
 from .survey import POINTS, read_at
@@ -28,14 +28,14 @@ _SIZES = {1: [48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536], 2: list(ran
 _MOST_NODES = 2500
 _NODES_PER_DEVIATION = {1: 2.0, 2: 1.35}  # of a transition, in the first grid that is tried
 _REFINEMENT = {1: 1.3, 2: 1.15}
-_MOST_RUNGS, _MOST_WIDENINGS, _GROSS = 6, 8, 100
-_FIRST_SHARE = (
-    0.25  # of the work that a trial may take. A first grid seldom passes, so it must leave room for a finer one.
-)
-_MEMORIES, _FORGOTTEN, _FEWEST_FOR_LANES = (16, 24, 32, 48, 64, 128), 1e-5, 256
+_MOST_RUNGS, _MOST_WIDENINGS = 6, 8
+_GROSS = 100  # times the tolerance
+_FIRST_SHARE = 0.25  # of the work that a trial may take. A first grid must leave room for a finer one.
+_MEMORIES = 16, 24, 32, 48, 64, 128  # rows
+_FORGOTTEN, _FEWEST_FOR_LANES = 1e-5, 256  # the share of an old error that a memory leaves; and rows
 _MOSTLY = 0.98  # If a stationary law covers this share of the states, widening will reach the rest.
 _MOST_PARTS, _FINE_DIGITS = 32, 13  # of the shortest gap, that may be a unit; or else the halvings of the median gap
-_PLACES, _TIMES = 32, 32  # at which that part is read
+_PLACES, _TIMES = 32, 32  # at which a generator is read, to see how much it changes with the time
 _NODES_PER_STEP = 12  # A finer grid takes more steps too, since either may have been at fault.
 _STEP_NORM = 1.5  # of the generator times a Runge–Kutta step, which is stable up to 2.8
 
@@ -60,8 +60,10 @@ def search_grids(search: Search, most_work: float, least: int = 0, is_hasty: boo
 
 
 def with_memory(plan: GridPlan, search: Search) -> GridPlan:
-    """The plan with the filter's memory, if that is short. In 1 dimension a row multiplies an old error of the mean by
-    the share of the variance that it leaves."""
+    """The plan with the filter's memory, if that is short.
+
+    In 1 dimension a row multiplies an old error of the mean by the share of the variance that it leaves.
+    """
     if len(plan.axes) > 1 or plan.starts_narrow or search.record.size < _FEWEST_FOR_LANES:
         return plan
     deviations = np.array([search.evaluated(plan, space).watched.deviations[..., 0] for space in search.spaces])
@@ -159,11 +161,9 @@ def _unit(gaps: np.ndarray) -> float:
     slack = max(1e-7, 16 * np.finfo(gaps.dtype).eps)
     for parts in range(1, _MOST_PARTS + 1):
         counts = np.round(distinct / distinct[0] * parts)
-        unit = (
-            np.median(gaps) / np.round(np.median(gaps) / distinct[0] * parts)
-            if counts[-1] > 1
-            else gaps.mean(dtype=float)
-        )
+        # The usual gap gives the unit more exactly than the shortest does.
+        usual = np.median(gaps) if counts[-1] > 1 else gaps.mean(dtype=float)
+        unit = usual / np.round(usual / distinct[0] * parts)
         if counts[-1] < 2**_FINE_DIGITS and np.allclose(counts * unit, distinct, rtol=slack, atol=0):
             return float(unit)
     return float(np.median(gaps)) / 2**_FINE_DIGITS
@@ -173,19 +173,15 @@ def _steps(search: Search, extent: Extent, cells: np.ndarray) -> int:
     """As many as keep the shortest waves stable under the part of the generator that changes with the time."""
     shares = np.random.default_rng(0).uniform(-0.1, 1.1, (_PLACES, len(cells))).clip(0.01, 0.99)
     states, norms = extent.positions(extent.walls[0] + shares * extent.widths), []
-    waves, times = (
-        np.pi * extent.slopes(states) / cells,
-        np.random.default_rng(0).uniform(extent.times.min(), extent.times.max(), _TIMES),
-    )
+    waves = np.pi * extent.slopes(states) / cells
+    times = np.random.default_rng(0).uniform(extent.times.min(), extent.times.max(), _TIMES)
     for space in search.spaces:
         rates = read_at(space, np.tile(states, (_TIMES, 1)), np.repeat(times, _PLACES))
         departure = lambda part: abs(part.reshape(_TIMES, *states.shape) - part.reshape(_TIMES, *states.shape).mean(0))
         drift, variance = departure(rates.shift), departure(rates.covariance.diagonal(0, 1, 2))
         norms.append(np.sum(drift * waves + variance * waves**2 / 2, -1))
-    steps = max(
-        np.nanmax(norms) * search.record.gaps.max() / _STEP_NORM, np.max(extent.widths / cells) / _NODES_PER_STEP
-    )
-    return 4 * math.ceil(2 ** (math.ceil(2 * math.log2(max(steps, 4) / 4)) / 2))
+    stable = np.nanmax(norms) * search.record.gaps.max() / _STEP_NORM
+    return 4 * round_up(max(stable, np.max(extent.widths / cells) / _NODES_PER_STEP, 4) / 4)
 
 
 def _sharp_entries(search: Search, extent: Extent, cells: np.ndarray) -> tuple[tuple[int, int], ...]:

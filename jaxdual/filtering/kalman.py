@@ -172,10 +172,8 @@ def _smoothed_from_flat(filter: Kalman, record: Record) -> tuple[Array, Array]:
         return mean, (mean, covariance)
 
     slopes, (mean, covariance) = jax.jacfwd(from_mean, has_aux=True)(jnp.zeros_like(variances))
-    eye, firsts = (
-        jnp.eye(len(spread), dtype=spread.dtype),
-        running_maximum(jnp.where(record.rows.first, record.rows.number, 0)),
-    )
+    eye = jnp.eye(len(spread), dtype=spread.dtype)
+    firsts = running_maximum(jnp.where(record.rows.first, record.rows.number, 0))
     gains = linalg.solve_each((eye[None] - slopes[firsts]).swapaxes(1, 2), slopes.swapaxes(1, 2)).swapaxes(1, 2)
     widening = jax.vmap(lambda gain, slope: product(product(gain, spread), slope.T))(gains, slopes)
     return mean + jax.vmap(product)(gains, mean[firsts]), covariance + widening
@@ -186,10 +184,9 @@ def has_stationary_law(space: StateSpace) -> Bool[Array, ""]:
     """Whether a linear model with constant rates forgets its start."""
     change = _long_run(jax.lax.stop_gradient(_constant_rates(space))).change
     memory = change + jnp.eye(len(change), dtype=change.dtype)
-    return (
-        jnp.abs(jnp.trace(product(memory, memory))) + jnp.abs(jnp.trace(memory))
-        < _FORGOTTEN + 64 * jnp.finfo(change.dtype).eps
-    )
+    # Traces don't depend on the units of the components.
+    left = jnp.abs(jnp.trace(product(memory, memory))) + jnp.abs(jnp.trace(memory))
+    return left < _FORGOTTEN + 64 * jnp.finfo(change.dtype).eps
 
 
 def _constant_rates(space: StateSpace) -> Move:

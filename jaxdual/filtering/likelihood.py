@@ -25,7 +25,7 @@ from .grid import GridPlan
 from .grid_search import with_memory
 from .particles import ParticlePlan
 from .plan import Evaluation, FilterPlan, Seed, evaluate, seed_from, with_arrays
-from .planner import WORK, check_plan, find, plan_without_search, shortfall, sighted
+from .planner import WORK, check_plan, find, length_factor, plan_without_search, shortfall, sighted
 from .search import Search, Trial
 from .secants import with_slopes
 from .space import Initial, Observed, pose
@@ -103,13 +103,13 @@ def log_likelihood(
         >>> round(float(ll.value), 4)
         -3.0736
     """
-    sde, budget, seed = as_model(sde), Budget.of(WORK, effort), seed_from(key)
+    sde, seed = as_model(sde), seed_from(key)
     check_choice(method, "method", ("exact", "gaussian"))
     observed = pose(sde, ts, ys, observation, initial, time_unit)
+    budget = Budget.of(WORK * length_factor(observed.record), effort)
     check_plan(plan, observed.space)
-    if plan is not None and isinstance(plan, GaussianPlan) != (
-        method == "gaussian" and not observed.space.form.is_linear
-    ):
+    is_approximate = method == "gaussian" and not observed.space.form.is_linear
+    if plan is not None and isinstance(plan, GaussianPlan) != is_approximate:
         raise ValueError(f"`plan` ({plan}) was made with another `method` than {method!r}.")
     limit = None if atol is None else non_negative(atol, "atol")
     arguments = observed.space, observed.record, seed, limit
@@ -125,7 +125,7 @@ def log_likelihood(
     spaces = [known.space.at(corner.checked_params()) for corner in corners]
     search = Search(spaces, known.record, seed, miss, budget)
     with budget.shown():
-        if plan is None and method == "gaussian" and not known.space.form.is_linear:
+        if plan is None and is_approximate:
             trial = search.tried(sighted(search, known))
         else:
             trial = search.tried(plan) if plan else find(search, known)
@@ -154,9 +154,8 @@ def _tolerance(plan: FilterPlan, observed: Observed, limit: Scalar | None) -> Sc
 
 def _result(plan: FilterPlan, evaluation: Evaluation, observed: Observed, limit: Scalar | None) -> LogLikelihood:
     xp, evidence = namespace(evaluation), evaluation.evidence
-    ok = xp.asarray(
-        observed.is_sound & xp.isfinite(evidence.sum()) & (evaluation.error <= _tolerance(plan, observed, limit))
-    )
+    is_accurate = evaluation.error <= _tolerance(plan, observed, limit)
+    ok = xp.asarray(observed.is_sound & xp.isfinite(evidence.sum()) & is_accurate)
     error = xp.asarray(evaluation.error) * (np.nan if isinstance(plan, GaussianPlan) else 1)
     return LogLikelihood(
         nan_unless(ok, evidence.sum()), error, nan_unless(ok, evidence[: len(observed.rows.ts)]), ok, plan

@@ -1,12 +1,12 @@
 """Chooses the filter: Kalman's if the model is linear, a grid if one serves, and otherwise particles."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from ..arrays import AnyArray
+from ..data.record import Record
 from ..data.rows import place
 from ..errors import float64_advice
 from ..model.observations import Gaussian
@@ -15,20 +15,26 @@ from .grid_search import search_grids
 from .kalman import KalmanPlan, has_stationary_law
 from .particles import ParticlePlan
 from .plan import FilterPlan, Origin, Summary
-from .search import Search, Trial
+from .search import Search, Trial, round_up
 from .space import Observed, StateSpace
 
 WORK = 60.0  # of a search; see `jaxdual.budget`
+_LONG_SERIES = 50_000  # rows
 # Of one trial. In 2 dimensions particles are about as quick as a grid that takes this long.
 _MOST_GRID_WORK = {1: 20.0, 2: 5.0}
 _VARYING_STEPS = 32, 128, 512  # in each gap, for a linear model that reads the time
 _FIRST_PARTICLES, _MOST_GROWTH = {False: 512, True: 64}, 16  # for plain and for guided particles
-_FIRST_WORK = 0.6
+_FIRST_WORK = 0.6  # that a first trial of particles may take
 _MOST_LOST = 2  # trials of particles that may give no number
 _AIM = 0.75  # the share of the tolerance at which the next number of particles aims
 _SHARP = 0.15  # Where noise is below this share of a row's predicted deviation, few plain particles would hit it.
 _SURPRISE = 5.0  # predicted deviations, beyond which no plain particle gets
 _UNTOLD = 0.1  # A flat law that keeps this share of its width after a row was not narrowed by it.
+
+
+def length_factor(record: Record) -> float:
+    """What every allowance of work is multiplied by, so that no series is refused for its length alone."""
+    return max(record.size / _LONG_SERIES, 1)
 
 
 def plan_without_search(observed: Observed, plan: FilterPlan | None, verb: str) -> FilterPlan:
@@ -39,9 +45,8 @@ def plan_without_search(observed: Observed, plan: FilterPlan | None, verb: str) 
             f"Under `jit` or `vmap`, `{verb}` needs a `plan` for a model that is not linear. Call it once eagerly, and "
             "pass the result's `plan`."
         )
-    return plan or KalmanPlan(
-        Origin.FLAT.value if observed.is_conditional else None, _VARYING_STEPS[1] * space.form.varies
-    )
+    origin = Origin.FLAT.value if observed.is_conditional else None
+    return plan or KalmanPlan(origin, _VARYING_STEPS[1] if space.form.varies else 0)
 
 
 def check_plan(plan: object, space: StateSpace) -> None:
@@ -55,9 +60,8 @@ def check_plan(plan: object, space: StateSpace) -> None:
 def _kalman_plans(space: StateSpace, is_conditional: bool) -> Iterator[KalmanPlan]:
     origin = Origin.GIVEN
     if space.initial is None:
-        origin = (
-            Origin.FLAT if is_conditional or space.form.varies or not has_stationary_law(space) else Origin.STATIONARY
-        )
+        is_flat = is_conditional or space.form.varies or not has_stationary_law(space)
+        origin = Origin.FLAT if is_flat else Origin.STATIONARY
     return (KalmanPlan(origin.value, steps) for steps in (_VARYING_STEPS if space.form.varies else [0]))
 
 
@@ -71,13 +75,13 @@ def find(search: Search, observed: Observed, least_nodes: int = 0) -> Trial:
             if trial.miss < 1e-4 or not search.affords(plan):  # Steps are cheap here, so they are taken generously.
                 break
         return trial
-    if space.dim == 1 and (found := search_grids(search, _MOST_GRID_WORK[1], least_nodes, is_hasty=True)):
+    most_work = _MOST_GRID_WORK.get(space.dim, 0) * search.budget.total / WORK
+    if space.dim == 1 and (found := search_grids(search, most_work, least_nodes, is_hasty=True)):
         return found
     sighted(search, observed)
     if search.sighting.is_spoilt_by_a_row and space.form.is_told_by_means:
         return search.tried(search.sighting.plan)._replace(miss=np.inf)
-    most_work = _MOST_GRID_WORK.get(space.dim, 0) * search.budget.total / WORK
-    if most_work and (found := search_grids(search, most_work, least_nodes)):
+    if space.dim <= 2 and (found := search_grids(search, most_work, least_nodes)):
         return found
     return _search_particles(search)
 
@@ -153,8 +157,8 @@ def _following(plan: ParticlePlan, of_bias: float, of_noise: float) -> ParticleP
         return dataclasses.replace(plan, steps=2 * plan.steps, particles=4 * plan.particles)
     is_biased = of_bias > 1 - _AIM
     growth = np.clip((of_noise / _AIM) ** 2, 1 if is_biased else 1.4, _MOST_GROWTH)
-    particles = 2 ** (math.ceil(2 * math.log2(growth * plan.particles) - 1e-2) / 2)
-    return dataclasses.replace(plan, steps=plan.steps * (2 if is_biased else 1), particles=16 * round(particles / 16))
+    particles = 16 * round_up(growth * plan.particles / 16)
+    return dataclasses.replace(plan, steps=plan.steps * (2 if is_biased else 1), particles=particles)
 
 
 def shortfall(trial: Trial, observed: Observed, is_given: bool) -> str:

@@ -27,6 +27,11 @@ _STEPS_PER_TIME_SCALE, _FEWEST_STEPS, _MOST_STEPS = 2.5, 4, 256  # of a path in 
 Miss = Callable[[FilterPlan, Evaluation], Scalar]
 
 
+def round_up(count: float) -> int:
+    """To about a power of √2, so that similar problems share a compiled program."""
+    return math.ceil(2 ** (math.ceil(2 * math.log2(count) - 1e-2) / 2))
+
+
 class Trial(NamedTuple):
     """A plan, judged at the parameters where it does worst."""
 
@@ -132,9 +137,8 @@ class Search:
         return self.budget.affords(self.work(plan))
 
     def evaluated(self, plan: FilterPlan, space: StateSpace) -> Evaluation:
-        self.budget.spend(
-            self.work(plan) / len(self.spaces) + self.budget.compiling(jax.tree.structure(plan), _COMPILING)
-        )
+        compiling = self.budget.compiling(jax.tree.structure(plan), _COMPILING)
+        self.budget.spend(compiling + self.work(plan) / len(self.spaces))
         return interruptibly(lambda: jax.device_get(evaluate(plan, space, self.record, self.seed, summarise)))
 
     def tried(self, plan: FilterPlan) -> Trial:
@@ -142,13 +146,7 @@ class Search:
         trials = []
         for member, space in enumerate(self.spaces):
             evaluation = self.evaluated(plan, space)
-            trials.append(
-                Trial(
-                    plan,
-                    evaluation,
-                    float(np.nan_to_num(self.miss(plan, evaluation), nan=np.inf, posinf=np.inf)),
-                    member,
-                )
-            )
+            miss = float(self.miss(plan, evaluation))
+            trials.append(Trial(plan, evaluation, math.inf if math.isnan(miss) else miss, member))
         self.trials.append(max(trials, key=lambda trial: trial.miss))
         return self.trials[-1]

@@ -5,6 +5,7 @@ difference is taken as a secant, over a stride long enough to rise above the sam
 """
 
 from collections.abc import Callable
+from typing import NoReturn
 
 import equinox as eqx
 import jax
@@ -54,6 +55,18 @@ def slopes_along(
     return smooth_slopes(gaussian, vector, strides) + (ahead - behind) / 2
 
 
+@jax.custom_jvp
+def _last_derivative(slopes: Array, parameters: list[Array]) -> Array:
+    return slopes
+
+
+@_last_derivative.defjvp
+def _refuse_a_second(primals: tuple, tangents: tuple) -> NoReturn:
+    raise ValueError(
+        'A particle filter\'s likelihood has first derivatives only. For a Hessian, use method="gaussian".'
+    )
+
+
 def with_slopes(evidence: AnyArray, plan: ParticlePlan, space: StateSpace, record: Record, seed: Seed) -> Array:
     """`evidence`, which has no derivatives, with first derivatives by whatever is traced in the model."""
     traced, rest = eqx.partition(space, lambda leaf: is_traced(leaf) and eqx.is_inexact_array(leaf))
@@ -66,6 +79,9 @@ def with_slopes(evidence: AnyArray, plan: ParticlePlan, space: StateSpace, recor
     def rule(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         leaves, (evidence, plan, record, seed) = without_derivatives(primals)
         moved = {i: tangent for i, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)}
+        of_data = jax.tree.leaves(tangents[1][2], is_leaf=lambda tangent: isinstance(tangent, SymbolicZero))
+        if not all(isinstance(tangent, SymbolicZero) for tangent in of_data):
+            raise ValueError("A particle filter's likelihood has derivatives by the model only, not by the data.")
         if not moved:
             return evidence, jnp.zeros_like(evidence)
         vector, unravel = ravel_pytree({i: leaves[i] for i in moved})
@@ -78,7 +94,7 @@ def with_slopes(evidence: AnyArray, plan: ParticlePlan, space: StateSpace, recor
         errors = sizes / jnp.sqrt(jnp.sum(smooth_slopes(gaussian, vector, jnp.diag(sizes)) ** 2, 1))
         strides = jnp.fmin(stride_for(record.count.astype(vector.dtype)) * errors, _LONGEST_SHARE * sizes)
         slopes = slopes_along(true, gaussian, vector, jnp.diag(strides)) / strides[:, None]
-        return evidence, jnp.sum(slopes * ravel_pytree(moved)[0][:, None], 0)
+        return evidence, jnp.sum(_last_derivative(slopes, primals[0]) * ravel_pytree(moved)[0][:, None], 0)
 
     attached.defjvp(rule, symbolic_zeros=True)
     return attached(leaves, (evidence, plan, record, seed))

@@ -24,7 +24,7 @@ from ..precision import for_caller, in_float64
 from ..tracing.tracers import Mode, mode_of
 from .gaussian import GaussianPlan
 from .plan import Evaluation, FilterPlan, Seed, Smoothed, seed_from, with_arrays
-from .planner import WORK, check_plan, find, plan_without_search, shortfall
+from .planner import WORK, check_plan, find, length_factor, plan_without_search, shortfall
 from .search import Search
 from .space import Initial, Observed, StateSpace, pose
 
@@ -58,11 +58,9 @@ class States(eqx.Module):
         return xp.sqrt(xp.maximum(xp.diagonal(self.covariance, axis1=-2, axis2=-1), 0))
 
     def __repr__(self) -> str:
-        verdict = (
-            f"error {self.error:.2g} deviations{'' if self.ok else ', not ok'}"
-            if is_single(self.ok)
-            else "traced or batched"
-        )
+        verdict = "traced or batched"
+        if is_single(self.ok):
+            verdict = f"error {self.error:.2g} deviations{'' if self.ok else ', not ok'}"
         return f"States(mean of shape {self.mean.shape}, {verdict}; {self.plan})"
 
 
@@ -95,8 +93,9 @@ def smooth(
         >>> states.deviation.round(3).tolist()
         [[0.542], [0.707]]
     """
-    sde, budget, seed = as_model(sde), Budget.of(WORK, effort), seed_from(key)
+    sde, seed = as_model(sde), seed_from(key)
     observed = pose(sde, ts, ys, observation, initial, time_unit)
+    budget = Budget.of(WORK * length_factor(observed.record), effort)
     check_plan(plan, observed.space)
     if isinstance(plan, GaussianPlan):
         raise ValueError(f'`plan` ({plan}) was made with method="gaussian", which `smooth` does not have.')

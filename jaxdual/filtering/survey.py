@@ -178,15 +178,8 @@ def _by_paths(space: StateSpace, anchor: Float[np.ndarray, " dim"], gap: float) 
     history: list[tuple[float, States]] = []
     for number in range(_MOST_ROUNDS):
         step, legs = min(2 * step, _SHARE_OF_A_TIME_SCALE / (fastest_rate_at(space, states) + 1e-300)), 2**number
-        states = np.asarray(
-            _wandered(
-                space.sde,
-                states,
-                np.asarray(step, real_dtype()),
-                np.asarray(legs, np.int32),
-                np.full(2, number, np.uint32),
-            )
-        )
+        lengths = np.asarray(step, real_dtype()), np.asarray(legs, np.int32)
+        states = np.asarray(_wandered(space.sde, states, *lengths, np.full(2, number, np.uint32)))
         is_kept = (np.abs(states) < 1e30).all(1)
         if is_kept.mean() < 1 - _MOST_LOST:
             return None

@@ -39,6 +39,9 @@ def test_the_value_its_slope_and_the_states_are_within_their_errors(ys):
         float(slope(CHAIN)), abs=0.6
     )  # Its spread is about 3.
 
+    with pytest.raises(ValueError, match="first derivatives only"):
+        jax.eval_shape(jax.hessian(lambda rate: at(disguised(CHAIN).replace(rate=rate), plan=found.plan).value), 1.0)
+
     states, exact = (jd.smooth(sde, TS, ys, observation=FIRST) for sde in (disguised(CHAIN), CHAIN))
     assert np.sqrt(np.mean(((states.mean - exact.mean) / exact.deviation) ** 2)) < states.error < 0.3
     assert np.mean(states.deviation / exact.deviation) == pytest.approx(1, abs=0.02)
