@@ -27,7 +27,9 @@ def posterior(ys, key, draws):
         found = jd.log_likelihood(WELL.replace(params), GAP, ys, observation=SEEN, plan=plan)
         numpyro.factor("data", found.value)
 
-    sampler = MCMC(NUTS(model, dense_mass=True), num_warmup=draws // 2, num_samples=draws, progress_bar=False)
+    sampler = MCMC(
+        NUTS(model, dense_mass=True, max_tree_depth=5), num_warmup=draws // 2, num_samples=draws, progress_bar=False
+    )
     sampler.run(key)
     sampler.print_summary()  # A refusal would count among the divergences.
     return sampler.get_samples()
@@ -57,7 +59,7 @@ def neural_drift(ys, key, epochs):
 
 
 def main():
-    args = harness.options(__doc__, rows=1000, draws=600, epochs=600)
+    args = harness.options(__doc__, rows=1000, draws=400, epochs=600)
     if args.quick:
         args.rows, args.draws, args.epochs = 200, 20, 5
     keys = jax.random.split(jax.random.key(args.seed), 4)

@@ -203,8 +203,8 @@ def test_an_estimate_loads_without_its_model(tmp_path, kind):
 
 def test_other_files_are_refused(tmp_path):
     path = tmp_path / "other.npz"
-    rewrite(FIXTURE, path, lambda header: header.replace('"format": 1', '"format": 3'))
-    with pytest.raises(ValueError, match="format 3.*upgrade"):
+    rewrite(FIXTURE, path, lambda header: header.replace('"format": 1', '"format": 4'))
+    with pytest.raises(ValueError, match="format 4.*upgrade"):
         jd.load(path)
     rewrite(FIXTURE, path, lambda text: text.replace('"jaxdual.embedding.network", "Fit"', '"pathlib", "Path"'))
     with pytest.raises(ValueError, match="pathlib.Path that this version does not know"):

@@ -107,7 +107,7 @@ def _grain(count: int) -> int:
 
 def _distinct(gaps: np.ndarray, resolution: np.ndarray) -> Float[np.ndarray, " gaps"] | None:
     """0 and the other gaps, unless there are many. Those that differ only by the rounding of the times count as one."""
-    values, places = np.unique(np.append(gaps, 0), return_inverse=True)
+    values, places = np.unique(np.pad(gaps, (0, 1)), return_inverse=True)
     rises = np.diff(values, prepend=0)
     groups = (rises > resolution).cumsum()
     if groups[-1] > _MOST_DISTINCT or values[groups == 0].any():

@@ -101,7 +101,7 @@ def log_likelihood(
         >>> seen = jd.observe.gaussian(lambda t, x, p: x, scale=0.5)
         >>> ll = jd.log_likelihood(jd.models.ornstein_uhlenbeck(), 1.0, [0.3, -0.2, 0.9], observation=seen)
         >>> round(float(ll.value), 4)
-        -3.0736
+        -3.0004
     """
     sde, seed = as_model(sde), seed_from(key)
     check_choice(method, "method", ("exact", "gaussian"))

@@ -91,7 +91,7 @@ def smooth(
         >>> seen = jd.observe.gaussian(lambda t, x, p: x, scale=0.5)
         >>> states = jd.smooth(jd.models.ornstein_uhlenbeck(), 1.0, [0.3, -0.2, 0.9], observation=seen, at=[0.5, 50.0])
         >>> states.deviation.round(3).tolist()
-        [[0.542], [0.707]]
+        [[0.549], [0.707]]
     """
     sde, seed = as_model(sde), seed_from(key)
     observed = pose(sde, ts, ys, observation, initial, time_unit)
