@@ -74,9 +74,12 @@ def test_float32_holds_a_narrow_range_far_from_0_at_late_times():
 
 
 def test_no_product_is_left_to_a_card_s_default_precision(estimator):
+    """A card rounds only float32 factors, so that is the precision to look at."""
     tests = lambda xs: jd.estimate(SDE, TS, xs, "exact").residual_tests()
     for function in (lambda xs: estimator(xs), tests):
-        products = [line for line in jax.jit(function).lower(XS[:4]).as_text().splitlines() if "dot_general" in line]
+        with jax.enable_x64(False):
+            text = jax.jit(function).lower(np.asarray(XS[:4], np.float32)).as_text()
+        products = [line for line in text.splitlines() if "dot_general" in line]
         assert products and all("HIGHEST" in line for line in products)
 
 
