@@ -10,7 +10,21 @@ from .filtering import LogLikelihood, States, log_likelihood, smooth
 from .model.normal import Normal
 from .model.sde import SDE
 from .neural import Estimator, Posterior, train_estimator
-from .quantities import Expectation, Moments, expectation, generator, moments
+from .quantities import (
+    Correlation,
+    Density,
+    Expectation,
+    FirstPassage,
+    Moments,
+    Spectrum,
+    correlation,
+    density,
+    expectation,
+    first_passage,
+    generator,
+    moments,
+    spectrum,
+)
 from .sampling import MonteCarlo, monte_carlo, simulate
 from .storage import load, save
 from .sweeping import sweep
@@ -19,9 +33,12 @@ lazy from . import plot as plot  # It imports matplotlib.
 __all__ = [
     "SDE",
     "AccuracyError",
+    "Correlation",
+    "Density",
     "Estimate",
     "Estimator",
     "Expectation",
+    "FirstPassage",
     "Fit",
     "Generator",
     "LogLikelihood",
@@ -31,11 +48,15 @@ __all__ = [
     "Normal",
     "Plan",
     "Posterior",
+    "Spectrum",
     "States",
+    "correlation",
+    "density",
     "embed",
     "estimate",
     "expectation",
     "finetune",
+    "first_passage",
     "generator",
     "load",
     "log_likelihood",
@@ -47,6 +68,7 @@ __all__ = [
     "save",
     "simulate",
     "smooth",
+    "spectrum",
     "sweep",
     "train_estimator",
 ]

@@ -32,18 +32,38 @@ _DIRECT, _ITERATIVE = 2, 40
 _FLAT_ROUNDINGS = 16  # of the largest eigenvalue: rounding leaves a zero eigenvalue below this
 
 
-def solver(matrix: Square) -> Callable[[Columns], Columns]:
-    """The function b ↦ matrix⁻¹ b. All its calls and their derivatives share one LU factorisation."""
+class Factored(NamedTuple):
+    """A matrix with its LU factors, which all solves and their derivatives share."""
+
+    matrix: Square
+    factors: Square
+    order: Array
+
+    def solve(self, b: Columns, is_transposed: bool = False) -> Columns:
+        """matrix⁻¹ b, or matrix⁻ᵀ b."""
+        matrix, factors, order = self
+
+        def direct(_: object, b: Columns) -> Columns:
+            return _substituted(factors, _substituted(factors, b[order], lower=True, unit_diagonal=True))
+
+        def transposed(_: object, b: Columns) -> Columns:
+            halfway = _substituted(factors, b, transpose_a=True)
+            return _substituted(factors, halfway, lower=True, unit_diagonal=True, transpose_a=True)[jnp.argsort(order)]
+
+        if is_transposed:
+            return jax.lax.custom_linear_solve(functools.partial(matmul, matrix.T), b, transposed, direct)
+        return jax.lax.custom_linear_solve(functools.partial(matmul, matrix), b, direct, transposed)
+
+
+def factored(matrix: Square) -> Factored:
+    """The LU factorisation."""
     factors, _, order = _factorised(jax.lax.linalg.lu, jax.lax.stop_gradient(matrix))
+    return Factored(matrix, factors, order)
 
-    def direct(_: object, b: Columns) -> Columns:
-        return _substituted(factors, _substituted(factors, b[order], lower=True, unit_diagonal=True))
 
-    def transposed(_: object, b: Columns) -> Columns:
-        halfway = _substituted(factors, b, transpose_a=True)
-        return _substituted(factors, halfway, lower=True, unit_diagonal=True, transpose_a=True)[jnp.argsort(order)]
-
-    return lambda b: jax.lax.custom_linear_solve(functools.partial(matmul, matrix), b, direct, transposed)
+def solver(matrix: Square) -> Callable[[Columns], Columns]:
+    """The function b ↦ matrix⁻¹ b."""
+    return factored(matrix).solve
 
 
 def solve(matrix: Square, b: Columns) -> Columns:
@@ -99,6 +119,12 @@ def _eigh_derivative(primals: tuple[Square], tangents: tuple[Square]) -> tuple[P
     values, vectors = eigh(*primals)
     coupling = matmul(vectors.T, matmul(_symmetric(*tangents), vectors))
     return (values, vectors), (jnp.diag(coupling), matmul(vectors, _inverse_gaps(values) * coupling))
+
+
+def eig(matrix: Square) -> Pair:
+    """The complex eigenvalues of any matrix, and its eigenvectors as columns. They have no derivatives."""
+    values, vectors = _factorised(jnp.linalg.eig, jax.lax.stop_gradient(matrix), _ITERATIVE)
+    return values, vectors
 
 
 class PseudoInverse(NamedTuple):

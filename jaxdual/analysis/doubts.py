@@ -61,6 +61,10 @@ UNSEEN_F = Doubt(
     "`f` is constant inside the walls of the box, and paths may get beyond them",
     "Leave `plan` out, or use jd.monte_carlo.",
 )
+LONG_OSCILLATION = Doubt(
+    "the paths go round so many times, with so little damping, that the steps in time would erase their oscillation",
+    "Try a shorter time or `t=jnp.inf`, leave out any `plan`, or use jd.monte_carlo.",
+)
 COARSE_CLOCK = Doubt("rounding moves the times by more than the tolerance allows", "Measure time from a nearer origin.")
 SPIKE = Doubt(
     "the model or `f` has a spike so narrow that the solve could step over it",

@@ -39,6 +39,10 @@ class Behaviour(NamedTuple):
     rests: Flags  # A share of the paths is on it at any later time.
     abrupt: Flags  # It keeps paths by coefficients that vanish too suddenly for a box.
 
+    @staticmethod
+    def without_faces(dim: int) -> Behaviour:
+        return Behaviour(np.ones((2, dim), bool), *[np.zeros((2, dim), bool)] * (len(Behaviour._fields) - 1))
+
 
 class _Face(NamedTuple):
     """Some points of one face."""

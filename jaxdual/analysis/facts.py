@@ -85,7 +85,7 @@ class Facts:
     @functools.cached_property
     def behaviour(self) -> Behaviour:
         """What the faces of `region` do to the paths."""
-        return self._behaviour_at(self.region.faces)
+        return self._behaviour_at(self.region.faces) if self.has_faces else Behaviour.without_faces(self.dim)
 
     @functools.cached_property
     def sight(self) -> Sight:

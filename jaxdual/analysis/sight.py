@@ -44,14 +44,19 @@ class Sight:
 
     equation: BackwardEquation
     local: bool
-    _surveys: dict[float, Survey] = dataclasses.field(default_factory=dict, init=False)
+    _surveys: dict[float, tuple[Survey, AnyArray]] = dataclasses.field(default_factory=dict, init=False)
     _long_runs: dict[bool, LongRun] = dataclasses.field(default_factory=dict, init=False)
 
     def survey(self, loudness: float = 1.0) -> Survey:
         """Where the particles go, with the noise of the loud ones multiplied by `loudness`."""
         if loudness not in self._surveys:
-            self._surveys[loudness] = self._survey(loudness)[0]
-        return self._surveys[loudness]
+            self._surveys[loudness] = self._survey(loudness)
+        return self._surveys[loudness][0]
+
+    def wells(self, loudness: float = 1.0) -> Float[AnyArray, "2 dim"]:
+        """The box around the zeros of the drift that this survey includes. It is empty unless the time is long."""
+        self.survey(loudness)
+        return self._surveys[loudness][1]
 
     def holds_paths(self, box: Box, group: int = LOUD) -> Flag:
         """Whether the walls stand beyond one group of particles: by default, beyond all but about 1e-9 of the paths."""

@@ -43,7 +43,7 @@ def hazards(equation: BackwardEquation) -> Hazards:
     unit = (region.radius + jnp.abs(region.center))[None]
     base = region.clipped(region.center + 0.137 * region.radius)[None]  # It is off centre, where terms may vanish.
     out = lambda distance: base + distance * unit * rays
-    is_open = region.in_domain(out(far))
+    is_open = region.in_domain(out(far)) & ~((rays != 0) & equation.dynamics.boundary.periodic[None]).any(1)
     if dim == 1 and equation.dynamics.sources == 1 and not equation.varies:
         is_open &= ~_is_fenced(equation, base[0], unit * rays)
     power = lambda near, far: jnp.log(far / near) / math.log(_RATIO)

@@ -4,6 +4,7 @@ from .basis import Basis
 from .fourier import Fourier
 from .hermite import Hermite
 from .legendre import Legendre
+from .mesh import MeshBasis
 from .monomial import Monomials
 from .moving import Moving
 from .moving_grid import MovingGrid
@@ -12,7 +13,7 @@ from .plan import Plan
 
 # A new basis is one more entry here.
 BASES: dict[str, Basis] = {
-    basis.name: basis for basis in (Monomials(), Hermite(), Legendre(), Moving(), MovingGrid(), Fourier())
+    basis.name: basis for basis in (Monomials(), Hermite(), Legendre(), Moving(), MovingGrid(), Fourier(), MeshBasis())
 }
 
 

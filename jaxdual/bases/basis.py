@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 
 from ..analysis import tails
 from ..analysis.doubts import EXPLOSION, FAST_GROWTH, HEAVY_TAILS, Doubts
-from ..analysis.faces import Flags
+from ..analysis.faces import Behaviour
 from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice
 from ..analysis.reading import Reading
@@ -23,7 +23,7 @@ from ..arguments import as_real
 from ..arrays import AnyArray, Flag, Scalar
 from ..model.box import Box
 from ..model.equation import BackwardEquation
-from ..model.region import Region, Vector
+from ..model.region import Points, Region, Vector
 from ..propagators.varying import Clock
 from .plan import Placement, Plan, Wishes
 from .series import Frame, Series
@@ -37,7 +37,7 @@ class Setup[Own: Placement](NamedTuple):
     equation: BackwardEquation
     placement: Own
     cuts: Cuts
-    silent: Flags  # the faces that no noise crosses, if the basis `reflects`
+    behaviour: Behaviour  # of the faces, if the basis `reflects`
     centred: Callable[[], Reading] | None  # the polynomials about the region's centre, unless they must be read anew
     rtol: Scalar
     allowance: Scalar  # the most work that adaptive steps may do; see `jaxdual.budget`
@@ -98,6 +98,8 @@ class Basis[Own: Placement](abc.ABC):
     reflects: ClassVar[bool] = False  # whether it can follow a face that acts on the paths
     checks_steps: ClassVar[bool] = False  # whether its checks show all the error of its steps in time
     extrapolates: ClassVar[bool] = True  # whether its checks show the error outside the region too
+    takes_any_boundary: ClassVar[bool] = False  # whether it follows absorbing faces and periodic axes, and any task
+    is_smooth: ClassVar[bool] = True  # whether a finite difference of a series may straddle any point
 
     # The functions.
 
@@ -120,6 +122,10 @@ class Basis[Own: Placement](abc.ABC):
         """
         return None
 
+    def probes(self, series: Series, region: Region, widened: bool) -> Points | None:
+        """The points at which a series is judged, if the basis has its own; see `Expansion.probes`."""
+        return None
+
     def highest_derivative(self, plan: Plan) -> float:
         """The highest derivative in the starting point that the series holds."""
         return math.inf
@@ -129,6 +135,13 @@ class Basis[Own: Placement](abc.ABC):
     @abc.abstractmethod
     def obstacle(self, facts: Facts) -> str | None:
         """Why the basis can't serve, as far as the model's structure shows."""
+
+    def unfit(self, facts: Facts) -> str | None:
+        """Why the basis can't serve: for the kind of question, or for its own `obstacle`."""
+        is_plain = facts.given.task is None and facts.given.dynamics.boundary.only_reflects
+        if is_plain or self.takes_any_boundary:
+            return self.obstacle(facts)
+        return "absorbing faces, periodic axes, exits and whole laws need a mesh"
 
     def grants(self, wishes: Wishes) -> bool:
         """Whether the wishes leave this basis open. A `width` or a "reach" lattice singles one out."""

@@ -73,14 +73,16 @@ def expand_in_box(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions:
     equation, walls = setup.equation, setup.placement
     check_size(equation, plan.lattice)
     shape = _Shape(basis, *orders_of(plan)[:2], plan.dense, plan.checked)
-    rules_for = functools.partial(gauss_rules, basis, shape.orders, walls, equation.region.faces, setup.silent)
+    rules_for = functools.partial(
+        gauss_rules, basis, shape.orders, walls, equation.region.faces, setup.behaviour.silent
+    )
     model_nodes, f_nodes = node_counts(equation, plan.order)
     f_nodes = max(
         _enough_nodes(plan.order), f_nodes * _SPARE_PIECES // max(setup.cuts.observable.shape[1] + 1, _SPARE_PIECES)
     )
     initial = _projections(equation.observable, rules_for(setup.cuts.observable, f_nodes))
     if has_switches(equation.observable):
-        initial = _filtered(initial, shape.orders, setup.silent.any())
+        initial = _filtered(initial, shape.orders, setup.behaviour.silent.any())
     model = dataclasses.replace(equation, observable=None)
     return _propagate(
         shape, model, initial, walls, rules_for(setup.cuts.model, model_nodes), setup.clock, setup.allowance

@@ -62,7 +62,7 @@ def expand_in_strip(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions
     """`Basis.expand`. It is NaN if the coefficients are constant along neither axis of the walls' map."""
     equation, walls, orders = setup.equation, setup.placement, orders_of(plan)
     check_size(equation, plan.lattice)
-    rules_for = functools.partial(gauss_rules, basis, orders, walls, equation.region.faces, setup.silent)
+    rules_for = functools.partial(gauss_rules, basis, orders, walls, equation.region.faces, setup.behaviour.silent)
     nodes = node_counts(equation, plan.order)[0]
     rules = rules_for(setup.cuts.model, nodes), rules_for(setup.cuts.observable, nodes)
     return _propagate(

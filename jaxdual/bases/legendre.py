@@ -34,7 +34,7 @@ from ..tracing.tracers import Mode
 from .basis import Basis, Candidates, Expansions, Score, Setup, Turn
 from .in_box import expand_in_box, node_counts, work_in_box
 from .plan import Plan, Wishes, frozen
-from .series import Series, orthonormal_recurrence
+from .series import Series, legendre_recurrence
 from .walls import Scheme, Walls, place_walls
 
 _ORDERS = {1: (40, 80, 160, 280), 2: (24, 40, 58, 80), 3: (14, 22, 32, 44)}
@@ -80,8 +80,7 @@ class Legendre(Basis[Walls]):
     reflects = True
 
     def recurrence(self, order: int) -> tuple[Float[np.ndarray, " order"], Float[np.ndarray, " order"]]:
-        n = np.arange(order + 1.0)
-        return orthonormal_recurrence(n / np.sqrt(np.abs(4 * n**2 - 1)))
+        return legendre_recurrence(order)
 
     def to_monomials(self, series: Series, center: Vector) -> NoReturn:
         raise ValueError('An expansion in a box is not a polynomial in x. Solve with `basis="hermite"` or "monomial".')

@@ -43,6 +43,12 @@ def orthonormal_recurrence(coupling: Float[np.ndarray, " order+1"]) -> tuple[np.
     return 1 / coupling[1:], coupling[:-1] / coupling[1:]
 
 
+def legendre_recurrence(order: int) -> tuple[np.ndarray, np.ndarray]:
+    """`Basis.recurrence` for the polynomials that are orthonormal for the uniform law between −1 and 1."""
+    n = np.arange(order + 1.0)
+    return orthonormal_recurrence(n / np.sqrt(np.abs(4 * n**2 - 1)))
+
+
 def polynomials(basis: "Basis", order: int, z: Float[AnyArray, "... points"]) -> Float[Array, "... order+1 points"]:
     """p₀(z), …, p_order(z), by their recurrence."""
 

@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ..analysis import thresholds
-from ..analysis.faces import Flags
+from ..analysis.faces import Behaviour
 from ..analysis.thresholds import Cuts
 from ..arrays import AnyArray, Scalar
 from ..bases.basis import Expansions
@@ -32,7 +32,7 @@ class Arguments(NamedTuple):
     equation: BackwardEquation
     placement: Placement
     box: Box | None
-    silent: Flags  # the faces that no noise crosses
+    behaviour: Behaviour
     rtol: Float[AnyArray, ""]
     atol: Float[AnyArray, ""] | None
 

@@ -1,5 +1,7 @@
 """A solution that knows its error, and gives a value only where that meets the tolerance."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -11,6 +13,7 @@ from jax import Array
 from jaxtyping import Bool, Float, PyTree
 from numpy.typing import ArrayLike
 
+from ..analysis.doubts import Doubts
 from ..analysis.facts import Facts
 from ..arguments import as_points
 from ..arrays import AnyArray, Flag, each, fetched, is_single, namespace, on_host, surely, when
@@ -23,7 +26,7 @@ from ..precision import for_caller, in_float64
 from ..tracing import tracers
 from ..tracing.tracers import either, known_values, without_derivatives
 from . import slopes
-from .tolerance import SAFETY
+from .tolerance import DEFAULT_RTOL, SAFETY
 
 Outputs = Float[Array, "*points outputs"]  # flat: times, then the numbers at one time
 Reader = Callable[["Expansion", Points], tuple[Outputs, Bool[AnyArray, " points"]]]
@@ -38,7 +41,7 @@ _NEIGHBOURS = (0, 0.04, 0.09, 0.15)  # shares of the way from a point toward the
 
 
 class Expansion(eqx.Module):
-    """What `Expectation` and `Moments` share."""
+    """What the results of a solve share."""
 
     series: Series
     checks: Series
@@ -53,6 +56,8 @@ class Expansion(eqx.Module):
     shape: tuple[int, ...] = eqx.field(static=True)
 
     has_variances: ClassVar[bool] = False  # whether the result holds the variances of the states
+    # Among values at several times, one that is below this share of the largest may have the tolerance of that share.
+    SLIGHT: ClassVar[float] = 1e-3
 
     @property
     def dim(self) -> int:
@@ -91,13 +96,24 @@ class Expansion(eqx.Module):
         if not is_single(self.ok):
             return f"{head}, batched or traced"
         worst = np.argmax(np.asarray(self.bound) / (np.asarray(self.tolerance) + 1e-30))
-        show = lambda vector: np.array2string(np.asarray(vector), precision=4, threshold=6)
         return (
-            f"{head}\n  region: center {show(self.region.center)}, radius {show(self.region.radius)}\n"
+            f"{head}\n{self.describe_region()}\n"
             f"  error about {self.bound[worst]:.1e}, tolerance {self.tolerance[worst]:.1e}, ok={bool(self.ok)}"
         )
 
-    # A kind of result that derives its outputs from the expectations that were solved for overrides these four.
+    def describe_region(self) -> str:
+        show = lambda vector: np.array2string(np.asarray(vector), precision=4, threshold=6)
+        return f"  region: center {show(self.region.center)}, radius {show(self.region.radius)}"
+
+    def select(self, kind: type["Expansion"], columns: slice, shape: tuple[int, ...]) -> Expansion:
+        """Some of the outputs along the last axis of `shape`, as a result of another kind, where they have this shape."""
+        numbers = np.arange(math.prod(self.shape)).reshape(self.shape)[..., columns].ravel()
+        part = lambda series: dataclasses.replace(series, coefficients=fetched(series.coefficients)[..., numbers, :])
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields |= {"series": part(self.series), "checks": part(self.checks), "shape": (*self.shape[:-1], *shape)}
+        return kind(**fields | {"tolerance": self.tolerance[..., numbers], "bound": self.bound[..., numbers]})
+
+    # A kind of result that derives its outputs from the expectations that were solved for overrides these.
 
     def outputs_of(self, raw: Outputs, sizes: bool = False) -> Outputs:
         """The outputs from the expectations that were solved for, or their `sizes` from the expectations' sizes."""
@@ -117,6 +133,10 @@ class Expansion(eqx.Module):
         xp = namespace(floor, hint)
         return xp.minimum(floor, ROUNDING[floor.dtype.name] * xp.tile(hint, len(floor) // len(hint)))
 
+    def alarms(self) -> Doubts:
+        """What the solution itself shows to be wrong with the question, such as that it has no answer."""
+        return {}
+
     # The verdicts on values and on derivatives are built from these.
 
     @property
@@ -124,11 +144,19 @@ class Expansion(eqx.Module):
         """Whether the lattice closes, so that the series holds at every point."""
         return self.layout.closes
 
+    @property
+    def slight_share(self) -> Float[AnyArray, ""]:
+        """`SLIGHT` times `rtol`."""
+        xp = namespace(self.rtol)
+        return self.SLIGHT * xp.where(xp.isinf(self.rtol), DEFAULT_RTOL, self.rtol)
+
     def probes(self, widened: bool = True) -> Points:
         """The points at which it is judged. In 2 dimensions their number follows the order.
 
         They fill the region, which is `widened` if it is so small that a check could agree there by chance.
         """
+        if (own := self.series.basis.probes(self.series, self.region, widened)) is not None:
+            return own
         ripple = self.series.basis.ripple(self.series, self.region) if widened else None
         region = self.region if ripple is None else self.region.widened(without_derivatives(ripple))
         return region.probes(max(_FEWEST_PROBES, _PROBES_PER_ORDER * self.layout.order) if self.dim == 2 else None)
@@ -136,7 +164,7 @@ class Expansion(eqx.Module):
     def few_probes(self) -> Points:
         """Some of them, for where a rough size is enough."""
         x = self.probes()
-        return x[np.linspace(0, len(x) - 1, _FEW).astype(int)]
+        return x[np.linspace(0, len(x) - 1, min(_FEW, len(x))).astype(int)]
 
     def compared(self, x: Points) -> tuple[Float[Array, "points outputs"], Float[Array, "checks points outputs"]]:
         """The values, and what each check's differ from them by."""

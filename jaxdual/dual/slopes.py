@@ -51,6 +51,12 @@ def refinable(u: "Expansion", refine: Callable[[], "Expansion"]) -> "Expansion":
     return u
 
 
+def part_of(u: "Expansion", select: Callable[["Expansion"], "Expansion"]) -> "Expansion":
+    """`select(u)`, which is refined by refining `u`."""
+    refined = _REFINERS.get(id(u))
+    return select(u) if refined is None else refinable(select(u), lambda: select(refined()))
+
+
 def differentiable(u: "Expansion", values: Callable[["Expansion", Starts], PyTree], x: Starts) -> PyTree:
     """`values(u, x)`. A derivative in x raises if it misses the tolerance, or is NaN if that is traced."""
     if u.is_exact:
@@ -113,7 +119,15 @@ def misses(u: "Expansion") -> Float[np.ndarray, " checks"]:
     if u.series.basis.highest_derivative(u.layout) < orders[-1]:
         return np.full(len(u.checks.coefficients), np.inf)
     with np.errstate(all="ignore"):
-        return np.max([missed_by(*_on_region(u, order, _by_difference)) for order in orders], (0, 2))
+        on_region = (
+            functools.partial(_on_region, differentiate=_by_difference) if u.series.basis.is_smooth else _exactly
+        )
+        return np.max([missed_by(*jax.device_get(on_region(u, order))) for order in orders], (0, 2))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _exactly(u: "Expansion", order: int) -> tuple[Float[Array, "checks outputs"], Float[Array, " outputs"]]:
+    return _on_region(u, order, _by_jvp)
 
 
 def _on_region(

@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from ..analysis import thresholds
 from ..analysis.doubts import COARSE_CLOCK, Doubts
+from ..analysis.faces import Behaviour
 from ..arrays import AnyArray, Scalar, namespace, real_dtype
 from ..bases import basis_of
 from ..bases.basis import Expansions, Setup
@@ -52,7 +53,7 @@ def solve(problem: Problem, plan: Plan, allowance: float = math.inf) -> Solution
         equation=dataclasses.replace(problem.equation, region=facts.region),
         placement=placement,
         box=box,
-        silent=facts.behaviour.silent if basis.reflects and facts.has_faces else np.zeros((2, facts.dim), bool),
+        behaviour=facts.behaviour if basis.reflects else Behaviour.without_faces(facts.dim),
         rtol=_real(math.inf if problem.rtol is None else problem.rtol),
         atol=problem.atol,
     )
@@ -63,7 +64,13 @@ def solve(problem: Problem, plan: Plan, allowance: float = math.inf) -> Solution
         """The cuts are located in here, so that they move with the parameters."""
         cuts = thresholds.locate(arguments.equation, arguments.box, room)
         setup = Setup(
-            arguments.equation, arguments.placement, cuts, arguments.silent, centred, arguments.rtol, _real(allowance)
+            arguments.equation,
+            arguments.placement,
+            cuts,
+            arguments.behaviour,
+            centred,
+            arguments.rtol,
+            _real(allowance),
         )
         return Expanded(basis.expand(plan, setup), cuts)
 
@@ -76,19 +83,21 @@ def solve(problem: Problem, plan: Plan, allowance: float = math.inf) -> Solution
     initial = known_values(expansions.initial)
     found = basis.hazards(facts) | basis.limitations(facts) | doubts(problem, plan)
     found |= basis.doubts_of_f(facts, placement, initial) if problem.checked else {}
+    result = unjudged(arguments, expansions)
+    found |= known_values(result).alarms() if problem.checked else {}
     # Known times and radii have been checked already, but traced ones can't raise.
     is_posed = (facts.given.times >= facts.given.t0).all() & (facts.region.radius > 0).all()
     sound = functools.reduce(lambda sound, doubt: sound & ~doubt, found.values(), problem.valid & is_posed)
     uses_default_atol = problem.checked and problem.atol is None
     hint = problem.kind.atol_hint(facts, plan) if uses_default_atol else None
-    result, misses = judged(unjudged(arguments, expansions), initial, problem.atol, hint, sound)
+    result, misses = judged(result, initial, problem.atol, hint, sound)
     derivative = DerivativeMisses(*known_values(derivative_misses)) if audit else NO_MISSES
     return Solution(result, misses, derivative, found, known_values(expansions.work))
 
 
 def check_suits(problem: Problem, plan: Plan) -> None:
     """Refuse a plan whose basis can't represent this model or this observable."""
-    if reason := basis_of(plan).obstacle(problem.facts):
+    if reason := basis_of(plan).unfit(problem.facts):
         raise ValueError(f"`plan` doesn't suit this problem: {reason}.")
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from ..arrays import AnyArray, Scalar
 from ..tracing.program import Program
 from ..tracing.roots import with_clamped_roots
+from .boundary import Boundary
 
 State = Float[Array, " dim"]
 Noise = Float[Array, " dim"] | Float[Array, "dim sources"]  # the diagonal of B, or all of it
@@ -38,6 +39,7 @@ class Dynamics(eqx.Module):
 
     program: Program  # from (t, x, params) to `Coefficients`
     params: tuple[AnyArray, ...]
+    boundary: Boundary
     discounted: bool = eqx.field(static=True)
     has_domain: bool = eqx.field(static=True)  # whether the model states a face on any side
 
@@ -58,7 +60,7 @@ class Dynamics(eqx.Module):
 
     def at(self, t: Scalar, x: State) -> Coefficients:
         """The coefficients at one state. Beyond its edge, a root counts as 0."""
-        return with_clamped_roots(self.program)(t, x, self.params)
+        return with_clamped_roots(self.program)(t, self.boundary.wrapped(x), self.params)
 
     def at_each(self, t: Scalar, x: Float[AnyArray, "points dim"]) -> Coefficients:
         """The coefficients at several states."""

@@ -37,6 +37,7 @@ class BackwardEquation(eqx.Module):
     region: Region
     finite: tuple[bool, ...] = eqx.field(static=True)  # for each time; all true if they are traced
     fixed_axes: tuple[int, ...] = eqx.field(static=True, default=())
+    task: Any = None  # a `bases.task.Task`, if something else than the expectation of `observable` is wanted
 
     @property
     def starts(self) -> Region:
@@ -78,7 +79,7 @@ class BackwardEquation(eqx.Module):
     def bare(self) -> BackwardEquation:
         """Without the observable and the earlier times, so that what is compiled for it serves any of them."""
         last = namespace(self.times).max(self.times, keepdims=True)
-        return dataclasses.replace(self, observable=None, times=last, finite=(not self.stationary,))
+        return dataclasses.replace(self, observable=None, task=None, times=last, finite=(not self.stationary,))
 
     def sample_times(self) -> Float[AnyArray, " samples"]:
         """Times at which to read the model."""
@@ -112,8 +113,11 @@ def pose(
         region=_region(sde, center, radius),
         finite=tuple((~surely(ends == np.inf)).reshape(-1).tolist()),
     )
-    if equation.stationary and (dynamics.varies or dynamics.discounted):
-        raise ValueError("`t=inf` needs a model that doesn't depend on time, and no `discount`.")
+    is_discounted_for_ever = dynamics.discounted and not dynamics.boundary.absorbing.any()
+    if equation.stationary and (dynamics.varies or is_discounted_for_ever):
+        raise ValueError(
+            "`t=inf` needs a model that doesn't depend on time, and no `discount` unless a face is absorbing."
+        )
     if fixed_axes := tuple(np.flatnonzero(surely(equation.region.radius == 0)).tolist()):
         region = equation.region
         radius = namespace(region, scale := neighbourhood(equation)).where(region.radius > 0, region.radius, scale)
@@ -152,12 +156,13 @@ def _clock(t0: AnyArray, times: AnyArray, varies: bool) -> tuple[AnyArray, AnyAr
 
 
 def _region(sde: SDE, center: ArrayLike, radius: ArrayLike) -> Region:
-    lower, upper = np.asarray(sde.domain, real_dtype())
+    lower, upper = sde.faces.astype(real_dtype())
     region = Region(per_axis(center, sde.dim, "center"), per_axis(radius, sde.dim, "radius"), lower, upper)
     if surely(region.radius < 0).any():
         raise ValueError(f"`radius` must not be negative, got {region.radius}.")
     if surely(~region.contains(region.clipped(region.center))):
         raise ValueError(
-            f"The region about `center` {region.center} with `radius` {region.radius} misses the domain {sde.domain}."
+            f"The starts lie outside the domain: the region about `center` {region.center} with `radius` "
+            f"{region.radius} misses the domain {sde.domain}."
         )
     return region

@@ -20,6 +20,7 @@ from ..tracing.equations import is_key
 from ..tracing.mistakes import explained
 from ..tracing.program import Program, numbers, trace
 from ..tracing.roots import may_be_undefined, with_clamped_roots
+from .boundary import PERIODIC, Boundary, Kinds, Words, as_kinds, check_has_faces
 from .dynamics import Coefficients, Dynamics, Noise, State, covariance_of
 from .implied import implied_faces
 
@@ -37,8 +38,10 @@ class SDE(eqx.Module):
         dim: the number of state variables.
         params: any pytree. Python integers in it are read as real numbers.
         calculus: `"ito"` or `"stratonovich"`.
-        domain: `(lower, upper)`, each a number, one for each axis, or `None`. The state stays in this box: a path
-            that reaches a face is reflected. A root or a logarithm of one variable implies its face.
+        domain: `(lower, upper)`, each a number, one for each axis, or `None`. The state stays in this box. A
+            root or a logarithm of one variable implies its face.
+        boundary: what the faces do: `"reflecting"`, `"absorbing"` or `"periodic"`. It is one word, or `(lower, upper)`
+            with a word or one for each axis in both. Absorption stops the path, and any discount, on the face.
         bounds: closed `(lower, upper)` intervals for the parameters: a dict by name, or a pytree like `params`.
         name: how results refer to the model.
 
@@ -57,6 +60,7 @@ class SDE(eqx.Module):
     dim: int = eqx.field(static=True)
     calculus: str = eqx.field(static=True)
     domain: tuple[tuple[float, ...], tuple[float, ...]] = eqx.field(static=True)
+    boundary: Kinds = eqx.field(static=True)
     limits: tuple[Interval, ...] = eqx.field(static=True)  # `bounds`, as one interval for each leaf of `params`
     name: str | None = eqx.field(static=True)
     has_roots: bool = eqx.field(static=True)  # whether roots or logarithms may imply faces that `domain` lacks
@@ -70,6 +74,7 @@ class SDE(eqx.Module):
         *,
         calculus: str = "ito",
         domain: tuple[Side, Side] | None = None,
+        boundary: Words = "reflecting",
         bounds: PyTree = None,
         name: str | None = None,
     ) -> None:
@@ -80,9 +85,12 @@ class SDE(eqx.Module):
         self.params = _as_params(params)
         self.calculus, self.name = calculus, name
         self.domain = _as_domain(domain, self.dim)
+        self.boundary = as_kinds(boundary, self.domain)
         self.limits = as_limits(bounds, self.params)
         self.has_roots = False
         self.has_roots = any(map(may_be_undefined, self.staged().programs))
+        if not self.has_roots:
+            check_has_faces(self.boundary, self.domain)
 
     def replace(self, params: PyTree = None, /, **changes: PyTree) -> SDE:
         """The same model with the named parameters changed, or with a whole new `params` pytree."""
@@ -107,6 +115,16 @@ class SDE(eqx.Module):
     def bounds(self) -> PyTree:
         """A pytree like `params` whose leaves are `(lower, upper)`."""
         return jax.tree.unflatten(jax.tree.structure(self.params), self.limits)
+
+    @property
+    def faces(self) -> Float[np.ndarray, "2 dim"]:
+        """The lower and the upper ends of `domain`, but infinite on a periodic axis, where no path meets a face."""
+        return np.where(np.array(self.boundary) == PERIODIC, [[-np.inf], [np.inf]], self.domain)
+
+    @property
+    def rim(self) -> Boundary:
+        """The faces that absorb and the axes that are periodic."""
+        return Boundary.of(self.boundary, self.domain)
 
     def valid(self) -> Flag:
         """Whether the parameters are finite and within bounds. Verbs use it where traced values can't raise."""
@@ -154,9 +172,12 @@ class SDE(eqx.Module):
 
         params = self.checked_params()
         program = trace(coefficients, np.zeros((), real_dtype()), np.zeros(self.dim, real_dtype()), params)
-        has_domain = bool(np.isfinite(self.domain).any())
         return Dynamics(
-            program.without_assertions(on=slice(2)), tuple(numbers(params)), discount is not None, has_domain
+            program=program.without_assertions(on=slice(2)),
+            params=tuple(numbers(params)),
+            boundary=self.rim,
+            discounted=discount is not None,
+            has_domain=bool(np.isfinite(self.faces).any()),
         )
 
     def checked_params(self) -> PyTree:
@@ -186,6 +207,7 @@ class SDE(eqx.Module):
             return self
         staged = self.staged()
         lower, upper = implied_faces(list(staged.programs), staged.params, np.array(self.domain)).tolist()
+        check_has_faces(self.boundary, (lower, upper))
         return self._with(domain=(tuple(lower), tuple(upper)), has_roots=False)
 
     def for_paths(self) -> SDE:

@@ -34,12 +34,14 @@ def bases_for(problem: Problem, wishes: Wishes) -> list[Basis]:
     """The bases to try, in order."""
     facts = problem.facts
     bases = [BASES[wishes.basis]] if wishes.basis else [basis for basis in BASES.values() if basis.grants(wishes)]
+    if not wishes.basis and (problem.equation.task or not problem.equation.dynamics.boundary.only_reflects):
+        bases = [basis for basis in BASES.values() if basis.takes_any_boundary]
     if len(bases) > 1:
         turns = {basis: basis.turn(facts, wishes) for basis in bases}
         bases = sorted((basis for basis in bases if turns[basis] is not Turn.ON_REQUEST), key=turns.__getitem__)
-    if usable := [basis for basis in bases if not basis.obstacle(facts)]:
+    if usable := [basis for basis in bases if not basis.unfit(facts)]:
         return usable
-    reasons = "; and ".join(dict.fromkeys(str(basis.obstacle(facts)) for basis in bases))
+    reasons = "; and ".join(dict.fromkeys(str(basis.unfit(facts)) for basis in bases))
     if wishes.basis:
         raise ValueError(f'`basis="{wishes.basis}"` can\'t serve: {reasons}. Leave `basis` to the library.')
     raise AccuracyError(f"No basis can serve: {reasons}. Use jd.monte_carlo.")

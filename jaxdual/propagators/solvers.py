@@ -11,11 +11,19 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from ..arrays import Scalar
+from ..arrays import AnyArray, Scalar
 from .stepping import Product, Vectors
 
 # With 8 stages, a pole at 1/0.16 makes the rational step L-stable and of order 7.
 STAGES, POLE = 8, 0.16
+
+
+def laguerre_weights(fraction: Float[AnyArray, "*times"]) -> Float[Array, " stages *times"]:
+    """The weights of the stages of `RationalSolver`, at this fraction of a step."""
+    values = [0 * fraction, 1 + 0 * fraction]
+    for k in range(STAGES - 1):
+        values.append(((2 * k + 1 - fraction / POLE) * values[-1] - k * values[-2]) / (k + 1))
+    return jnp.stack(values[1:])
 
 
 class _SeriesSolver(diffrax.AbstractSolver):
@@ -85,11 +93,8 @@ class RationalSolver(_SeriesSolver):
         return jnp.where(k == 1, solved, previous - solved)
 
     def weights(self, fraction: Float[Array, ""]) -> Float[Array, " length+1"]:
-        """0 for v itself, and then the Laguerre polynomials by their recurrence."""
-        values = [0 * fraction, 1 + 0 * fraction]
-        for k in range(self.length - 1):
-            values.append(((2 * k + 1 - fraction / POLE) * values[-1] - k * values[-2]) / (k + 1))
-        return jnp.stack(values)
+        """v itself has none."""
+        return jnp.append(0 * fraction, laguerre_weights(fraction))
 
     def order(self, terms: diffrax.ODETerm) -> int:
         return self.length - 1

@@ -1,0 +1,165 @@
+"""What is asked of the chain on a mesh. An expectation is one task; each of the other verbs brings its own."""
+
+import abc
+from collections.abc import Callable
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, Float
+
+from ..arrays import AnyArray, namespace
+from ..model.equation import BackwardEquation
+from ..propagators.implicit import Evolved, March, Schedule, in_phases
+from ..propagators.varying import Clock
+from .chain import Chain, Resolvent, Values
+from .nodes import Nodes
+from .piecewise import Mesh
+
+# "For ever" is a random time whose mean is so many times the model's own. It is far beyond any escape that a mesh
+# resolves, and its inverse times a small chance doesn't underflow.
+_FOR_EVER = {"float64": 1e80, "float32": 1e18}
+_MARCH_STEPS = 2  # for each step of a phase, since their order is lower
+
+
+class Motion(eqx.Module):
+    """How functions and masses move on one mesh, for one solve."""
+
+    equation: BackwardEquation
+    nodes: Nodes
+    mesh: Mesh
+    clock: Clock
+    schedule: Schedule
+    check_walls: Float[Array, "2 dim"]
+    rate: Float[Array, ""]  # a typical one of the slow modes
+    is_check: Bool[Array, ""]
+
+    @property
+    def longest_time(self) -> Array:
+        """The mean time that stands for infinity. A check's is shorter, which shows whether it is long enough."""
+        return _FOR_EVER[self.rate.dtype.name] / jnp.where(self.is_check, 10 * self.rate, self.rate)
+
+    def chain(self, t: AnyArray | None = None) -> Chain:
+        """The generator at the time `t`, by default the start."""
+        return self.nodes.chain(self.equation, jnp.asarray(self.equation.t0 if t is None else t), self.rate)
+
+    def for_ever(self) -> Resolvent:
+        return self.chain().resolvent(1 / self.longest_time)
+
+    def outskirts(self) -> Bool[Array, "*nodes"]:
+        """Where paths are as good as gone: beyond the check's walls, or on a face that they only tend to."""
+        nodes, roles, (lower, upper) = self.nodes, self.nodes.roles, self.check_walls
+        is_beyond = ((nodes.points() < lower[None]) | (nodes.points() > upper[None])).any(1).reshape(nodes.shape)
+        return (is_beyond | nodes.on_any(roles.takes & ~roles.holds)) & ~nodes.on_any(roles.is_exit)
+
+    def constant(self, numbers: Float[Array, " outputs"]) -> Float[Array, " outputs *values"]:
+        """Functions that have these values everywhere."""
+        sizes = [line.elements.count * line.size + 2 for line in self.nodes.lines]
+        return jnp.broadcast_to(numbers.reshape(-1, *[1] * len(sizes)), (len(numbers), *sizes))
+
+    def observable(self) -> Values:
+        return self.nodes.projected(self.equation.observable)
+
+    def over_spans(
+        self, v: Values, spans: Float[AnyArray, " times"], read: Callable[[Values], Array], is_forward: bool = False
+    ) -> Evolved:
+        """`read` of what functions, or masses if `is_forward`, become over these spans. The model must be constant."""
+        chain = self.chain()
+
+        def resolvent(shift: Array) -> Callable[[Values], Values]:
+            found = chain.resolvent(shift, is_reused=True)
+            return found.forward if is_forward else found.backward
+
+        return in_phases(resolvent, v, spans, self.schedule, read)
+
+    def expectations(self, v: Values) -> Evolved:
+        """Those of the functions `v` at each of the equation's times, and their derivatives in that time."""
+        if not self.equation.varies:
+            return self._constant(v, is_forward=False)
+        with_rates = lambda t: jnp.concatenate([v, self.chain(t).apply(v)])
+        if len(self.nodes.lines) == 1 and len(self.clock.times) > 1:  # The masses from all nodes serve every time.
+            read = lambda t, masses: with_rates(t) @ masses.T
+            found = self._march(is_forward=True).forward(jnp.eye(v.shape[1], dtype=v.dtype), read)
+        else:
+            found = jax.lax.map(lambda t: self._march(False).backward(with_rates(t), t), jnp.asarray(self.clock.times))
+        has_begun = (self.clock.times > self.clock.t0).reshape(-1, *[1] * v.ndim)
+        return Evolved(found[:, : len(v)], jnp.where(has_begun, found[:, len(v) :], 0))
+
+    def laws(self, masses: Values) -> Float[Array, "times rows *nodes"]:
+        """Where the masses are at each of the equation's times."""
+        if self.equation.varies:
+            return self._march(is_forward=True).forward(masses, lambda _, masses: masses)
+        return self._constant(masses, is_forward=True).values
+
+    def _constant(self, v: Values, is_forward: bool) -> Evolved:
+        finite, zeros = np.array(self.equation.finite), jnp.zeros((len(self.equation.finite), *v.shape), v.dtype)
+        found = (
+            self.over_spans(v, spans_of(self.equation), lambda v: v, is_forward)
+            if finite.any()
+            else Evolved(zeros, zeros)
+        )
+        if finite.all():
+            return found
+        last = self.for_ever().forward(v) if is_forward else self.for_ever().backward(v)
+        return found._replace(values=jnp.where(finite.reshape(-1, *[1] * v.ndim), found.values, last[None]))
+
+    def _march(self, is_forward: bool) -> March:
+        def resolvent(t: Array, shift: Array) -> Callable[[Values], Values]:
+            found = self.chain(t).resolvent(shift)
+            return found.forward if is_forward else found.backward
+
+        return March(resolvent, self.clock, _MARCH_STEPS * self.schedule.steps.astype(self.rate.dtype))
+
+
+def spans_of(equation: BackwardEquation) -> Float[AnyArray, " times"]:
+    """The time from the start to each end, with 0 for an infinite one."""
+    return namespace(equation.times, equation.t0).where(np.array(equation.finite), equation.times - equation.t0, 0)
+
+
+class Task(eqx.Module):
+    """A question that the chain answers with some functions on the mesh. Its arrays may carry derivatives."""
+
+    is_about_exits: ClassVar[bool] = False  # whether paths stop at every exit, and rare ones count
+    is_about_laws: ClassVar[bool] = False  # whether the result is a function of the end, and not of the start
+    is_about_f: ClassVar[bool] = False  # whether it is the expectation of the observable
+
+    @abc.abstractmethod
+    def solved(self, motion: Motion) -> Float[Array, " outputs *values"]:
+        """The values of a `Piecewise`."""
+
+    def initial(self, motion: Motion) -> Float[Array, " outputs *values"]:
+        """Functions whose size sets the default `atol`: by default, the constant `scale`."""
+        return motion.constant(self.scale(motion)[None])
+
+    def scale(self, motion: Motion) -> Float[Array, ""]:
+        return jnp.ones_like(motion.rate)
+
+    def spans(self, equation: BackwardEquation) -> Float[AnyArray, " times"]:
+        """The finite times that the chain is followed over, or 0."""
+        return spans_of(equation)
+
+    def functions(self, equation: BackwardEquation) -> int:
+        """How many are carried through time, which sets the work."""
+        return 1
+
+
+class Expect(Task):
+    """The expectation of the observable."""
+
+    is_about_f = True
+
+    def solved(self, motion: Motion) -> Float[Array, " outputs *values"]:
+        return motion.nodes.stored(jax.lax.collapse(motion.expectations(motion.observable()).values, 0, 2))
+
+    def initial(self, motion: Motion) -> Float[Array, " outputs *values"]:
+        return motion.nodes.stored(motion.observable())
+
+    def functions(self, equation: BackwardEquation) -> int:
+        return equation.outputs
+
+
+def task_of(equation: BackwardEquation) -> Task:
+    return equation.task or Expect()
