@@ -69,7 +69,7 @@ _HOPELESS_MISS = 1e4  # After a costly solve that misses by more, no higher rung
 # Measured work (see `jaxdual.budget`): of the smallest solve; for the cube and the square of a block; for a node of an
 # iteration.
 _INVERSE_WORK = 2.5  # in factorisations
-_LEAST_WORK, _WORK_OF_FACTORS, _WORK_OF_SWEEPS, _WORK_PER_NODE = 0.02, 2.5e-10, 2e-8, 4e-6
+_LEAST_WORK, _WORK_OF_FACTORS, _WORK_OF_SWEEPS, _WORK_PER_NODE = 0.02, 2.5e-10, 2e-8, 1.5e-6
 
 
 @dataclasses.dataclass(frozen=True)

@@ -97,7 +97,7 @@ class Nodes(eqx.Module):
         """Values on the nodes of one axis, repeated across the others."""
         return jnp.broadcast_to(values.reshape([-1 if i == axis else 1 for i in range(len(self.lines))]), self.shape)
 
-    def on_each(self, flags: Flags) -> Bool[Array, "walls *nodes"]:
+    def on_each(self, flags: Flags) -> Bool[Array, " walls *nodes"]:
         """For each wall, by axis and side, its nodes if it is flagged."""
         walls = itertools.product(range(len(self.lines)), (0, 1))
         return jnp.stack([self.spread(i, (self.lines[i].side == side) & flags[side, i]) for i, side in walls])

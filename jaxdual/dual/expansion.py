@@ -106,7 +106,7 @@ class Expansion(eqx.Module):
         return f"  region: center {show(self.region.center)}, radius {show(self.region.radius)}"
 
     def select(self, kind: type["Expansion"], columns: slice, shape: tuple[int, ...]) -> Expansion:
-        """Some of the outputs along the last axis of `shape`, as a result of another kind, where they have this shape."""
+        """Some of the outputs along the last axis of `shape`, as a result of this kind and shape."""
         numbers = np.arange(math.prod(self.shape)).reshape(self.shape)[..., columns].ravel()
         part = lambda series: dataclasses.replace(series, coefficients=fetched(series.coefficients)[..., numbers, :])
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -102,8 +102,10 @@ class Fitter:
     def _first_trial(self) -> Trial:
         """A grid in 1 dimension may serve the guess itself. Otherwise the Gaussian filter leads the way."""
         space, rows = self.problem.space, float(self.problem.data.count)
+        loose = self._search(lambda plan, evaluation: evaluation.error / (_FIRST_ERROR * rows))
+        if space.form.is_bounded:
+            return find(loose, self.observed)
         if not space.form.is_linear:
-            loose = self._search(lambda plan, evaluation: evaluation.error / (_FIRST_ERROR * rows))
             most_work = _FIRST_WORK * length_factor(self.problem.data)
             if space.dim == 1 and (first := search_grids(loose, most_work, _LEAST_NODES, is_hasty=True)):
                 return first

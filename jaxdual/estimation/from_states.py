@@ -8,6 +8,7 @@ import numpy as np
 from ..arrays import namespace, surely
 from ..budget import Budget
 from ..data.rows import Rows, list_rows
+from ..data.turns import unwrapped
 from ..errors import AccuracyError, float64_advice
 from ..tracing.tracers import Mode, mode_of
 from .assembly import Findings, Request, assembled
@@ -27,6 +28,7 @@ from .transitions import transitions
 def estimate_from_states(request: Request, rows: Rows, has_euler_moments: bool, degree: int) -> Estimate:
     """`degree` is that of the instruments, for the method of moments."""
     sde, layout, method, budget = request.sde, request.layout, request.method, Budget.of(FIT_WORK, request.effort)
+    sde, rows = sde.unrolled(), unwrapped(rows, sde.rim)
     law = closed_form(sde) if method == "exact" else Euler() if method == "euler" or has_euler_moments else None
     unknowns = _conditions(sde.dim, degree, len(layout.names)) if method == "gmm" else len(layout.names)
     data, status = transitions(rows, sde, unknowns + 1, interior=method == "exact")

@@ -99,7 +99,13 @@ def estimate(
     if method in ("euler", "gmm") and is_hidden:
         raise ValueError(f"method={method!r} needs whole states. With `observation` or `initial`, leave `method` out.")
     filtered = lambda: estimate_filtered(request, pose(sde, ts, xs, observation, initial, time_unit, "xs"), key)
-    if is_hidden or method == "gaussian" or (method == "exact" and closed_form(sde) is None):
+    if sde.rim.absorbing.any() and method in ("euler", "gmm"):
+        raise ValueError(f"method={method!r} doesn't follow an absorbing face. Leave `method` out.")
+    # Moments can't show an absorption, or a move of unknown turns. In 1 dimension the true likelihood is cheap.
+    is_on_a_ring = sde.dim == 1 and sde.rim.periodic[0] and method == "dual" and not sde.dynamics().varies
+    if is_hidden or is_on_a_ring or sde.rim.absorbing.any():
+        return reported(filtered())
+    if method == "gaussian" or (method == "exact" and closed_form(sde) is None):
         return reported(filtered())
     rows = read(ts, xs, Columns.of_state(sde.dim), time_unit)
     seen = ~namespace(rows.xs).isnan(rows.xs)

@@ -176,7 +176,7 @@ def closed_form(sde: SDE) -> Law | None:
     if sde.name in _CLOSED_FORMS:
         builtin = getattr(models, str(sde.name))()
         if isinstance(sde.params, dict) and sde.params.keys() == builtin.params.keys():
-            equation = lambda m: (m.drift, m.diffusion, m.calculus, m.domain)
+            equation = lambda m: (m.drift, m.diffusion, m.calculus, m.domain, m.boundary)
             if eqx.tree_equal(equation(builtin._with(params=sde.params).staged()), equation(sde.staged())):
                 return _CLOSED_FORMS[sde.name]()
     return None

@@ -65,7 +65,7 @@ def extent_of(search: Search, is_sighted: bool) -> Extent:
         below_the_top = np.where(x >= ends[1], inner[1], x)
         return np.where(x <= ends[0], inner[0], below_the_top)
 
-    stretches = [_stretch(search.space, anchor, axis, ends[:, axis]) for axis in range(len(anchor))]
+    stretches = [stretch_of(search.space, anchor, axis, ends[:, axis]) for axis in range(len(anchor))]
     extent = Extent(stretches, ends, ends, inside(states), times)
 
     covered = [extent.coordinates(inside(law.reach)) for law in laws]
@@ -90,7 +90,7 @@ def _sighted_laws(search: Search, is_settled: bool) -> list[tuple[States, States
     return [(means[rows, 0], before * deviations[rows, 0]), (means[:, 1], after * deviations[:, 1])]
 
 
-def _stretch(space: StateSpace, anchor: np.ndarray, axis: int, ends: Float[np.ndarray, "2"]) -> Stretch:
+def stretch_of(space: StateSpace, anchor: np.ndarray, axis: int, ends: Float[np.ndarray, "2"]) -> Stretch:
     """By the power of the distance with which the noise vanishes at each face."""
 
     def power(end: float) -> float:

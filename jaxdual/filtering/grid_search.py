@@ -144,8 +144,14 @@ def _plan(search: Search, extent: Extent, sizes: np.ndarray) -> GridPlan:
         plan = dataclasses.replace(plan, starts_narrow=any(is_narrow(start.belief(space)) for space in search.spaces))
     if space.form.varies:
         plan = dataclasses.replace(plan, steps=_steps(search, extent, cells))
-    unit = _unit(search.record.gaps)
-    return dataclasses.replace(plan, unit=unit, digits=math.ceil(search.record.gaps.max() / unit - 1e-6).bit_length())
+    unit, digits = time_unit(search.record.gaps)
+    return dataclasses.replace(plan, unit=unit, digits=digits)
+
+
+def time_unit(gaps: np.ndarray) -> tuple[float, int]:
+    """The unit in which gaps are counted, and the binary digits of the longest."""
+    unit = _unit(gaps)
+    return unit, math.ceil(gaps.max() / unit - 1e-6).bit_length()
 
 
 def _is_narrow(mean: AnyArray, covariance: AnyArray, extent: Extent, cells: np.ndarray) -> bool:

@@ -186,7 +186,8 @@ class StartedPlan(FilterPlan):
 
     def suits(self, space: StateSpace) -> bool:
         is_given = self.start.origin == Origin.GIVEN
-        return is_given == (space.initial is not None) and (is_given or len(self.start.mean) == space.dim)
+        is_alike = is_given == (space.initial is not None) and not space.form.is_bounded
+        return is_alike and (is_given or len(self.start.mean) == space.dim)
 
     def applied(self, record: Record) -> Record:
         return self.start.applied(record)

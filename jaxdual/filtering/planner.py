@@ -10,6 +10,7 @@ from ..data.record import Record
 from ..data.rows import place
 from ..errors import float64_advice
 from ..model.observations import Gaussian
+from .bounded_search import search_lines
 from .gaussian import GaussianPlan
 from .grid_search import search_grids
 from .kalman import KalmanPlan, has_stationary_law
@@ -68,6 +69,8 @@ def _kalman_plans(space: StateSpace, is_conditional: bool) -> Iterator[KalmanPla
 def find(search: Search, observed: Observed, least_nodes: int = 0) -> Trial:
     """The first plan that passes, or else the best. It raises a `ValueError` for a model that has no likelihood."""
     space = search.space
+    if space.form.is_bounded:
+        return search_lines(search)
     if space.form.is_linear:
         for plan in _kalman_plans(space, observed.is_conditional):
             trial = search.tried(plan)
@@ -88,6 +91,8 @@ def find(search: Search, observed: Observed, least_nodes: int = 0) -> Trial:
 
 def sighted(search: Search, observed: Observed) -> GaussianPlan:
     """The Gaussian filter's plan, once it has shown that the model has a likelihood."""
+    if search.space.form.is_bounded:
+        raise ValueError('No Gaussian filter follows an absorbing face or a ring: leave `method="gaussian"` out.')
     is_flat = search.surveys[0].start.origin == Origin.FLAT
     if is_flat and not search.record.rows.seen.all(1).any():
         raise ValueError(

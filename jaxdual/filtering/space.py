@@ -16,6 +16,7 @@ from ..arrays import Flag, surely
 from ..data.dates import TimeUnit
 from ..data.record import Record, Row, record_of
 from ..data.rows import Columns, Rows, list_rows, place, read, width_of
+from ..data.turns import unwrapped
 from ..model.dynamics import State
 from ..model.normal import Normal
 from ..model.observations import Density, Exact, Gaussian, Observation, Poisson
@@ -37,6 +38,7 @@ class Form(NamedTuple):
     is_seen_linearly: bool  # an affine mean, with additive normal noise
     is_told_by_means: bool  # whether a row tells of the state through its mean alone, or nearly so
     varies: bool  # whether the drift or the noise reads the time
+    is_bounded: bool  # whether a face absorbs or the axis is a ring, which `bounded.py` follows in 1 dimension
 
     @property
     def is_linear(self) -> bool:
@@ -122,7 +124,17 @@ def pose(
         width = observation.width(sde) or given
         columns = Columns(width, name, f"The observation gives {width} for each row.", is_strict=True)
     rows = read(ts, ys, columns, time_unit)
-    observation = observation.staged(sde, columns.width)
+    is_on_a_line = sde.dim == 1 and not any(program.reads_first for program in sde.programs)
+    if sde.rim.absorbing.any() and not is_on_a_line:
+        raise ValueError(
+            "With an absorbing face, a likelihood needs a model in 1 dimension that doesn't read the time. If the data "
+            "stay far from the face, leave `boundary` out; for times of exit, use the density of jd.first_passage."
+        )
+    # Other filters follow a periodic variable with its turns counted. An observation still reads it wrapped.
+    unrolled = sde if is_on_a_line else sde.unrolled().staged()
+    if isinstance(observation, Exact):
+        rows, sde = rows if is_on_a_line else unwrapped(rows, sde.rim), unrolled
+    observation, sde = observation.staged(sde, columns.width), unrolled
     _check(observation, sde, rows, name)
     space = StateSpace(sde.for_paths(), observation, _staged_initial(initial, sde), _form(sde, observation))
     return Observed(space, rows, record_of(rows))
@@ -138,6 +150,7 @@ def _form(sde: SDE, observation: Observation) -> Form:
         is_seen_linearly=isinstance(observation, Gaussian) and is_additive and degree(observation.mean) <= 1,
         is_told_by_means=is_additive or isinstance(observation, Poisson),
         varies=any(program.reads_first for program in sde.programs),
+        is_bounded=not sde.rim.only_reflects,
     )
 
 

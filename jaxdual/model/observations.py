@@ -119,7 +119,7 @@ class Density(Observation):
     def staged(self, sde: SDE, width: int) -> Self:
         def checked(y: Entries, t: Array, x: State, params: PyTree) -> Array:
             with explained("The observation's log density"):
-                value = jnp.asarray(self.function(y, t, x, params), x.dtype)
+                value = jnp.asarray(self.function(y, t, sde.rim.wrapped(x), params), x.dtype)
             if value.shape not in ((), (1,), (width,)):
                 raise ValueError(
                     f"The observation's log density must return a number, or one for each of a row's {width} entries, "
@@ -142,7 +142,7 @@ def _staged(function: Field, name: str, sde: SDE, width: int | None) -> Program:
 
     def checked(t: Array, x: State, params: PyTree) -> Entries:
         with explained(f"The `{name}` function"):
-            value = jnp.asarray(function(t, x, params), x.dtype)
+            value = jnp.asarray(function(t, sde.rim.wrapped(x), params), x.dtype)
         if value.ndim > 1 or (width is not None and value.size not in (1, width)):
             wanted = "a vector" if width is None else f"one for each of a row's {width} entries"
             raise ValueError(f"The `{name}` function must return a number or {wanted}, got shape {value.shape}.")

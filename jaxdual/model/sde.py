@@ -20,7 +20,7 @@ from ..tracing.equations import is_key
 from ..tracing.mistakes import explained
 from ..tracing.program import Program, numbers, trace
 from ..tracing.roots import may_be_undefined, with_clamped_roots
-from .boundary import PERIODIC, Boundary, Kinds, Words, as_kinds, check_has_faces
+from .boundary import PERIODIC, REFLECTING, Boundary, Kinds, Words, as_kinds, check_has_faces
 from .dynamics import Coefficients, Dynamics, Noise, State, covariance_of
 from .implied import implied_faces
 
@@ -210,6 +210,15 @@ class SDE(eqx.Module):
         check_has_faces(self.boundary, (lower, upper))
         return self._with(domain=(tuple(lower), tuple(upper)), has_roots=False)
 
+    def unrolled(self) -> SDE:
+        """The same process with the turns of each periodic variable counted, so that it moves on the whole line."""
+        if not self.rim.periodic.any():
+            return self
+        lower, upper = map(tuple, self.faces.tolist())
+        words = tuple(tuple(REFLECTING if word == PERIODIC else word for word in side) for side in self.boundary)
+        drift, diffusion = (_Periodic(field, self.rim) for field in (self.drift, self.diffusion))
+        return self._with(drift=drift, diffusion=diffusion, domain=(lower, upper), boundary=words)
+
     def for_paths(self) -> SDE:
         """The staged model for stepping, where a path may overshoot the edge of a root."""
         staged = self.staged()
@@ -240,6 +249,16 @@ class SDE(eqx.Module):
             if surely(~flag):
                 within = f" and within its bounds [{low}, {high}]" if math.isfinite(min(-low, high)) else ""
                 raise ValueError(f"The parameter params{jax.tree_util.keystr(path)} must be finite (not NaN){within}.")
+
+
+class _Periodic(eqx.Module):
+    """A function of `(t, x, params)` that is read within one period."""
+
+    field: Field
+    boundary: Boundary
+
+    def __call__(self, t: Scalar, x: State, params: PyTree) -> object:
+        return self.field(t, self.boundary.wrapped(x), params)
 
 
 def as_model(sde: object) -> SDE:

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
-from typing import NoReturn, Self
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
@@ -53,6 +54,15 @@ def answer(problem: Problem, wishes: Wishes, plan: Plan | None = None, effort: f
         return solve(problem, plan).result
     with budget.shown():
         return searched(problem, wishes, budget) if plan is None else kept_exact(_followed(problem, plan, budget))
+
+
+def answer_as[Result](result: Callable[[Any], Result], problem: Problem, plan: Plan | None, effort: float) -> Result:
+    """`result(answer(...))`, for a verb that shows its expansion in another form. A refusal's `best` has that too."""
+    try:
+        return result(answer(problem, Wishes(), plan, effort))
+    except AccuracyError as refusal:
+        refusal.best = refusal.best and result(refusal.best)
+        raise
 
 
 def searched(problem: Problem, wishes: Wishes, budget: Budget) -> Expansion:

@@ -38,8 +38,8 @@ _FIRST_SHARE, _GROWTH = 1 / 64, 8  # A march starts at this share of its first t
 class Evolved(NamedTuple):
     """A solution at several times, and its derivative in time."""
 
-    values: Float[Array, "times *shape"]
-    rates: Float[Array, "times *shape"]
+    values: Float[Array, " times *shape"]
+    rates: Float[Array, " times *shape"]
 
 
 class Schedule(eqx.Module):

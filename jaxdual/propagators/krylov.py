@@ -28,8 +28,9 @@ def transfer_function(
 ) -> Complex[Array, " points"]:
     """The average of f (iω − G)⁻¹ f under the stationary `masses`, where `solve` applies R = (shift − G)⁻¹.
 
-    Arnoldi's method projects R on its first powers applied to `f`: as many as are `used`, of `size` at most. They are orthonormal under the stationary
-    law, in whose norm no function grows. Then (iω − G)⁻¹ = (I + (iω − shift) R)⁻¹ R is a small problem for each ω.
+    Arnoldi's method projects R on its first powers applied to `f`: as many as are `used`, of `size` at most. They are
+    orthonormal under the stationary law, in whose norm no function grows. Then (iω − G)⁻¹ = (I + (iω − shift) R)⁻¹ R
+    is a small problem for each ω.
     """
     weights = abs(jax.lax.stop_gradient(masses))
 

@@ -17,21 +17,21 @@ from ..analysis.doubts import Doubts
 from ..arguments import as_real, per_axis
 from ..arrays import AnyArray, fetched, is_single, namespace
 from ..bases.chain import Field, Values
-from ..bases.plan import Plan, Wishes
+from ..bases.plan import Plan
 from ..bases.series import Series
 from ..bases.task import Motion, Task
 from ..dual.expansion import ROUNDING, Expansion
 from ..dual.problem import Problem
 from ..dual.tolerance import DEFAULT_RTOL
-from ..errors import AccuracyError, nan_unless
+from ..errors import nan_unless
 from ..model.dynamics import State
 from ..model.equation import BackwardEquation, pose
 from ..model.question import Observable, trace_observable
 from ..model.sde import SDE, as_model
-from ..planning.planner import answer
+from ..planning.planner import answer_as
 from ..precision import for_caller, in_float64
 from ..propagators.krylov import transfer_function
-from ..tracing.tracers import either, known_values, without_derivatives
+from ..tracing.tracers import Mode, either, known_values, without_derivatives
 from .laws import MOST_LOST, NO_STATIONARY_LAW, typical_start
 
 _VECTORS_PER_STEP = 8  # of the Krylov space of a spectrum, for each step that its plan would take in time
@@ -268,15 +268,12 @@ def _curve[Kind: Curve](
     def result(rows: Expansion) -> Kind:
         assert isinstance(rows, _Rows)
         known = fetched(rows)
+        passed = nan_unless(
+            known.ok | (problem.mode is not Mode.TRACED), np.ones((), at.dtype)
+        )  # A `best` shows its values.
         parts = known.rows, known.bound.reshape(rows.shape)
         value, error = (part[:-2].reshape(at.shape + shape) for part in parts)
-        found = at, nan_unless(known.ok, value), error, known.ok
+        found = at, value * passed, error, known.ok
         return kind(*either(lambda found: jax.device_put(for_caller(found)), lambda found: found)(found), rows.plan)
 
-    try:
-        return result(answer(problem, Wishes(), options.plan, options.effort))
-    except AccuracyError as refusal:
-        if refusal.best is not None:
-            best = result(dataclasses.replace(refusal.best, ok=np.asarray(True)))
-            refusal.best = dataclasses.replace(best, ok=~best.ok)
-        raise
+    return answer_as(result, problem, options.plan, options.effort)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import cast
 
 import equinox as eqx
 import jax
@@ -15,14 +14,14 @@ from numpy.typing import ArrayLike
 from ..arguments import as_count, as_points, as_real, per_axis
 from ..arrays import AnyArray, fetched, is_single, matmul, namespace, on_host, repeat, surely
 from ..bases.piecewise import Mesh, Piecewise
-from ..bases.plan import Plan, Wishes
+from ..bases.plan import Plan
 from ..dual.problem import Problem
 from ..dual.tolerance import DEFAULT_RTOL, SAFETY
 from ..errors import AccuracyError, nan_unless
 from ..model.equation import pose
 from ..model.normal import Normal
 from ..model.sde import SDE, as_model
-from ..planning.planner import answer
+from ..planning.planner import answer_as
 from ..precision import for_caller, in_float64
 from ..tracing.tracers import either, known_values, without_derivatives
 from .laws import (
@@ -50,6 +49,7 @@ _TAIL_RTOL = 0.01  # A quantile is refused if the error of the distribution func
 class Density(eqx.Module):
     """The law of the state at one or several times. See `jd.density`."""
 
+    times: Float[AnyArray, " *times"]
     law: Law
 
     @property
@@ -86,7 +86,7 @@ class Density(eqx.Module):
         return functools.partial(self._along, _marginal, self._axis(axis))
 
     def cdf(self, y: ArrayLike, axis: int = 0) -> Float[Array, "*points times"]:
-        """The chance that one variable is at most `y`. A path that was absorbed counts at the place where it stopped."""
+        """The chance that one variable is at most `y`. A path that was absorbed counts where it stopped."""
         return self._along(_cdf, self._axis(axis), y)
 
     @in_float64
@@ -148,7 +148,7 @@ def _on_line(series: Piecewise, width: int, axis: int, output: int) -> Float[Arr
 
 
 def _toward_face(mesh: Mesh, axis: int, x: AnyArray, less: int) -> tuple[Array, Array]:
-    """The nearest place where the nodes are read; and the power of the distance that takes a value from there to `x`."""
+    """The nearest place where the nodes are read, and the factor that takes a value from there to `x`."""
     xp, (low, high), (lower, upper) = namespace(mesh, x), mesh.inner[:, axis], mesh.walls[:, axis]
     factor = xp.ones_like(x)
     for side, (bound, wall, is_beyond) in enumerate([(low, lower, x < low), (high, upper, x > high)]):
@@ -286,11 +286,7 @@ def density(
     shape = (*times, column(sde.dim, 0))
     problem = Problem.of(Law, sde, (equation, shape), rtol=rtol, atol=atol, local=False)
     problem.valid = problem.valid & known_values(equation.region.in_domain(mean))
-    try:
-        return Density(cast(Law, answer(problem, Wishes(), plan, effort)))
-    except AccuracyError as refusal:
-        refusal.best = refusal.best and Density(refusal.best)
-        raise
+    return answer_as(functools.partial(Density, as_real(t, "t", finite=False)), problem, plan, effort)
 
 
 def _first_law(sde: SDE, x0: ArrayLike | Normal) -> tuple[Float[AnyArray, " dim"], Float[AnyArray, "dim dim"] | None]:

@@ -73,13 +73,14 @@ def expectation(
 
     Args:
         f: the observable, a function of `x` of shape `(dim,)` that returns a number, an array or a list.
-        t: the end time, or a 1-D array of them. `jnp.inf` gives the stationary expectation.
+        t: the end time, or a 1-D array of them. `jnp.inf` gives the limit: the stationary expectation, or where
+            a face keeps the paths, that of `f` where they end.
         center, radius: the region, a ball or with a radius for each axis an ellipsoid, cut to the model's domain.
             `radius=0` asks for the one start `center`, which is much the easier question.
         rtol, atol: the tolerance. `atol` defaults to rounding error at the scale of `f`; `rtol=None` lifts the check.
         discount: the rate r, a number or a function of `(t, x, params)`.
         basis, order: `"monomial"` (equations (11) to (14) of Sugishita and Ohkubo), `"hermite"`, `"legendre"`,
-            `"fourier"`, `"moving"` or `"moving grid"`, and its order. What is left out is searched for.
+            `"fourier"`, `"moving"`, `"moving grid"` or `"mesh"`, and its order. What is left out is searched for.
         truncation: `"axis"` bounds each exponent, `"total"` their sum, and `"reach"` keeps what `f` leads to.
         width: of the Hermite basis.
         plan: `u.plan` of a similar problem, to solve once without a search.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple, NoReturn, cast
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -12,8 +12,9 @@ from jax import Array
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
+from ..arguments import as_real
 from ..arrays import AnyArray, Flag, is_single, namespace, surely
-from ..bases.plan import Plan, Wishes
+from ..bases.plan import Plan
 from ..bases.series import Series
 from ..bases.task import Motion, Task, spans_of
 from ..dual import slopes
@@ -23,7 +24,7 @@ from ..dual.tolerance import DEFAULT_RTOL
 from ..errors import AccuracyError
 from ..model.equation import BackwardEquation, pose
 from ..model.sde import SDE, as_model
-from ..planning.planner import answer
+from ..planning.planner import answer_as
 from ..precision import in_float64
 from ..tracing.switches import has_switches
 from ..tracing.tracers import without_derivatives
@@ -96,6 +97,7 @@ class FirstPassage(eqx.Module):
     `survival`, `probability`, `density` and `mean` are each an `Expectation`, with its `error(x)`.
     """
 
+    times: Float[AnyArray, " *times"]
     exits: Exits
     posed: _Posed | None  # A file holds `stored_mean` in its place: the mean time, or why there is none.
     stored_mean: MeanTime | None = None
@@ -139,23 +141,14 @@ class FirstPassage(eqx.Module):
         Raises:
             AccuracyError: if it is infinite, or misses the tolerance.
         """
-        if self.posed is None:
-            found = self.stored_mean or self._refuse()
-        else:
-            solved = lambda posed: mean_time(*posed, self.exits.layout, self.effort)
-            found = functools.reduce(lambda solved, _: jax.vmap(solved), self.ok.shape, solved)(self.posed)
-        return cast(NonNegative, slopes.part_of(found, lambda u: u.select(NonNegative, slice(1), ())))
+        return cast(NonNegative, slopes.part_of(self._mean_time, lambda u: u.select(NonNegative, slice(1), ())))
 
     def without_functions(self) -> FirstPassage:
         """As a file holds it."""
-        if self.posed is None:
-            return self
         try:
-            solved = lambda posed: mean_time(*posed, self.exits.layout, self.effort)
-            found = functools.reduce(lambda solved, _: jax.vmap(solved), self.ok.shape, solved)(self.posed)
+            return FirstPassage(self.times, self.exits, None, self._mean_time)
         except AccuracyError as refusal:
-            return FirstPassage(self.exits, None, None, str(refusal))
-        return FirstPassage(self.exits, None, found)
+            return FirstPassage(self.times, self.exits, None, None, str(refusal))
 
     def __repr__(self) -> str:
         head = f"FirstPassage, {self.exits.layout}"
@@ -166,8 +159,14 @@ class FirstPassage(eqx.Module):
     def _part(self, columns: slice, shape: tuple[int, ...]) -> NonNegative:
         return cast(NonNegative, slopes.part_of(self.exits, lambda u: u.select(NonNegative, columns, shape)))
 
-    def _refuse(self) -> NoReturn:
-        raise AccuracyError(self.refusal)
+    @functools.cached_property
+    def _mean_time(self) -> MeanTime:
+        if self.posed is not None:
+            solved = lambda posed: mean_time(*posed, self.exits.layout, self.effort)
+            return functools.reduce(lambda solved, _: jax.vmap(solved), self.ok.shape, solved)(self.posed)
+        if self.stored_mean is None:
+            raise AccuracyError(self.refusal)
+        return self.stored_mean
 
 
 @in_float64
@@ -216,8 +215,5 @@ def first_passage(
     if not equation.dynamics.boundary.absorbing.any() and surely(~problem.facts.behaviour.holds).all():
         raise ValueError('No face of `sde` can take a path. Give the model a `domain` and `boundary="absorbing"`.')
     posed = _Posed(equation, problem.valid, problem.rtol)
-    try:
-        return FirstPassage(cast(Exits, answer(problem, Wishes(), plan, effort)), posed, effort=float(effort))
-    except AccuracyError as refusal:
-        refusal.best = refusal.best and FirstPassage(refusal.best, posed, effort=float(effort))
-        raise
+    result = lambda exits: FirstPassage(as_real(t, "t", finite=False), exits, posed, effort=float(effort))
+    return answer_as(result, problem, plan, effort)

@@ -14,7 +14,7 @@ from .faces import ends, has_faces, inside, ito_drift, without_artefacts
 from .job import Job
 from .layout import Parts, join, split
 from .noise import other_seed
-from .stepper import EULER, Source, Walker, march, noise_width, states_of
+from .stepper import EULER, Source, Walker, march, states_of
 
 REFINEMENT = 4  # Finer than halving, so that the fine path is stable, and nearer the truth, when the coarse one is not.
 _LAST_LEAD = 0.1  # A clock stays this share of a fine step short of the end, where a bridge's drift is infinite.
@@ -79,7 +79,7 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
             return walker.step(sde, job.scheme, rate, time, short, normals[i])
 
         fine = jax.lax.fori_loop(0, REFINEMENT, step_fine, pair.fine)
-        coarse = pair.coarse.step(sde, job.scheme, job.rate, t, h, sum(normals) / REFINEMENT**0.5)
+        coarse = pair.coarse.step(sde, job.scheme, job.rate, t, h, normals)
         x = inside(sde, fine.free.total)
         drift = ito_drift(sde, t, x)
         change = ito_drift(sde, t, jnp.clip(x + short * drift, *ends(sde))) - drift
@@ -102,7 +102,7 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
         t, h, pairs, normals, starts, delay
     )
     record = lambda pair: (pair.coarse.record(), pair.fine.record())
-    source = Source(other_seed(job.seed), streams, REFINEMENT * job.scheme.draws * noise_width(sde), job.strata)
+    source = Source(other_seed(job.seed), streams, REFINEMENT * job.scheme.width(sde), job.strata)
     last, (coarse, fine) = march(grid, source, step, jax.vmap(first_pair)(starts), record)
     by_point = lambda array: array.reshape(len(points), count, *array.shape[1:])
     by_time = lambda array: by_point(jnp.swapaxes(array, 0, 1))

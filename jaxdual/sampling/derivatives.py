@@ -23,6 +23,7 @@ from ..arrays import surely
 from ..errors import AccuracyError
 from ..tracing.program import Program
 from ..tracing.switches import crossings, has_switches, switches
+from .absorption import absorbing_faces
 from .faces import ends, has_faces, just_inside, noise_sizes
 from .job import Job
 from .stepper import EULER, integrate
@@ -41,6 +42,10 @@ _GOLDEN = (5**0.5 - 1) / 2  # Its multiples have fractional parts that are all d
 _JUMP = (
     "This derivative can't be sampled: paths cross a jump in {}, and the derivative of each path leaves out the paths "
     "that change sides. Smooth the jump, as with jax.nn.sigmoid, or take a finite difference with one key."
+)
+_ABSORBED = (
+    "This derivative can't be sampled: the derivative of each path leaves out the paths that a face absorbs, or no "
+    "longer absorbs. Differentiate jd.expectation or jd.first_passage, or take a finite difference with one key."
 )
 _KINK = (
     "This second derivative can't be sampled: paths cross a kink or meet a face of the domain, and the derivatives of "
@@ -77,6 +82,9 @@ def _zero(job: Job, count: int, earlier: tuple[Variables, ...]) -> Float[Array, 
     @functools.partial(zero.defjvp, symbolic_zeros=True)
     def differentiate(leaves: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
         variables = tuple(not isinstance(dot, SymbolicZero) and eqx.is_inexact_array(dot) for dot in tangents)
+        varied = jax.tree.unflatten(structure, variables)
+        if absorbing_faces(job.sde) and any(jax.tree.leaves((varied.sde, varied.starts, varied.grid))):
+            raise AccuracyError(_ABSORBED)
         taken = (*earlier, variables)
         slope = _zero(job_of(leaves), count, taken)
         if len(taken) > 1 or _can_jump(job):
@@ -117,7 +125,7 @@ def _arguments(job: Job, program: Program, place: Place) -> tuple[PyTree, ...]:
 def _switches_at(job: Job, place: Place) -> Float[Array, " switches"]:
     """The switches of all the functions, and the distances to the faces."""
     lower, upper = ends(job.sde)
-    distances = jnp.concatenate([place[1:] - lower, upper - place[1:]])[np.isfinite(job.sde.domain).ravel()]
+    distances = jnp.concatenate([place[1:] - lower, upper - place[1:]])[np.isfinite(job.sde.faces).ravel()]
     found = [switches(program, *_arguments(job, program, place)) for program in _programs(job).values()]
     return jnp.concatenate([*found, distances]).astype(place.dtype)
 

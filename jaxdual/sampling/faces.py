@@ -1,7 +1,7 @@
 """What a path does at a face of the domain.
 
-The stepper's variable is *free*: it may lie beyond a face, and the state is then on the face. What becomes of an
-overshoot depends on the model at the face.
+An absorbing face is met in `absorption.py`. For the others, the stepper's variable is *free*: it may lie beyond a
+face, and the state is then on the face. What becomes of an overshoot depends on the model at the face.
 
 - Where there is noise, the overshoot is mirrored.
 - Where the noise vanishes and the drift points outwards, it is dropped, and the drift holds the path on the face.
@@ -32,12 +32,12 @@ _NEARER, _ROOT_EXCESS = 1024, 4
 
 def has_faces(sde: SDE) -> bool:
     """Whether the domain is bounded on any side."""
-    return bool(np.isfinite(sde.domain).any())
+    return bool(np.isfinite(sde.faces).any())
 
 
 def ends(sde: SDE) -> Float[np.ndarray, "2 dim"]:
     """The lower and upper faces in the working precision."""
-    return np.asarray(sde.domain, real_dtype())
+    return sde.faces.astype(real_dtype())
 
 
 def in_domain(sde: SDE, points: Float[AnyArray, "... dim"]) -> Bool[Array, "..."]:
@@ -75,7 +75,9 @@ def ito_drift(sde: SDE, t: Array, x: State) -> State:
 
 
 def meet_faces(sde: SDE, t: Array, free: Parts) -> Parts:
-    """The free variable after a step, with each overshoot mirrored, dropped or kept."""
+    """The free variable after a step, with each overshoot mirrored, dropped or kept, and each turn taken off."""
+    if sde.rim.periodic.any():
+        free = split(sde.rim.wrapped(join(free)))
     if not has_faces(sde):
         return free
     # Most steps take no path of a chunk across a face, and then the model need not be read there.
@@ -112,14 +114,14 @@ def near_root(sde: SDE, t: Array, h: Array, x: State) -> Bool[Array, ""]:
         is_root = nearer >= _ROOT_EXCESS * noise[axis] / _NEARER
         return silent & is_root & (distance[axis] <= _REACH * noise[axis] * jnp.sqrt(h))
 
-    return jax.vmap(along)(np.flatnonzero(np.isfinite(sde.domain).any(0))).any()
+    return jax.vmap(along)(np.flatnonzero(np.isfinite(sde.faces).any(0))).any()
 
 
 def _settle(sde: SDE, t: Array, free: Parts) -> Parts:
     face = inside(sde, free)
     noise = noise_sizes(sde, t, face)
     # Rounding can leave a trace of noise on a face other than 0, as in sin πx at 1. It is less than just inside.
-    exact = np.isin(sde.domain, (0, -np.inf, np.inf)).all()
+    exact = np.isin(sde.faces, (0, -np.inf, np.inf)).all()
     silent = noise <= (0 if exact else noise_sizes(sde, t, just_inside(sde, face)) / 2)
 
     def meet(y: Array, low: np.ndarray, high: np.ndarray, x: Array, drift: Array, silent: Array) -> Array:

@@ -22,7 +22,6 @@ from .coupling import REFINEMENT
 from .grid import MAX_STEPS, make_grid
 from .job import Job
 from .result import MonteCarlo
-from .stepper import noise_width
 from .strata import BLOCK, SEGMENTS, Strata
 from .tally import DEVIATIONS, UNSEEN
 
@@ -85,7 +84,7 @@ def to_tolerance(
     shape: tuple[int, ...],
 ) -> MonteCarlo:
     """The mean, with the axes that `average` gives it. The longest step is shortened until its paths are sound."""
-    job = dataclasses.replace(job, strata=Strata.of_width(job.scheme.draws * noise_width(job.sde)))
+    job = dataclasses.replace(job, strata=Strata.of_width(job.scheme.width(job.sde)))
     sampler = _Sampler(job, target, budget, (slots, batch, shape))
     while True:
         try:

@@ -85,12 +85,12 @@ class _Step(eqx.Module):
         origin = x if x.dtype == np.float32 else jnp.zeros_like(x)
 
         def drift(s: Array, y: State, _: None) -> State:
-            time, state = t + s, origin + y
+            time, state = t + s, sde.rim.wrapped(origin + y)
             correction = ito_drift(as_stratonovich, time, state) - sde.drift_at(time, state)  # ½ B ∂B
             return sde.drift_at(time, state) + (float(sde.calculus == "stratonovich") - 2 * weight) * correction
 
         def noise(s: Array, y: State, _: None) -> Array | lineax.DiagonalLinearOperator:
-            value = sde.noise_at(t + s, origin + y)
+            value = sde.noise_at(t + s, sde.rim.wrapped(origin + y))
             return lineax.DiagonalLinearOperator(value) if value.ndim == 1 else value
 
         length = jnp.where(h > 0, h, 1e-6)  # Solvers divide by it.

@@ -20,6 +20,7 @@ from ..arrays import AnyArray, matmul, real_dtype, surely
 from ..model.dynamics import Noise, State
 from ..model.region import Vector
 from ..model.sde import SDE
+from .absorption import absorbing_faces, landing
 from .faces import in_domain, inside, ito_drift, meet_faces
 from .grid import Grid
 from .layout import FEW_AXES, Parts, budget, join, split
@@ -45,6 +46,10 @@ class Scheme(NamedTuple):
     step: Callable[..., Parts]
     draws: int
     stability: float
+
+    def width(self, sde: SDE) -> int:
+        """All the normals of one step."""
+        return self.draws * noise_width(sde) + absorbing_faces(sde)
 
 
 class Source(NamedTuple):
@@ -86,9 +91,16 @@ class Walker(NamedTuple):
         return Walker(Sum.of(split(start)), None if rate is None else Sum.of(jnp.zeros((), start.dtype)))
 
     def step(self, sde: SDE, scheme: Scheme, rate: Rate | None, t: Array, h: Array, normals: Array) -> Walker:
+        """With several rows of `normals`, it takes one step on the Wiener path of so many shorter ones."""
+        pieces = normals.reshape(-1, normals.shape[-1])
+        normals = normals if normals.ndim == 1 else sum(pieces) / len(pieces) ** 0.5
         x = inside(sde, self.free.total)
-        free = self.free.plus(scheme.step(sde, t, h, x, normals))
-        free = free._replace(total=meet_faces(sde, t + h, free.total))
+        moved = self.free.plus(scheme.step(sde, t, h, x, normals[: len(normals) - absorbing_faces(sde)]))
+        free = moved._replace(total=meet_faces(sde, t + h, moved.total))
+        if absorbing_faces(sde):
+            is_stopped, state, share = landing(sde, t, h, x, join(moved.total), pieces)
+            total = jax.tree.map(lambda stopped, going: jnp.where(is_stopped, stopped, going), split(state), free.total)
+            free, h = free._replace(total=total), share * h
         if rate is None or self.integral is None:
             return Walker(free, None)
         trapezoid = h / 2 * (rate(t, x, sde.params) + rate(t + h, inside(sde, free.total), sde.params))
@@ -124,7 +136,7 @@ def integrate(
         return jax.vmap(one, (0, 1, 0))(walkers, normals, vary)
 
     walkers = jax.vmap(lambda start: Walker.at(start, rate))(starts)
-    noise = Source(seed, streams, scheme.draws * noise_width(sde), strata)
+    noise = Source(seed, streams, scheme.width(sde), strata)
     _, (free, integral) = march(grid, noise, step, walkers, Walker.record)
     return jnp.swapaxes(states_of(sde, free), 0, 1), None if integral is None else integral.T
 
@@ -210,7 +222,7 @@ def as_starts(sde: SDE, x0: ArrayLike) -> Float[AnyArray, "... dim"]:
         raise ValueError(f"`x0` holds no point: its shape is {points.shape}.")
     if surely(~in_domain(sde, points)).any():
         raise ValueError(f"`x0` must lie in the model's domain, between {sde.domain[0]} and {sde.domain[1]}.")
-    return points
+    return sde.rim.wrapped(points)
 
 
 def check_streams(count: int) -> None:

@@ -20,6 +20,7 @@ from jaxtyping import PyTree
 from ..arguments import require_known
 from ..arrays import AnyArray
 from ..estimation.result import Estimate
+from ..quantities import FirstPassage
 from ..tracing.equations import is_key
 from . import format_1, kinds
 
@@ -49,7 +50,8 @@ def save(path: str | os.PathLike[str], result: PyTree) -> None:
     """Store a result of any verb but the samplers, alone or in tuples, lists and dicts.
 
     The file is written under exactly this name, and atomically: a failure leaves any older file as it was. It keeps
-    the older file's permissions. An `Estimate` is stored without its model's functions.
+    the older file's permissions. An `Estimate` is stored without its model's functions. A
+    `FirstPassage` is stored with its mean time, which is solved for if that has not been done.
 
     Raises:
         TypeError: if `result` holds something else, such as a function, or is traced.
@@ -112,7 +114,7 @@ def _encode(item: object, where: str, arrays: Arrays) -> Any:
     for label, constant in kinds.CONSTANTS.items():
         if type(item) is type(constant) and item == constant:
             return {"constant": label}
-    if isinstance(item, Estimate):
+    if isinstance(item, Estimate | FirstPassage):
         item = item.without_functions()
     if name := kinds.NAMES.get(type(item)):
         fields = kinds.KINDS[name].fields

@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 from ..analysis.lattice import Lattice, powers_of_z
 from ..bases import BASES
 from ..bases.chart import Chart
+from ..bases.elements import Elements
 from ..bases.generator import Generator
 from ..bases.hermite import monic_hermite
+from ..bases.on_mesh import MeshPlan
 from ..bases.patch import SteppedPlan
+from ..bases.piecewise import Mesh, Piecewise
 from ..bases.plan import Plan
 from ..bases.series import Frame, Series
+from ..bases.spacing import Spacing
 from ..bases.walls import Walls
 from ..embedding.network import Fit, Network
 from ..errors import Attempt
@@ -23,6 +27,7 @@ from ..estimation.profile import Profile
 from ..estimation.result import Estimate, StoredModel
 from ..filtering import LogLikelihood, States
 from ..filtering.axes import Axis, Stretch
+from ..filtering.bounded import BoundedPlan
 from ..filtering.gaussian import GaussianPlan
 from ..filtering.grid import GridPlan
 from ..filtering.kalman import KalmanPlan
@@ -34,7 +39,11 @@ from ..neural.estimator import Estimator, Posterior
 from ..neural.familiarity import Familiar
 from ..neural.features import Scaling, Summary, Values
 from ..neural.network import ShortcutNetwork
+from ..quantities import Correlation, Density, FirstPassage, Spectrum
 from ..quantities.expectation import Expectation
+from ..quantities.first_passage import Exits, NonNegative
+from ..quantities.laws import Law
+from ..quantities.mean_time import MeanTime
 from ..quantities.moments import Moments
 from ..training import History, Training
 
@@ -64,11 +73,16 @@ def _kind(cls: type, fields: str) -> Kind:
 
 
 _EXPANSION = "series checks region placement precision rtol tolerance bound ok layout shape"
+_CURVE = "at value error ok plan"
 _PLAN = "basis lattice depth dense placement checked"
 
 RESULTS = {
     "expectation": _kind(Expectation, _EXPANSION),
     "moments": _kind(Moments, _EXPANSION),
+    "first passage": _kind(FirstPassage, "times exits posed stored_mean refusal effort"),
+    "density": _kind(Density, "times law"),
+    "correlation": _kind(Correlation, _CURVE),
+    "spectrum": _kind(Spectrum, _CURVE),
     "network": _kind(Network, "weights biases center radius parameters names shape activation"),
     "network fit": _kind(Fit, "network error relative_error cost steps ok"),
     "estimate": _kind(
@@ -86,6 +100,16 @@ _PARTS = {
     "training": _kind(Training, "model loss history ok"),
     "attempt": _kind(Attempt, "basis order error tolerance"),
     "series": _kind(Series, "coefficients frame basis lattice"),
+    "exits": _kind(Exits, _EXPANSION),
+    "mean time": _kind(MeanTime, _EXPANSION),
+    "non-negative expectation": _kind(NonNegative, _EXPANSION),
+    "law": _kind(Law, _EXPANSION),
+    "piecewise series": _kind(Piecewise, "coefficients frame basis lattice is_for_a_point"),
+    "mesh of elements": _kind(Mesh, "axes scale periodic holds inner exponents"),
+    "elements": _kind(Elements, "edges bends"),
+    "spacing": _kind(Spacing, "knots check_knots need origin scale rate"),
+    "mesh plan": _kind(MeshPlan, f"{_PLAN} elements steps phases"),
+    "bounded plan": _kind(BoundedPlan, "start walls inset unit digits elements stretch is_check"),
     "lattice": _kind(Lattice, "dim order truncation support"),
     "region": _kind(Region, "center radius lower upper"),
     "frame": _kind(Frame, "origin scale"),

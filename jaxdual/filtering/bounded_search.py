@@ -1,0 +1,106 @@
+"""Lays a line of elements over the states, and widens or refines it until its check agrees."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from ..arrays import AnyArray, real_dtype, take
+from ..data.record import Row
+from ..model.observations import Exact
+from .bounded import BoundedPlan
+from .extent import stretch_of
+from .grid_search import time_unit
+from .plan import Origin, Start
+from .search import Search, Trial
+from .space import StateSpace
+from .survey import POINTS, read_at
+
+_COUNTS = 8, 12, 16, 24, 32, 48, 64, 96  # of elements
+_DEVIATIONS_PER_ELEMENT = 2.5  # of a short transition, on the first line that is tried
+# An open end stands beyond the states by this share of their range, and by so many deviations of a long transition.
+_MARGIN, _DEVIATIONS = 0.15, 5
+_INSET, _WIDENING, _MOST_WIDENINGS = 0.04, 1.4, 5
+_DISTANCES = np.geomspace(1e-8, 1e9, POINTS)  # from a face, at which a row is tried against the states
+_SAMPLED_ROWS = 256
+
+
+def search_lines(search: Search) -> Trial:
+    """The first plan that passes, or else the best."""
+    plan, widenings = _first_plan(search), 0
+    while not (trial := search.tried(plan)).passes:
+        if any(plan.inset) and widenings < _MOST_WIDENINGS:
+            # If the check agrees much better on the same walls, they are at fault. Its trial is no verdict on the plan.
+            same_walls = search.tried(dataclasses.replace(plan, inset=(0.0, 0.0)))
+            search.trials.pop()
+            if same_walls.miss < trial.miss / 2:
+                (low, high), (lower, upper) = plan.walls, np.sign(plan.inset) * (_WIDENING - 1)
+                walls = float(low - lower * (high - low)), float(high + upper * (high - low))
+                plan, widenings = dataclasses.replace(plan, walls=walls), widenings + 1
+                continue
+        finer = [dataclasses.replace(plan, elements=count) for count in _COUNTS if count > 1.3 * plan.elements]
+        if not finer or not search.affords(plan := finer[0]):
+            assert search.best is not None
+            return search.best
+    return trial
+
+
+def _first_plan(search: Search) -> BoundedPlan:
+    space, gaps = search.space, search.record.gaps
+    faces, is_ring = np.array(space.sde.domain)[:, 0], bool(space.sde.rim.periodic[0])
+    states = _likely_states(search, faces)
+    typical = np.median(states) if np.ptp(states) else np.clip(states[0], *(faces + [1, -1] * np.isinf(faces[::-1])))
+    stretch = stretch_of(space, np.array([typical]), 0, np.array([-np.inf, np.inf]) if is_ring else faces)
+    if stretch.map not in ("root", "arcsine"):  # A logarithm has no room for the face itself.
+        stretch = type(stretch)()
+
+    deviation = max(np.sqrt(read_at(own, states[:, None]).covariance.max()) for own in search.spaces)
+    margin = (
+        _MARGIN * np.ptp(np.append(states, faces[np.isfinite(faces)])) + _DEVIATIONS * deviation * gaps.max() ** 0.5
+    )
+    walls = np.where(np.isfinite(faces), faces, [states.min() - margin, states.max() + margin])
+    coordinates = stretch.coordinate(walls)
+
+    step = 1e-6 * np.ptp(walls)
+    per_length = abs(np.diff(stretch.coordinate(np.clip(typical + np.array([-step, step]), *walls)))[0]) / (2 * step)
+    variance = min(read_at(own, np.array([[typical]])).covariance.item() for own in search.spaces)
+    with np.errstate(all="ignore"):
+        wanted = (
+            np.ptp(coordinates) / (per_length * np.sqrt(variance * np.quantile(gaps, 0.25))) / _DEVIATIONS_PER_ELEMENT
+        )
+    origin = Origin.STATIONARY if is_ring and not isinstance(space.observation, Exact) else Origin.FLAT
+    unit, digits = time_unit(gaps)
+    return BoundedPlan(
+        start=Start((origin if space.initial is None else Origin.GIVEN).value),
+        walls=tuple(coordinates.tolist()),
+        inset=tuple(np.where(np.isfinite(faces), 0, _INSET).tolist()),
+        unit=unit,
+        digits=digits,
+        elements=next((count for count in _COUNTS if count >= wanted), _COUNTS[-1]),
+        stretch=stretch,
+    )
+
+
+def _likely_states(search: Search, faces: Float[np.ndarray, "2"]) -> Float[np.ndarray, " points"]:
+    """For some of the rows, the largest and the smallest among them, the state that explains each best."""
+    space, record = search.space, search.record
+    (seen,) = np.nonzero(np.asarray(record.valid & record.rows.seen.any(1)))
+    ranked = seen[np.argsort(np.asarray(record.rows.y)[seen].sum(1))]
+    rows = take(record.rows, ranked[np.linspace(0, len(seen) - 1, _SAMPLED_ROWS).astype(int)])
+    if isinstance(space.observation, Exact):
+        found = space.sde.rim.wrapped(np.asarray(rows.y))[:, 0]
+    else:
+        trials = np.linspace(*faces, POINTS) if np.isfinite(faces).all() else faces[0] + _DISTANCES
+        trials = faces[1] - _DISTANCES if np.isinf(faces[0]) else trials
+        found = trials[np.argmax(_log_densities(space, rows, trials.astype(real_dtype())), 1)]
+    first = [] if space.initial is None else np.asarray(space.initial(space.params)[0])
+    inside = found[(found > faces[0]) & (found < faces[1])]
+    return np.append(inside if len(inside) else found, first)
+
+
+@eqx.filter_jit
+def _log_densities(space: StateSpace, rows: Row, states: Float[AnyArray, " points"]) -> Float[Array, "rows points"]:
+    return jax.vmap(jax.vmap(space.log_density, (None, 0)), (0, None))(rows, states[:, None])
