@@ -1,7 +1,6 @@
 """Short-rate models fitted to the quarterly US three-month Treasury bill rate, 1959 to 2009, and a forecast."""
 
 import harness
-import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -19,7 +18,7 @@ def bill_rate():
 
 
 def main():
-    args = harness.options(__doc__, paths=20_000)
+    args = harness.options(__doc__)
     rate = bill_rate()
     past, future = rate[:LAST_FITTED], rate[LAST_FITTED:]
     models = [jd.models.ornstein_uhlenbeck(), jd.models.cir(), jd.models.ckls()][: 2 if args.quick else 3]
@@ -31,9 +30,8 @@ def main():
     harness.table(rows, "Gaussian quasi-likelihoods; the lower AIC is the better")
 
     best = min(fits, key=lambda est: est.aic)
-    ts, key = np.arange(len(future) + 1) / 4, jax.random.key(args.seed)
-    paths = jd.simulate(best.sde, past.iloc[-1], ts, key=key, paths=500 if args.quick else args.paths, dt=1 / 252)
-    low, median, high = np.quantile(paths[..., 0], [0.05, 0.5, 0.95], axis=0)
+    law = jd.density(best.sde, np.arange(1, len(future) + 1) / 4, past.iloc[-1])
+    low, median, high = np.pad(law.quantile([0.05, 0.5, 0.95]), ((0, 0), (1, 0)), constant_values=past.iloc[-1])
     dates = rate.index[len(past) - 1 :]
     forecast = [
         {"date": f"{date:%Y-%m}", "5%": low[i], "median": median[i], "95%": high[i], "observed": rate[date]}

@@ -4,7 +4,8 @@
 
 `format_1_full.npz` has `results` from the library of commit 7b97b06, and `format_1_last.npz` has `later_results` from
 903b3a4, the last to write format 1. `format_2.npz` holds both, loaded and saved again, and
-`format_2_moving.npz` holds `moving_results`. `format_3.npz` holds `hidden_results`.
+`format_2_moving.npz` holds `moving_results`. `format_3.npz` holds `hidden_results`, and
+`format_3_mesh.npz` holds `mesh_results`.
 A fixture is never rewritten: a new format gets a new one.
 """
 
@@ -43,6 +44,10 @@ def answers(result):
             return jax.tree.leaves(result(SERIES))
     if isinstance(result, jd.Estimate):
         return jax.tree.leaves((result.params, result.confidence_interval(), result.aic, result.residuals))
+    if isinstance(result, jd.FirstPassage):
+        return [read(0.3) for read in (result.survival, result.probability, result.density, result.mean)]
+    if isinstance(result, jd.Density):
+        return [result(0.3), result.cdf(0.3), result.quantile(0.5), result.absorbed, result.error]
     if isinstance(result, jd.Generator):
         return [result.dense(), result.indices]
     if not isinstance(result, jd.Fit | jd.Network | jd.Expectation | jd.Moments):
@@ -111,6 +116,20 @@ def hidden_results():
         "likelihood by particles": jd.log_likelihood(
             lorenz, 0.01, [1.0, 1.1, 0.9], observation=seen, initial=[1, 1, 1]
         ),
+    }
+
+
+def mesh_results():
+    """The kinds that format 3 gained later."""
+    walk = jd.SDE(lambda t, x, p: p, lambda t, x, p: 1.0, 1, 0.5, domain=(-1, 1), boundary="absorbing")
+    exit, ou = jd.first_passage(walk, [0.5, 1.0], radius=0.5), models.ornstein_uhlenbeck()
+    return {
+        "first passage": exit,
+        "survival": exit.survival,
+        "density": jd.density(walk, 0.5, 0.1),
+        "correlation": jd.correlation(ou, square, [0.0, 1.0]),
+        "spectrum": jd.spectrum(ou, square, [0.0, 1.0]),
+        "likelihood with an absorbing face": jd.log_likelihood(walk, 0.3, [0.0, 0.4, 0.2, 1.0]),
     }
 
 

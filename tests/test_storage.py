@@ -71,9 +71,7 @@ def test_format_1_still_loads(x64, tmp_path):
             np.testing.assert_allclose(np.ravel(ask(result)), answer, atol=atol)
 
 
-@pytest.mark.parametrize(
-    "file", ["format_1_full.npz", "format_1_last.npz", "format_2.npz", "format_2_moving.npz", "format_3.npz"]
-)
+@pytest.mark.parametrize("file", [path.name for path in sorted(DATA.glob("format_*.npz")) if path != FIXTURE])
 def test_every_kind_of_result_gives_the_answers_that_it_gave_when_saved(file):
     for name, (result, expected) in jd.load(DATA / file).items():
         for now, then in zip(saved_results.answers(result), expected, strict=True):

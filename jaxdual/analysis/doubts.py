@@ -15,7 +15,7 @@ class Doubt(NamedTuple):
 Doubts = dict[Doubt, Flag]  # whether each holds
 
 _IF_LOCAL = "If the model is only meant near the region, give it a `domain`, or pass `local=True`."
-_SAMPLE_THE_FACE = "Use jd.monte_carlo, whose paths stay on such a face."
+_SAMPLE_THE_FACE = "Leave out any `plan` and `basis`, or use jd.monte_carlo, whose paths stay on such a face."
 
 EXPLOSION = Doubt(
     "the drift grows outward faster than linearly, and paths explode too often for that to be ignored, so the "
@@ -37,21 +37,22 @@ STRAYS = Doubt(
 )
 TOO_STIFF = Doubt("the time is thousands of times the model's fastest, which is too long to follow the paths through")
 ABRUPT_FACE = Doubt(
-    "paths reach a face where the noise stops so abruptly that the face absorbs them, and a box can only reflect",
+    "paths reach a face where the noise stops so abruptly that the face absorbs or detains them, which this basis "
+    "can't follow",
     _SAMPLE_THE_FACE,
 )
 MASS_ON_FACE = Doubt(
     "a share of the paths comes to rest on a face, where `f` or the discount differs from its value just inside, and "
-    "a box can't see the face itself",
+    "this basis can't see the face itself",
     _SAMPLE_THE_FACE,
 )
 MASS_NEAR_FACE = Doubt(
-    "paths crowd against a face, and `f` or the discount has a step so near that face that a box can't see it",
+    "paths crowd against a face, and `f` or the discount has a step so near that face that no basis can see it",
     "Use the logarithm of the distance as the state, or jd.monte_carlo.",
 )
 ABSORBED = Doubt(
     "a face absorbs the paths, however late, so the limit at t = ∞ is set by `f` on that face",
-    "Ask for a finite time, or pass `local=True` for the law of the paths that have not been absorbed.",
+    "Leave out any `plan` and `basis`, or pass `local=True` for the law of the paths that have not been absorbed.",
 )
 UNSEEN_WELL = Doubt(
     "over so long a time paths go where this lattice can't see them, such as a well behind a barrier",

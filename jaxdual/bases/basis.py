@@ -64,6 +64,7 @@ class Score(NamedTuple):
     first_check: float
     last_check: float
     hopeless: bool = False  # whether it had not one digit right
+    series: Series | None = None  # what it gave, for a basis that learns from that
 
     @property
     def miss(self) -> float:

@@ -21,7 +21,7 @@ from .lines_of_nodes import Line
 Values = Float[Array, " rows *nodes"]  # several functions, or several sets of masses
 Field = Float[Array, "*nodes"]
 
-_ITERATIONS, _RESIDUALS = 400, {"float64": 1e-8, "float32": 1e-5}  # of a solve in 3 dimensions
+_ITERATIONS, _RESIDUALS = 400, {"float64": 3e-8, "float32": 1e-5}  # of a solve in 3 dimensions
 _ACCEPTED = 100  # times that residual, which the iteration's own estimate of it may be short by
 
 
@@ -73,21 +73,21 @@ class Resolvent(eqx.Module):
     """The transition matrix of a chain over a random time, which is exponential with the mean 1 / s."""
 
     @abc.abstractmethod
-    def backward(self, v: Values) -> Values:
-        """The expectations of the functions `v`."""
+    def backward(self, v: Values, whole: Values | None = None) -> Values:
+        """The expectations of the functions `v`. If they are a part of some `whole`, its size sets the accuracy."""
 
     @abc.abstractmethod
-    def forward(self, masses: Values) -> Values:
+    def forward(self, masses: Values, whole: Values | None = None) -> Values:
         """Where these masses get to."""
 
 
 class _Formed(Resolvent):
     transposed: Float[Array, "nodes nodes"]
 
-    def backward(self, v: Values) -> Values:
+    def backward(self, v: Values, whole: Values | None = None) -> Values:
         return v @ self.transposed
 
-    def forward(self, masses: Values) -> Values:
+    def forward(self, masses: Values, whole: Values | None = None) -> Values:
         return masses @ self.transposed.T
 
 
@@ -152,10 +152,10 @@ class _Eliminated(Resolvent):
         )
         return _Eliminated(factorise(row_at, len(line.blocks), central, is_reused), shift, line, outer)
 
-    def backward(self, v: Values) -> Values:
+    def backward(self, v: Values, whole: Values | None = None) -> Values:
         return self._by_blocks(self.factors.solve, v)
 
-    def forward(self, masses: Values) -> Values:
+    def forward(self, masses: Values, whole: Values | None = None) -> Values:
         return self._by_blocks(self.factors.solve_transposed, masses)
 
     def _by_blocks(self, solve: Callable[[Array], Array], v: Values) -> Values:
@@ -191,31 +191,36 @@ class _Iterated(Resolvent):
         gains = 1 / (jax.lax.stop_gradient(jnp.maximum(shift, chain.rate / 20)) + rates)
         return _Iterated(chain, shift, [linalg.inv(vectors) for vectors in to_nodes], to_nodes, gains)
 
-    def backward(self, v: Values) -> Values:
+    def backward(self, v: Values, whole: Values | None = None) -> Values:
         resting = jnp.where(self.chain.moves[None], 0, v)
         pushed = self.shift * (v - resting) + self.chain.apply(resting)
-        return resting + self._solved(self.chain.apply, self._guess, pushed)
+        return resting + self._solved(self.chain.apply, self._guess, pushed, whole)
 
-    def forward(self, masses: Values) -> Values:
+    def forward(self, masses: Values, whole: Values | None = None) -> Values:
         moves = self.chain.moves[None]
         apply = lambda masses: jax.linear_transpose(lambda v: self.chain.apply(v), masses)(masses)[0]
         turned = dataclasses.replace(
             self, to_modes=[part.T for part in self.to_nodes], to_nodes=[part.T for part in self.to_modes]
         )
-        visits = self._solved(apply, turned._guess, jnp.where(moves, masses, 0))
+        visits = self._solved(
+            apply, turned._guess, jnp.where(moves, masses, 0), None if whole is None else whole / self.shift
+        )
         return jnp.where(moves, self.shift * visits, masses + apply(visits))
 
     def _guess(self, b: Values) -> Values:
         modes = along_each(self.to_modes, b) * self.gains[None]
         return jnp.where(self.chain.moves[None], along_each(self.to_nodes, modes), 0)
 
-    def _solved(self, apply: Callable[[Values], Values], guess: Callable[[Values], Values], b: Values) -> Values:
+    def _solved(
+        self, apply: Callable[[Values], Values], guess: Callable[[Values], Values], b: Values, whole: Values | None
+    ) -> Values:
         """u on the states that move, where s u − `apply(u)` = b. It is NaN if the iteration stalls."""
         product = lambda u: guess(jnp.where(self.chain.moves[None], self.shift * u - apply(u), 0))
         rough = guess(b)
-        sizes = jax.lax.stop_gradient(abs(rough).max(range(1, b.ndim), keepdims=True))
+        squares = jax.lax.stop_gradient(rough if whole is None else whole) ** 2
+        sizes = jnp.sqrt(squares.sum(range(1, b.ndim), keepdims=True))
         rough /= jnp.where(sizes > 0, sizes, 1)
         tolerance, norm = _RESIDUALS[b.dtype.name], lambda u: jnp.sqrt(jnp.sum(jax.lax.stop_gradient(u) ** 2))
-        solved = jax.scipy.sparse.linalg.bicgstab(product, rough, tol=tolerance, maxiter=_ITERATIONS)[0]
-        has_converged = norm(product(solved) - rough) <= _ACCEPTED * tolerance * norm(rough)
+        solved = jax.scipy.sparse.linalg.bicgstab(product, rough, tol=0.0, atol=tolerance, maxiter=_ITERATIONS)[0]
+        has_converged = norm(product(solved) - rough) <= _ACCEPTED * tolerance
         return nan_unless(has_converged, solved * jnp.where(sizes > 0, sizes, 1))

@@ -113,6 +113,7 @@ class Broken(Line):
     second: Float[AnyArray, "5 nodes nodes"]
     at_ends: Float[AnyArray, "2 elements size 2"]  # They span the value and the slope at each end of an element.
     is_closed: bool = eqx.field(static=True)
+    is_one_block: bool = eqx.field(static=True)
 
     @staticmethod
     def of(elements: Elements, rule: Rule, is_closed: bool, is_singular: Pair) -> Broken:
@@ -162,6 +163,7 @@ class Broken(Line):
                 rule.ends[:, None], matmul(rule.ends[:, None, None] / stretch[None, :, None], rule.derivative)[:, :, 0]
             ),
             is_closed=is_closed,
+            is_one_block=is_closed,
         )
 
     @property
@@ -170,7 +172,7 @@ class Broken(Line):
 
     @property
     def blocks(self) -> Int[np.ndarray, "blocks size"]:
-        if self.is_closed:
+        if self.is_one_block:
             return super().blocks
         found = np.full((self.elements.count + 2, self.size), self.count)
         found[1:-1] = np.arange(1, self.count - 1).reshape(-1, self.size)
@@ -179,7 +181,7 @@ class Broken(Line):
 
     @property
     def traces(self) -> Float[AnyArray, "2 blocks size traces"]:
-        if self.is_closed:
+        if self.is_one_block:
             return super().traces
         wall = np.zeros((2, 1, self.size, 2), self.nodes.dtype)
         wall[:, 0, 0, 0] = 1

@@ -8,7 +8,7 @@ follow any power of the distance. This file chooses and judges the plans. `spaci
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import NoReturn, cast
 
 import jax
@@ -21,39 +21,43 @@ from ..analysis.doubts import (
     ABRUPT_FACE,
     HEAVY_TAILS,
     LONG_OSCILLATION,
+    MASS_NEAR_FACE,
     MASS_ON_FACE,
     SPIKE,
     UNSEEN_F,
     Doubts,
 )
+from ..analysis.faces import Flags, hidden_steps
 from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice
 from ..analysis.particles import turning_rate
 from ..analysis.spikes import has_unseen_spike
 from ..arguments import as_real
-from ..arrays import AnyArray, Flag, fetched, namespace, surely
+from ..arrays import AnyArray, Flag, fetched, namespace, surely, when
 from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..model.region import Points, Region, Vector
 from ..tracing.tracers import Mode, without_derivatives
-from .basis import MAX_NUMBERS, Basis, Candidates, Expansions, Setup, Turn
+from .basis import MAX_NUMBERS, Basis, Candidates, Expansions, Score, Setup, Turn
 from .on_mesh import MeshPlan, expand_on_mesh
 from .piecewise import Piecewise
 from .plan import Placement, Plan, Wishes, frozen
+from .respacing import respaced
 from .series import Series, legendre_recurrence
 from .spacing import KNOTS, Spacing, place_mesh
 from .task import task_of
 
 # By dimension, the rungs of the ladder: the degree, and the elements as a multiple of the need.
 _RUNGS = {
-    1: ((7, 0.5), (9, 1.0), (9, 2.0), (11, 4.0), (13, 6.0)),
+    1: ((9, 0.5), (9, 1.0), (9, 2.0), (11, 4.0), (13, 6.0)),
     2: ((6, 0.6), (7, 0.72), (8, 1.0), (9, 1.15), (10, 1.4), (11, 1.7)),
-    3: ((6, 0.55), (7, 0.65), (8, 0.8), (9, 0.9)),
+    3: ((7, 0.6), (8, 0.76), (9, 0.9)),
 }
 _ROUGH_RTOL = 1e-3  # The first rung is tried only from this tolerance up.
 _CHEAP = 1.3  # In several dimensions a rung is passed over if the next takes less work than this, and than compiling.
 _COUNTS = (4, 8, 16, 32, 64)  # of elements in 1 dimension. They are few, so that few programs are compiled.
 _UNTRIED = {1: (9, 32), 2: (8, 8), 3: (7, 3)}  # the degree and the elements, where values are not known
+_MOST_IN_FLOAT32 = 8  # of those elements. More would add more rounding than accuracy.
 _MOST_NODES = {1: 1000, 2: 24_000, 3: 110_000}
 _MOST_IN_A_BLOCK = 3600  # states
 # Steps in time: for each element on the longest axis, and for each radian that the flow turns through. Fewer than
@@ -64,12 +68,12 @@ _FEWEST_STEPS = 8  # With 6, which a check then takes, a rate has an error of 1e
 _MORE_STEPS, _LEAST_DEGREE = 1.3, 3  # The first is a factor for each high rung.
 _PHASE_RATIO, _UNTRIED_PHASES = 6, 5
 _DIED_OUT = 40  # e-folds of damping, after which nothing of an oscillation is left
-_LOUDER, _MOST_LOUDER = 1.3, 3
+_LOUDER, _MOST_LOUDER, _MOST_RESPACINGS = 1.3, 3, 3
 _HOPELESS_MISS = 1e4  # After a costly solve that misses by more, no higher rung is likely to pass.
 # Measured work (see `jaxdual.budget`): of the smallest solve; for the cube and the square of a block; for a node of an
 # iteration.
 _INVERSE_WORK = 2.5  # in factorisations
-_LEAST_WORK, _WORK_OF_FACTORS, _WORK_OF_SWEEPS, _WORK_PER_NODE = 0.02, 2.5e-10, 2e-8, 1.5e-6
+_LEAST_WORK, _WORK_OF_FACTORS, _WORK_OF_SWEEPS, _WORK_PER_NODE = 0.02, 2.5e-10, 2e-8, 3e-6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +116,7 @@ class MeshBasis(Basis[Spacing]):
         spans = task_of(equation).spans(equation)
         if facts.mode is Mode.TRACED:
             degree, count = _UNTRIED[dim]
+            count = min(count, _MOST_IN_FLOAT32) if equation.t0.dtype == np.float32 else count
             yield self._plan(wishes.order or degree, (count,) * dim, 0.0, 1 if len(spans) == 1 else _UNTRIED_PHASES)
             return
         spacing = self.default_placement(facts)
@@ -133,21 +138,37 @@ class MeshBasis(Basis[Spacing]):
         return MeshPlan(self.name, lattice, elements=counts, steps=2 * math.ceil(steps / 2), phases=phases)
 
     def candidates(self, facts: Facts, ladder: Iterable[Plan], is_last: bool) -> Candidates:
-        """On each rung, the walls move out for as long as the check that has nearer ones is well the worse."""
-        louder, before = 0, np.inf
-        spacing = functools.cache(lambda louder: frozen(place_mesh(facts, _LOUDER**louder)))
+        """Each rung starts from the best spacing of the one before."""
+        before, spacing = np.inf, None
         for plan in ladder:
-            score = yield (plan.placed(spacing(louder)) if louder else plan)
-            while louder < _MOST_LOUDER and score.last_check > max(1, 3 * score.first_check):
-                trial = yield plan.placed(spacing(louder + 1))
-                if not trial.last_check < score.last_check / 2:
-                    break
-                louder, score = louder + 1, trial
+            spacing, score = yield from self._tuned(facts, plan, spacing or self.place(facts, plan))
             if score.miss == np.inf and not score.hopeless:  # It is in doubt, or beyond the budget.
                 return
             if facts.dim > 1 and np.isfinite(before) and not score.miss < min(before, _HOPELESS_MISS):
                 return
             before = score.miss
+
+    def _tuned(self, facts: Facts, plan: Plan, spacing: Spacing) -> Generator[Plan, Score, tuple[Spacing, Score]]:
+        """The walls move out while the check that has nearer ones is well the worse. A law's elements move too."""
+        score = yield plan.placed(frozen(spacing))
+        for louder in range(1, _MOST_LOUDER + 1):
+            if not score.last_check > max(1, 3 * score.first_check):
+                break
+            if np.ptp((wider := place_mesh(facts, _LOUDER**louder)).walls) <= np.ptp(spacing.walls):
+                continue
+            if not (trial := (yield plan.placed(frozen(wider)))).last_check < score.last_check / 2:
+                break
+            spacing, score = wider, trial
+        for _ in range(_MOST_RESPACINGS if facts.dim > 1 and task_of(facts.given).is_about_laws else 0):
+            if not np.isfinite(score.miss):
+                break
+            moved = respaced(spacing, cast(Piecewise, score.series))
+            trial = yield plan.placed(frozen(moved))
+            has_gained = trial.miss < score.miss / 2
+            spacing, score = (moved, trial) if trial.miss < score.miss else (spacing, score)
+            if not has_gained:
+                break
+        return spacing, score
 
     def work(self, facts: Facts, plan: Plan) -> float:
         assert isinstance(plan, MeshPlan)
@@ -240,6 +261,8 @@ class MeshBasis(Basis[Spacing]):
         is_lost = is_face & ~((behaviour.holds | facts.given.dynamics.boundary.absorbing) & behaviour.reached)
         task = task_of(facts.given)
         is_hidden = (is_lost & (facts.hidden_mass if task.is_about_f else behaviour.rests & task.is_about_laws)).any()
+        if task.is_about_f:
+            found[MASS_NEAR_FACE] = _has_hidden_step(facts, plan, placement, is_lost & behaviour.silent)
         return found | {ABRUPT_FACE: (is_lost & behaviour.abrupt & behaviour.reached).any(), MASS_ON_FACE: is_hidden}
 
     def doubts_of_f(self, facts: Facts, placement: Spacing, initial: Series) -> Doubts:
@@ -252,6 +275,16 @@ class MeshBasis(Basis[Spacing]):
 
     def f_scale(self, facts: Facts, plan: Plan) -> None:
         return None
+
+
+def _has_hidden_step(facts: Facts, plan: MeshPlan, spacing: Spacing, may_crowd: Flags) -> Flag:
+    """Whether `f` has a step within the last element at a face that paths may crowd against."""
+    knots = (KNOTS - 1) // min(plan.elements)
+    slivers = abs(spacing.check_knots[:, np.array([knots, -1 - knots])].T - spacing.walls)
+    is_visited = may_crowd & (facts.behaviour.reached | facts.given.stationary | facts.sight.crowds(spacing.box))
+    return when(
+        is_visited.any(), lambda: (is_visited & fetched(hidden_steps(facts.equation, slivers))).any(), np.False_
+    )
 
 
 def _open_box(facts: Facts, spacing: Spacing) -> Box:

@@ -52,14 +52,14 @@ class Roles(NamedTuple):
 class Projection(NamedTuple):
     """Where a function is read along one axis, and the matrix that takes it from there to the nodes."""
 
-    places: Float[AnyArray, " places"]
+    places: Float[Array, " places"]
     matrix: Float[AnyArray, "nodes places"]
 
     @staticmethod
-    def of(line: Line, cuts: Float[AnyArray, " cuts"], holds: Bool[AnyArray, " 2"], dim: int) -> Projection:
-        """By Gauss rules between the edges and the `cuts`. A wall that `holds` paths is read on itself."""
-        xp, edges = namespace(line, cuts, holds), line.elements.edges
-        rule, walls = rule_of(line.size + _SPARE_NODES[dim], edges.dtype), edges[np.array([0, -1])]
+    def of(line: Line, cuts: Float[AnyArray, " cuts"], dim: int) -> Projection:
+        """By Gauss rules between the edges and the `cuts`. The last two places stand for the walls."""
+        xp, edges = namespace(line, cuts), line.elements.edges
+        rule = rule_of(line.size + _SPARE_NODES[dim], edges.dtype)
         ends = xp.sort(
             xp.append(edges, xp.where(cuts < edges[-1], xp.where(cuts > edges[0], cuts, edges[0]), edges[-1]))
         )
@@ -71,7 +71,7 @@ class Projection(NamedTuple):
         is_wall = (line.side[:, None] == np.arange(2)[None]).astype(x.dtype)
         matrix = xp.concatenate([line.exact_reading(x).T * weights[None], is_wall], 1)
         totals = xp.where(line.is_idle, 1, matrix.sum(1))
-        return Projection(xp.append(x, xp.where(holds, walls, inside)), matrix / totals[:, None])
+        return Projection(xp.append(x, inside), matrix / totals[:, None])
 
 
 class Nodes(eqx.Module):
@@ -123,21 +123,23 @@ class Nodes(eqx.Module):
             speed, diffusivity = jnp.moveaxis(speed, i, -1), jnp.moveaxis(field(covariance[:, i, i]) / 2, i, -1)
             walls = Conditions((roles.takes | roles.is_far)[:, i], roles.takes[:, i], roles.is_free[:, i])
             matrices.append(line.generator(speed, diffusivity, walls))
-        # Reflection along the normal may be unstable with correlated noise, so beside a far wall there is none.
         pairs = list(itertools.combinations(range(dim), 2)) if dynamics.correlated else []
         return Chain(
             lines=self.lines,
             matrices=matrices,
             slopes=[line.slope(roles.takes[:, i]) for i, line in enumerate(self.lines)] if pairs else [],
-            covariances={(i, j): jnp.where(self._beside_far_walls(), 0, field(covariance[:, i, j])) for i, j in pairs},
+            covariances={(i, j): field(covariance[:, i, j]) for i, j in pairs},
             discount=field(discount),
             moves=~self.on_any(roles.stops) & ~self._any([line.is_idle for line in self.lines]),
             rate=rate,
         )
 
     def projected(self, function: Callable[[Array], Array]) -> Values:
-        """A function of the state that returns a vector."""
-        places = [projection.places for projection in self.projections]
+        """A function of the state that returns a vector. A wall that holds paths is read on itself, others inside."""
+        places = [
+            own.places.at[-2:].set(jnp.where(holds, line.elements.edges[np.array([0, -1])], own.places[-2:]))
+            for own, line, holds in zip(self.projections, self.lines, self.roles.holds.T, strict=True)
+        ]
         values = jax.vmap(function)(product(places)).T.reshape(-1, *map(len, places))
         return along_each([projection.matrix for projection in self.projections], values)
 
@@ -168,12 +170,6 @@ class Nodes(eqx.Module):
 
     def _any(self, on_axes: list[AnyArray]) -> Bool[Array, "*nodes"]:
         return functools.reduce(jnp.logical_or, [self.spread(i, flags) for i, flags in enumerate(on_axes)])
-
-    def _beside_far_walls(self) -> Bool[Array, "*nodes"]:
-        is_first = [np.arange(line.count) <= line.size for line in self.lines]
-        return self._any(
-            [(own & far[0]) | (own[::-1] & far[1]) for own, far in zip(is_first, self.roles.is_far.T, strict=True)]
-        )
 
 
 def product(on_axes: list[AnyArray]) -> Float[Array, "points dim"]:

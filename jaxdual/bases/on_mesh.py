@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -21,15 +22,17 @@ from ..tracing.switches import has_switches
 from ..tracing.tracers import known_values
 from .basis import Basis, Expansions, Setup
 from .elements import Elements, Rule, rule_of
-from .lines_of_nodes import Broken, Waves
+from .lines_of_nodes import Broken, Line, Waves
 from .nodes import Nodes, Projection, Roles
 from .piecewise import Mesh, Piecewise
 from .plan import Plan
 from .spacing import Spacing
 from .task import Motion, task_of
 
+_MOST_AT_ONCE = 50  # nodes. So short a line is factorised sooner whole than by its elements.
 _CHECK_STEPS = 0.75  # as a share of the solution's
-_WAVES = (1.0, 0.85, 0.8)  # the shares of them that the solution and its checks keep
+# For the solution and its checks: whether each has the check's knots, and the share of the waves that it keeps.
+_KNOTS, _WAVES = (0, 0, 1), (1.0, 0.85, 0.8)
 # The bounds of a density's exponent at a face. The second stands for one that vanishes faster than any power.
 _SLOWEST_FALL, _FASTEST_FALL = 1e-6, 30.0
 
@@ -58,119 +61,109 @@ class MeshPlan(Plan):
 
 
 class _Own(NamedTuple):
-    """What differs between the solution and its checks."""
+    """What differs between the solution and its checks. Each array has a first axis over the three."""
 
-    nodes: Nodes
-    mesh: Mesh
+    lines: list[Line]
+    projections: list[Projection]
+    is_closed: Flags
     steps: Int[AnyArray, ""]
     is_check: Bool[AnyArray, ""]
 
 
-class _Shape(NamedTuple):
-    """What the lines of nodes are built for, besides their places."""
-
-    plan: MeshPlan
-    is_smooth: bool  # whether the model has no kink or jump, so that waves can serve
-    is_about_exits: bool
-    is_about_laws: bool
+class _Shared(NamedTuple):
+    equation: BackwardEquation
+    clock: Clock
+    spacing: Spacing
+    behaviour: Behaviour
+    faces: Powers
+    is_singular: Flags  # the faces without noise, if a density is wanted
 
 
 def expand_on_mesh(basis: Basis, plan: MeshPlan, setup: Setup[Spacing]) -> Expansions:
     """`Basis.expand`."""
-    equation, spacing, task = setup.equation, setup.placement, task_of(setup.equation)
-    fixed, plan = known_values(equation.bare()), plan.placed(None)
-    faces = fetched(powers(equation.bare() if task.is_about_laws else fixed, spacing.origin, spacing.scale))
+    equation, spacing, behaviour, plan = setup.equation, setup.placement, setup.behaviour, plan.placed(None)
+    fixed, is_about_laws = known_values(equation.bare()), task_of(equation).is_about_laws
+    faces = fetched(powers(equation.bare() if is_about_laws else fixed, spacing.origin, spacing.scale))
+    is_singular = np.zeros((2, equation.dim), bool)
+    if is_about_laws:
+        is_singular = (spacing.walls == fixed.region.faces) & behaviour.silent & (known_values(faces.variance) > 0)
+
+    is_smooth, is_ring = not has_switches(equation.dynamics.program), equation.dynamics.boundary.pattern.periodic
     is_closed = [fetched(closed_walls(fixed, knots)) for knots in (spacing.knots, spacing.check_knots)]
-    shape = _Shape(plan, not has_switches(equation.dynamics.program), task.is_about_exits, task.is_about_laws)
-    frame = dataclasses.replace(
-        fixed,
-        dynamics=dataclasses.replace(fixed.dynamics, program=None, params=()),
-        t0=None,
-        times=None,
-        clock_error=None,
+    own = _Own(
+        *_lines(plan, is_ring, is_smooth, spacing, setup.cuts, is_singular),
+        is_closed=namespace(is_closed).stack([is_closed[knots] for knots in _KNOTS]),
+        steps=np.array([plan.steps, *[round(_CHECK_STEPS * plan.steps)] * 2], np.int32),
+        is_check=np.arange(len(_KNOTS)) > 0,
     )
-    meshes = _meshes(shape, frame, spacing, setup.behaviour, faces, is_closed, setup.cuts)
-    return _expand(basis, plan, equation, meshes, setup.clock, spacing)
+    return _expand(basis, plan, _Shared(equation, setup.clock, spacing, behaviour, faces, is_singular), own)
 
 
-def _build_meshes(
-    shape: _Shape,
-    equation: BackwardEquation,
-    spacing: Spacing,
-    behaviour: Behaviour,
-    faces: Powers,
-    is_closed: list[Flags],
-    cuts: Cuts,
-) -> _Own:
-    """Those of the solution and of its two checks, along a first axis. Of the equation only the faces are read."""
-    plan, dtype, is_ring = shape.plan, spacing.knots.dtype, equation.dynamics.boundary.pattern.periodic
-    xp, size = namespace(spacing, behaviour, faces, is_closed, cuts), plan.order + 1
-    both = [
-        tuple(map(_elements, knots, plan.elements, cuts.model, strict=True))
-        for knots in (spacing.knots, spacing.check_knots)
-    ]
-    is_singular = (
-        (spacing.walls == equation.region.faces) & behaviour.silent & (faces.variance > 0) & shape.is_about_laws
-    )
-    inner, exponents = _singular_edges(is_singular, equation, behaviour, faces, both)
+def _build_lines(
+    plan: MeshPlan, is_ring: tuple[bool, ...], is_smooth: bool, spacing: Spacing, cuts: Cuts, is_singular: Flags
+) -> tuple[list[Line], list[Projection]]:
+    """Waves serve a ring if the model `is_smooth`, with no kink or jump."""
+    xp, size, dtype = namespace(spacing, cuts, is_singular), plan.order + 1, spacing.knots.dtype
 
-    def built(inputs: tuple[tuple[Elements, ...], Flags, Rule, AnyArray]) -> tuple[Nodes, Mesh]:
-        axes, is_closed, rule, waves = inputs
-        walls = xp.stack([axis.edges[np.array([0, -1])] for axis in axes], 1)
-        roles = Roles.of(equation, walls, behaviour, faces, is_closed, shape.is_about_exits)
-        lines = [
-            Waves.of(axis, size, waves)
-            if is_ring[i] and shape.is_smooth
-            else Broken.of(axis, rule, is_ring[i], is_singular[:, i])
-            for i, axis in enumerate(axes)
-        ]
-        projections = [
-            Projection.of(line, cuts.observable[i], roles.holds[:, i], len(axes)) for i, line in enumerate(lines)
-        ]
-        holds = (roles.holds & (not shape.is_about_laws)).astype(dtype)
-        return Nodes(lines, projections, roles), Mesh(
-            axes, spacing.scale, np.array(is_ring, dtype), holds, inner, exponents
-        )
+    def built(inputs: tuple[AnyArray, Rule, AnyArray]) -> tuple[list[Line], list[Projection]]:
+        knots, rule, waves = inputs
+        lines: list[Line] = []
+        for i, count in enumerate(plan.elements):
+            axis = _elements(knots[i], count, cuts.model[i])
+            has_waves = is_ring[i] and is_smooth
+            lines.append(
+                Waves.of(axis, size, waves) if has_waves else Broken.of(axis, rule, is_ring[i], is_singular[:, i])
+            )
+        if len(lines) == 1 and isinstance(lines[0], Broken) and lines[0].count <= _MOST_AT_ONCE:
+            lines[0] = dataclasses.replace(lines[0], is_one_block=True)
+        return lines, [Projection.of(line, cuts.observable[i], len(lines)) for i, line in enumerate(lines)]
 
     rules = [rule_of(size, dtype, idle) for idle in (0, *[plan.order - plan.check_order] * 2)]
-    inputs = [
-        (both[i], is_closed[i], rule, np.asarray(waves, dtype))
-        for i, rule, waves in zip((0, 0, 1), rules, _WAVES, strict=True)
-    ]
-    nodes, meshes = each(built, jax.tree.map(lambda *parts: xp.stack(parts), *inputs))
-    steps = np.array([plan.steps, *[round(_CHECK_STEPS * plan.steps)] * 2], np.int32)
-    return _Own(nodes, meshes, steps, np.arange(len(inputs)) > 0)
+    knots = xp.stack([(spacing.knots, spacing.check_knots)[which] for which in _KNOTS])
+    return each(built, (knots, jax.tree.map(lambda *parts: np.stack(parts), *rules), np.array(_WAVES, dtype)))
 
 
-_meshes = on_host(_build_meshes, 0)
+_lines = on_host(_build_lines, 0, 1, 2)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
-def _expand(
-    basis: Basis, plan: MeshPlan, equation: BackwardEquation, meshes: _Own, clock: Clock, spacing: Spacing
-) -> Expansions:
-    task, check_walls = task_of(equation), spacing.check_knots[:, np.array([0, -1])].T
-    schedule = lambda own: Schedule(own.steps, plan.steps, plan.phases)
-    motion_on = lambda own: Motion(
-        equation, own.nodes, own.mesh, clock, schedule(own), check_walls, spacing.rate.max(), own.is_check
-    )
+def _expand(basis: Basis, plan: MeshPlan, shared: _Shared, all_three: _Own) -> Expansions:
+    equation, spacing, task = shared.equation, shared.spacing, task_of(shared.equation)
+    check_walls, dtype = spacing.check_knots[:, np.array([0, -1])].T, spacing.knots.dtype
+    inner, exponents = _singular_edges(shared, [line.elements for line in all_three.lines])
+
+    def motion_on(own: _Own) -> Motion:
+        axes = tuple(line.elements for line in own.lines)
+        walls = jnp.stack([axis.edges[np.array([0, -1])] for axis in axes], 1)
+        roles = Roles.of(equation, walls, shared.behaviour, shared.faces, own.is_closed, task.is_about_exits)
+        holds, is_ring = roles.holds & (not task.is_about_laws), equation.dynamics.boundary.periodic
+        return Motion(
+            equation=equation,
+            nodes=Nodes(own.lines, own.projections, roles),
+            mesh=Mesh(axes, spacing.scale, jnp.asarray(is_ring, dtype), holds.astype(dtype), inner, exponents),
+            clock=shared.clock,
+            schedule=Schedule(own.steps, plan.steps, plan.phases),
+            check_walls=check_walls,
+            rate=spacing.rate.max(),
+            is_check=own.is_check,
+        )
+
+    def solved(own: _Own) -> Piecewise:
+        return series(task.solved(motion := motion_on(own)), motion.mesh)
 
     def series(values: Array, mesh: Mesh) -> Piecewise:
-        flat = jax.lax.collapse(values, values.ndim - equation.dim)
-        return Piecewise(flat, mesh, basis, plan.lattice, equation.is_point)
+        return Piecewise(values.reshape(len(values), -1), mesh, basis, plan.lattice, equation.is_point)
 
-    first = take(meshes, 0)
+    first = take(all_three, 0)
+    initial = series(task.initial(motion := motion_on(first)), motion.mesh)
     if plan.checked:
-        solved = jax.lax.map(lambda own: task.solved(motion_on(own)), meshes)
-        main, checks = solved[0], solved[1:]
-    else:  # Checks stand in that nothing can pass.
-        main = task.solved(motion_on(first))
-        checks = jnp.full((2, *main.shape), jnp.nan, main.dtype)
-    initial = task.initial(motion_on(first))
-    return Expansions(
-        series(main, first.mesh), series(checks, take(meshes.mesh, slice(1, None))), series(initial, first.mesh)
-    )
+        is_small = math.prod(line.nodes.shape[1] for line in all_three.lines) <= _MOST_AT_ONCE
+        found = jax.vmap(solved)(all_three) if is_small else jax.lax.map(solved, all_three)
+        return Expansions(take(found, 0), take(found, slice(1, None)), initial)
+    main = solved(first)  # Checks stand in that nothing can pass.
+    checks = dataclasses.replace(main, coefficients=jnp.full_like(main.coefficients, jnp.nan))
+    return Expansions(main, jax.tree.map(lambda part: jnp.stack([part, part]), checks), initial)
 
 
 def _elements(knots: Float[AnyArray, " knots"], count: int, kinks: Float[AnyArray, " kinks"]) -> Elements:
@@ -188,24 +181,15 @@ def _elements(knots: Float[AnyArray, " knots"], count: int, kinks: Float[AnyArra
     return even._replace(edges=edges)
 
 
-def _singular_edges(
-    is_singular: Flags,
-    equation: BackwardEquation,
-    behaviour: Behaviour,
-    faces: Powers,
-    both: list[tuple[Elements, ...]],
-) -> tuple[PerFace, PerFace]:
-    """The `inner` bounds and the `exponents` of a `Mesh`.
+def _singular_edges(shared: _Shared, axes: list[Elements]) -> tuple[PerFace, PerFace]:
+    """The `inner` bounds and the `exponents` of a `Mesh`, which the solution shares with its checks.
 
     No polynomial follows a density in the last element. In 1 dimension the next can be spared too, which that disturbs.
     """
-    xp, spared = namespace(behaviour, faces, both), 2 if equation.dim == 1 else 1
-    edges = xp.stack(
-        [xp.stack([axis.edges[np.array([0, -1, spared, -1 - spared])] for axis in axes], 1) for axes in both]
-    )
-    walls, inner = edges[0, :2], xp.stack([edges[:, 2].max(0), edges[:, 3].min(0)])
-    takes = faces.takes(behaviour, equation.dynamics.boundary.absorbing)
-    exponents = xp.where(takes, 2, faces.pull + 1) - faces.noise
+    equation, faces, spared = shared.equation, shared.faces, 2 if len(axes) == 1 else 1
+    inner = jnp.array([[axis.edges[:, spared].max(), axis.edges[:, -1 - spared].min()] for axis in axes]).T
+    takes = faces.takes(shared.behaviour, equation.dynamics.boundary.absorbing)
+    exponents = jnp.where(takes, 2, faces.pull + 1) - faces.noise
     vanishes = (faces.is_logarithmic & (takes | (not equation.stationary))) | ~(exponents < _FASTEST_FALL)
-    exponents = xp.where(vanishes, _FASTEST_FALL, xp.maximum(exponents, _SLOWEST_FALL))
-    return xp.where(is_singular, inner, walls), xp.where(is_singular, exponents, 1)
+    exponents = jnp.where(vanishes, _FASTEST_FALL, jnp.maximum(exponents, _SLOWEST_FALL))
+    return jnp.where(shared.is_singular, inner, shared.spacing.walls), jnp.where(shared.is_singular, exponents, 1)

@@ -46,6 +46,7 @@ _MOST_FOR_WIDTH, _MOST_FOR_RARITY = {1: 32, 2: 8, 3: 2.5}, {1: 24, 2: 2, 3: 0.7}
 # A face without noise is approached until the share of the answer that lies beyond is this part of `rtol`. The check
 # goes to this power of that share. No layer is thinner than the last two: as a share, and in roundings of its place.
 _DEPTH, _CHECK_DEPTH, _THINNEST, _LAYER_ROUNDINGS = {1: 1e-4, 2: 3e-2, 3: 1.0}, 0.85, 1e-30, 1e4
+_DEEPER_FOR_LAWS = 0.02  # Nearer to the face than the first elements, a density is only extrapolated.
 _CORNER = 0.2  # of the core's width: the thickest layer at an exit in several dimensions, where corners are singular
 _RUNGS, _EVEN = np.linspace(0, 1, 96), np.linspace(0, 1, 257)
 _WARP = 0.02  # of the need, by which the check's knots are moved, so that it shares no edge with the solution
@@ -106,6 +107,7 @@ def place_mesh(facts: Facts, loudness: float = 1.0) -> Spacing:
         earliest = xp.where(spans > 0, spans, np.inf).min()
         latest = xp.where(spans.max() > 0, spans.max(), np.inf)
         share = _DEPTH[dim] * (1e-4 if facts.rtol is None else xp.clip(facts.rtol, 1e-10, 1e-3))
+        share = share * (_DEEPER_FOR_LAWS if task_of(equation).is_about_laws else 1)
         inner = _inner_foci(facts, outline, earliest, latest)
         foci = [
             jax.tree.map(lambda *parts: xp.concatenate(parts, 1), own, inner)

@@ -69,7 +69,7 @@ class Motion(eqx.Module):
         """`read` of what functions, or masses if `is_forward`, become over these spans. The model must be constant."""
         chain = self.chain()
 
-        def resolvent(shift: Array) -> Callable[[Values], Values]:
+        def resolvent(shift: Array) -> Callable[[Values, Values], Values]:
             found = chain.resolvent(shift, is_reused=True)
             return found.forward if is_forward else found.backward
 

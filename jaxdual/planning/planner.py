@@ -187,7 +187,8 @@ class Planner:
             misses = np.maximum(misses, slopes.misses(result)[first_and_last])
         if self.best is None or misses.max() < self.miss:
             self.best, self.miss = result, misses.max()
-        return Score(float(misses[0]), float(misses[1]), hopeless=not attempt.error < self._size(attempt) / 2)
+        is_hopeless = not attempt.error < self._size(attempt) / 2
+        return Score(float(misses[0]), float(misses[1]), is_hopeless, known_values(result.series))
 
     def conclusion(self) -> Expansion:
         """The best result if it passes. If not, the refusal names the most telling cause."""

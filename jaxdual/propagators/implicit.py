@@ -3,6 +3,7 @@
 Rough data change fastest at first, so the steps lengthen with the time that has passed.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -51,12 +52,16 @@ class Schedule(eqx.Module):
 
 
 def in_phases(
-    resolvent: Callable[[Array], Map], v: Array, spans: Float[AnyArray, " times"], schedule: Schedule, read: Map
+    resolvent: Callable[[Array], Callable[[Array, Array], Array]],
+    v: Array,
+    spans: Float[AnyArray, " times"],
+    schedule: Schedule,
+    read: Map,
 ) -> Evolved:
     """`read(exp(tG) v)` at any number of times, for a linear `read`, by the steps of `RationalSolver`.
 
     Each phase takes equal steps on one factorisation. The first ends at the earliest time, and each other a fixed
-    multiple later than the one before.
+    multiple later than the one before. A resolvent is also given the whole solution, which sets the accuracy it needs.
     """
     fixed = jax.lax.stop_gradient(jnp.asarray(spans))
     steps, most, phases = schedule.steps.astype(fixed.dtype), schedule.most, schedule.phases
@@ -69,22 +74,26 @@ def in_phases(
 
     # Each time is read within one step. Only those steps keep their summands: the others share a spare slot.
     phase = (fixed[:, None] > _ROUNDED_UP * ends[None, :-1]).sum(1)
-    whole = jnp.clip(jnp.ceil((fixed - starts[phase]) / lengths[phase]) - 1, 0, steps - 1)
-    own_step, kept = phase * most + whole.astype(phase.dtype), min(len(spans), phases * most)
+    done = jnp.clip(jnp.ceil((fixed - starts[phase]) / lengths[phase]) - 1, 0, steps - 1)
+    own_step, kept = phase * most + done.astype(phase.dtype), min(len(spans), phases * most)
     is_needed = jnp.zeros(phases * most, bool).at[own_step].set(True)
     slots = jnp.where(is_needed, jnp.cumsum(is_needed.astype(int)) - 1, kept)
 
     def run_phase(state: tuple[Array, Array], own: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
         solve = resolvent(1 / (POLE * own[0]))
 
-        def add(pair: tuple[Array, Array], stage: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
-            (previous, total), (is_first, weight), solved = pair, stage, solve(pair[0])
+        def add(
+            whole: Array, pair: tuple[Array, Array], stage: tuple[Array, Array]
+        ) -> tuple[tuple[Array, Array], Array]:
+            (previous, total), (is_first, weight), solved = pair, stage, solve(pair[0], whole)
             summand = jnp.where(is_first, solved, previous - solved)
             return (summand, total + weight * summand), read(summand)
 
         def step(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             stages = np.arange(STAGES) == 0, laguerre_weights(np.ones((), fixed.dtype))
-            (_, total), summands = jax.lax.scan(add, (state[0], jnp.zeros_like(state[0])), stages)
+            (_, total), summands = jax.lax.scan(
+                functools.partial(add, state[0]), (state[0], jnp.zeros_like(state[0])), stages
+            )
             return total, state[1].at[own[1][number]].set(summands)
 
         return jax.lax.fori_loop(np.int32(0), schedule.steps, step, state), None
@@ -93,7 +102,7 @@ def in_phases(
     store = jnp.zeros((kept + 1, STAGES, *first.shape), first.dtype)
     (_, store), _ = jax.lax.scan(run_phase, (v, store), (lengths, slots.reshape(phases, most)))
 
-    fractions = (spans - starts[phase]) / lengths[phase] - whole
+    fractions = (spans - starts[phase]) / lengths[phase] - done
     weights, slopes = jax.jvp(laguerre_weights, (fractions,), (1 / lengths[phase],))
     per_time = lambda numbers: numbers.reshape(-1, *[1] * first.ndim)
     combined = lambda weights: sum(per_time(weights[k]) * store[slots[own_step], k] for k in range(STAGES))

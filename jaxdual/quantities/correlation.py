@@ -35,6 +35,7 @@ from ..tracing.tracers import Mode, either, known_values, without_derivatives
 from .laws import MOST_LOST, NO_STATIONARY_LAW, typical_start
 
 _VECTORS_PER_STEP = 8  # of the Krylov space of a spectrum, for each step that its plan would take in time
+_MOST_VECTORS = 128
 _SHIFT = 2.0  # times the model's own rate, about which that space is built
 _PRODUCTS = 5  # The observable holds f, g, f g, f² and g².
 
@@ -135,7 +136,8 @@ class _Transformed(_Stationary):
             return solved - masses.ravel() @ solved
 
         def of_output(f: Array) -> Array:
-            vectors = _VECTORS_PER_STEP * motion.schedule.steps, _VECTORS_PER_STEP * motion.schedule.most
+            size = min(_VECTORS_PER_STEP * motion.schedule.most, _MOST_VECTORS)
+            vectors = size * motion.schedule.steps // motion.schedule.most, size
             return 2 * transfer_function(solve, shift, f.ravel(), masses.ravel(), self.at, *vectors).real
 
         values = jax.lax.map(of_output, centred.f).T
@@ -182,7 +184,7 @@ def correlation(
         f, g: functions of the state. `g` is `f` by default. If they return arrays, each entry of `f` is paired with
             the same entry of `g`.
         lags: one number or a 1-D array, of either sign.
-        center: a state from which paths reach the stationary law, if that is far from 0 and from the faces.
+        center: a state from which paths reach the stationary law, for a model that has more than one.
         rtol, atol, plan, effort: as for `jd.expectation`.
 
     Returns:

@@ -153,7 +153,7 @@ def _toward_face(mesh: Mesh, axis: int, x: AnyArray, less: int) -> tuple[Array, 
     factor = xp.ones_like(x)
     for side, (bound, wall, is_beyond) in enumerate([(low, lower, x < low), (high, upper, x > high)]):
         share = xp.where(is_beyond, (x - wall) / xp.where(bound == wall, 1, bound - wall), 1)
-        factor *= xp.clip(share, _NEAREST, 1) ** (mesh.exponents[side, axis] - less)
+        factor *= xp.where(share > 0, share, _NEAREST) ** (mesh.exponents[side, axis] - less)
     return xp.where(x < low, low, xp.where(x > high, high, x)), factor
 
 
@@ -275,11 +275,11 @@ def density(
         (0.39894, 1.96)
     """
     sde = as_model(sde)
+    if x0 is None and not surely(as_real(t, "t", finite=False) == np.inf).all():
+        raise ValueError("`x0` is needed for the law at a finite time: give a point, or a jd.Normal.")
     mean, covariance = _first_law(sde, typical_start(sde) if x0 is None else x0)
     radius = 0.0 if covariance is None else _START_DEVIATIONS * namespace(covariance).sqrt(covariance.diagonal())
     equation, times = pose(sde, lambda x: 1.0, t, t0=t0, center=known_values(mean), radius=known_values(radius))
-    if x0 is None and any(equation.finite):
-        raise ValueError("`x0` is needed for the law at a finite time: give a point, or a jd.Normal.")
     if (surely(equation.times == equation.t0) & surely(radius == 0).any()).any():
         raise ValueError("`t` must be later than `t0`, since a start that is known exactly has no density.")
     equation = dataclasses.replace(equation, task=Carry(mean, covariance, must_settle=x0 is None))

@@ -1,5 +1,6 @@
 """The law of the state, from the masses that the transposed chain carries forward: the task, and how it is judged."""
 
+import dataclasses
 import functools
 
 import equinox as eqx
@@ -11,7 +12,8 @@ from jaxtyping import Float
 
 from .. import linalg
 from ..analysis.doubts import Doubt, Doubts
-from ..arrays import AnyArray, namespace
+from ..analysis.particles import run_particles
+from ..arrays import AnyArray, fetched, namespace, real_dtype
 from ..bases.chain import Field
 from ..bases.elements import rule_of
 from ..bases.nodes import Nodes, product
@@ -19,9 +21,10 @@ from ..bases.piecewise import Mesh, Piecewise
 from ..bases.series import Series
 from ..bases.task import Motion, Task
 from ..dual.expansion import ROUNDING, Expansion
+from ..model.equation import pose
 from ..model.region import Points, Vector
 from ..model.sde import SDE
-from ..tracing.tracers import without_derivatives
+from ..tracing.tracers import known_values, without_derivatives
 
 NO_STATIONARY_LAW = Doubt(
     "the model has no stationary law: its paths spread without end, drift away, or are all absorbed",
@@ -43,11 +46,15 @@ def column(axis: int, output: int) -> int:
     return LOST + 1 + len(AXIS_OUTPUTS) * axis + output
 
 
-def typical_start(sde: SDE) -> Float[np.ndarray, " dim"]:
-    """Somewhere inside the domain, for a question whose answer doesn't depend on the start."""
+def typical_start(sde: SDE) -> Vector:
+    """A state near the stationary law, if there is one: the median of some particles after a long time."""
     lower, upper = np.array(sde.domain)
     with np.errstate(invalid="ignore"):
-        return np.where(np.isfinite(upper - lower), (lower + upper) / 2, np.clip(0, lower + 1, upper - 1))
+        inside = np.where(np.isfinite(upper - lower), (lower + upper) / 2, np.clip(0, lower + 1, upper - 1))
+    equation = known_values(pose(sde, lambda x: 1.0, np.inf, center=inside, radius=0.0)[0])
+    quantiles = fetched(run_particles(equation.bare(), np.ones((), real_dtype()))).quantiles
+    has_settled = (abs(quantiles) < np.finfo(quantiles.dtype).max ** 0.2).all()
+    return namespace(quantiles).where(has_settled, quantiles[1], equation.region.center)
 
 
 def edge_factor(mesh: Mesh, axis: int, x: Float[AnyArray, "*points"]) -> Float[Array, "*points"]:
@@ -136,6 +143,17 @@ class Law(Expansion):
         xp, places = namespace(mesh), np.array(_PROBES[self.dim], mesh.scale.dtype)
         along_each = [xp.clip(axis.position(places).ravel(), *mesh.inner[:, i]) for i, axis in enumerate(mesh.axes)]
         return product(along_each)
+
+    def compared(self, x: Points) -> tuple[Float[Array, "points outputs"], Float[Array, "checks points outputs"]]:
+        """From an inner bound to its face the density is taken for a pure power. Twice as far out shows if it is."""
+        mesh, (values, differences) = without_derivatives(self.series.frame), super().compared(x)
+        xp, is_bound = namespace(self, x), (x[:, None] == mesh.inner[None]) & (mesh.inner != mesh.walls)[None]
+        further = x + xp.where(is_bound, (mesh.inner - mesh.walls)[None], 0).sum(1)
+        growth = xp.where(is_bound, 2 ** xp.maximum(mesh.exponents - 1, 0)[None], 1).prod((1, 2))
+        densities = dataclasses.replace(self.series, coefficients=self.series.coefficients[DENSITY :: self.shape[-1]])
+        excess = densities(further) / growth[:, None] - values[:, DENSITY :: self.shape[-1]]
+        excess = xp.pad(excess[..., None], ((0, 0), (0, 0), (0, self.shape[-1] - 1))).reshape(values.shape)
+        return values, xp.where(abs(excess)[None] > abs(differences), excess[None], differences)
 
     def rounding_floor(self, initial: Series) -> Float[Array, " outputs"]:
         """Chances are held to `rtol` as they stand, but the absorbed mass relative to itself unless it is slight."""

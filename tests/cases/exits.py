@@ -147,7 +147,7 @@ def changing_clock(rng):
 
 
 def race(rng):
-    """Two independent accumulators, each with a threshold. The density of a win is its own times the other's survival."""
+    """Two independent accumulators, each with a threshold. A win's density is its own times the other's survival."""
     mu, sigma, t = rng.uniform(0.3, 2, 2), rng.uniform(0.7, 1.3, 2), rng.uniform(0.3, 1.2)
     sde = jd.SDE(lambda t, x, p: mu, lambda t, x, p: sigma, 2, domain=(None, 1), boundary="absorbing")
     law = stats.invgauss(sigma**2 / mu, scale=1 / sigma**2)

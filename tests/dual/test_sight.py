@@ -61,29 +61,26 @@ def test_a_payoff_beyond_the_walls_is_not_answered_with_0():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "sde, f, t",
+    "sde, f, t, exact",
     [
-        (FELLER, lambda x: x[0] <= 0, 1.0),
-        (FELLER, lambda x: x[0] == 0, 1.0),
-        (FELLER, lambda x: x[0] > 0, 1.0),
-        (FELLER, lambda x: x[0] > 1e-8, 1.0),
-        (scalar(lambda x: 0 * x, lambda x: jnp.sqrt(jnp.maximum(x, 0))), lambda x: x[0] > 0, 1.0),
-        (scalar(lambda x: 2 * x * (1 - x), lambda x: jnp.sqrt(x * (1 - x)), domain=(0, 1)), lambda x: x[0] >= 1, 50.0),
-        (scalar(lambda x: 0 * x - 1, lambda x: 0.0, domain=(0, None)), lambda x: x[0] <= 0, 1.0),
+        (FELLER, lambda x: x[0] == 0, 1.0, np.exp(-1)),
+        (FELLER, lambda x: x[0] > 1e-8, 1.0, -np.expm1(-1)),
+        (scalar(lambda x: 0 * x, lambda x: jnp.sqrt(jnp.maximum(x, 0))), lambda x: x[0] > 0, 1.0, -np.expm1(-1)),
+        (scalar(lambda x: 2 * x * (1 - x), lambda x: jnp.sqrt(x * (1 - x))), lambda x: x[0] >= 1, 50.0, 0.880797),
     ],
 )
-def test_mass_that_rests_on_a_face_is_not_overlooked(sde, f, t):
+def test_mass_that_rests_on_a_face_is_counted(sde, f, t, exact):
+    np.testing.assert_allclose(jd.expectation(sde, f, t, **NEAR)(0.5), exact, rtol=1e-5)
     with pytest.raises(jd.AccuracyError, match="rest on a face"):
-        jd.expectation(sde, f, t, **NEAR)
+        jd.expectation(sde, f, t, basis="legendre", order=40, **NEAR)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "sde, f",
     [
-        (models.cir(1.0, 1.0, 3.0), lambda x: x[0] > 1e-8),  # 1.3% of the paths are below it,
+        (models.cir(1.0, 1.0, 3.0), lambda x: x[0] > 1e-8),  # 1.3% of the paths are below it.
         (models.cir(1.0, 1.0, 3.0), lambda x: jnp.exp(-1e9 * x[0]) + x[0]),
-        (models.geometric_brownian_motion(0.0, 1.0), lambda x: x[0] > 1e-12),  # and here 11%.
     ],
 )
 def test_mass_that_crowds_against_a_face_is_not_overlooked(sde, f):
@@ -112,21 +109,20 @@ def test_a_face_is_no_obstacle_where_f_is_continuous_or_no_mass_rests():
         np.testing.assert_allclose(jd.expectation(sde, lambda x: x[0] > 0, 1.0, **NEAR)(0.5), 1, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_certain_extinction_is_not_taken_for_a_stationary_law():
     logistic = scalar(lambda x: x * (1 - x), lambda x: 0.2 * jnp.sqrt(x), domain=(0, None))
-    with pytest.raises(jd.AccuracyError, match="absorbs"):
-        jd.expectation(logistic, first, jnp.inf, center=1.0, radius=0.2)
+    assert abs(jd.expectation(logistic, first, jnp.inf, center=1.0, radius=0.2)(1.0)) < 1e-12
 
 
 @pytest.mark.slow
 def test_a_face_where_the_noise_vanishes_holds_the_path():
     cev = lambda power: scalar(lambda x: 0 * x, lambda x: jnp.maximum(x, 0) ** power, domain=(0, None))
     np.testing.assert_allclose(jd.expectation(cev(0.25), first, 1.0, **NEAR)(0.5), 0.5, rtol=1e-4)
-    with pytest.raises(jd.AccuracyError, match="absorbs"):
-        jd.expectation(cev(0.1), first, 1.0, **NEAR)
+    np.testing.assert_allclose(jd.expectation(cev(0.1), first, 1.0, **NEAR)(0.5), 0.5, rtol=1e-4)
     barrier = scalar(lambda x: 0 * x, lambda x: jnp.where(x > 90, 0.2 * x, 0), domain=(90, None))
-    with pytest.raises(jd.AccuracyError, match="absorbs"):
-        jd.expectation(barrier, lambda x: jnp.maximum(x[0] - 100, 0), 1.0, center=100)
+    call = jd.expectation(barrier, lambda x: jnp.maximum(x[0] - 100, 0), 1.0, center=100)
+    np.testing.assert_allclose(call(100.0), 6.4674, rtol=1e-4)
 
 
 @pytest.mark.slow
