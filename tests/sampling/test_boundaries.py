@@ -23,7 +23,7 @@ TS = 0.25 * np.arange(20)
 
 
 def test_two_long_steps_absorb_the_right_share_and_the_paths_stay():
-    paths = jd.simulate(RUIN, 0.5, [0.0, 0.5, 1.0], key=KEY, dt=0.5, paths=100_000)[..., 0]
+    paths = np.asarray(jd.simulate(RUIN, 0.5, [0.0, 0.5, 1.0], key=KEY, dt=0.5, paths=100_000))[..., 0]
     exact = stats.norm.cdf(-0.2) + np.exp(0.3) * stats.norm.cdf(-0.8)
     assert abs(np.mean(paths[:, 2] == 0) - exact) < 4 * (0.25 / len(paths)) ** 0.5
     assert (paths[paths[:, 1] == 0, 2] == 0).all()
