@@ -1,7 +1,7 @@
 """A sample of each kind of case in the contract benchmark: none is wrong, and not all are refused."""
 
 import pytest
-from cases import expectations, faces, gradients, idioms, offsets, one_start, reused_plans, sampled_means
+from cases import exits, expectations, faces, laws, gradients, idioms, offsets, one_start, reused_plans, sampled_means
 
 
 def outcomes(cases):
@@ -27,6 +27,8 @@ def test_expectations():
         (sampled_means, range(9)),
         (offsets, range(6)),
         (one_start, range(6)),
+        (exits, [0, 1, 3]),
+        (laws, [0, 2, 6]),
         (idioms, range(0, 43, 6)),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -64,7 +64,7 @@ def powers(equation: BackwardEquation, base: Vector, lengths: Vector) -> Powers:
     positions = jnp.stack([faces + inward * near, faces + 2 * inward * near])
     points = jnp.where(np.eye(dim, dtype=bool)[None, None], positions[..., None], base[None, None, None])
 
-    def at(t: Array) -> tuple[Array, Array]:
+    def at(t: AnyArray) -> tuple[Array, Array]:
         found = equation.dynamics.marginals(t, points.reshape(-1, dim))
         return jax.tree.map(lambda part: jnp.diagonal(part.reshape(2, 2, dim, dim), axis1=2, axis2=3), found)
 

@@ -62,7 +62,7 @@ class Elements(NamedTuple):
         return Elements(edges, xp.where(abs(bends) > _LEAST_BEND, bends, _LEAST_BEND))
 
     @property
-    def count(self) -> int:
+    def number(self) -> int:
         return self.bends.shape[-1]
 
     def position(self, s: Float[AnyArray, " places"]) -> Float[Array, "elements places"]:
@@ -89,6 +89,6 @@ class Elements(NamedTuple):
         for n in range(1, size - 1):
             polynomials.append(((2 * n + 1) * s * polynomials[-1] - n * polynomials[-2]) / (n + 1))
         local = matmul(xp.stack(polynomials, -1), rule_of(size, s.dtype).to_legendre)
-        is_own = own[..., None] == beside(own[..., None], np.arange(self.count))
+        is_own = own[..., None] == beside(own[..., None], np.arange(self.number))
         table = xp.where(is_own[..., None], local[..., None, :], 0).reshape(*own.shape, -1)
         return xp.pad(table, [(0, 0)] * own.ndim + [(1, 1)])

@@ -118,7 +118,7 @@ class Broken(Line):
     @staticmethod
     def of(elements: Elements, rule: Rule, is_closed: bool, is_singular: Pair) -> Broken:
         """Where a wall `is_singular`, so is the solution in the element beside it."""
-        xp, count, size, dtype = namespace(elements, rule), elements.count, len(rule.nodes), rule.nodes.dtype
+        xp, count, size, dtype = namespace(elements, rule), elements.number, len(rule.nodes), rule.nodes.dtype
         by_element = functools.partial(_by_element, count)
         stretch = elements.stretch(rule.nodes)
         weights = xp.pad((stretch * rule.weights[None]).ravel(), 1)
@@ -174,7 +174,7 @@ class Broken(Line):
     def blocks(self) -> Int[np.ndarray, "blocks size"]:
         if self.is_one_block:
             return super().blocks
-        found = np.full((self.elements.count + 2, self.size), self.count)
+        found = np.full((self.elements.number + 2, self.size), self.count)
         found[1:-1] = np.arange(1, self.count - 1).reshape(-1, self.size)
         found[[0, -1], 0] = 0, self.count - 1
         return found
@@ -219,7 +219,7 @@ def _orthonormal(
     first: Float[AnyArray, "*pairs size"], second: Float[AnyArray, "*pairs size"]
 ) -> Float[Array, "*pairs size 2"]:
     xp, unit = namespace(first, second), lambda v: v / (v**2).sum(-1, keepdims=True) ** 0.5
-    first, second = unit(first) + 0 * second, second / abs(second).max(-1, keepdims=True)
+    first, second = unit(first) + 0 * second, second / xp.abs(second).max(-1, keepdims=True)
     return xp.stack([first, unit(second - first * (first * second).sum(-1, keepdims=True))], -1)
 
 
@@ -248,7 +248,7 @@ class Waves(Line):
     def of(elements: Elements, size: int, kept: Float[AnyArray, ""]) -> Waves:
         """With this share of the waves `kept`."""
         xp, (start, end), dtype = namespace(elements, kept), elements.edges[np.array([0, -1])], elements.edges.dtype
-        count = round(_WAVES_PER_NODE * elements.count * size) | 1
+        count = round(_WAVES_PER_NODE * elements.number * size) | 1
         nodes = start + (end - start) * np.arange(count, dtype=dtype) / count
         waves, numbers = _waves(nodes, start, end - start, count), np.tile(np.arange(1, count // 2 + 1, dtype=dtype), 2)
         idle = 2 / count * matmul(xp.where((numbers > kept * (count // 2))[None], waves, 0), waves.T)

@@ -55,7 +55,7 @@ class Piecewise(Series):
     @property
     def sizes(self) -> tuple[int, ...]:
         """How many values each axis has."""
-        return tuple(axis.count * (self.lattice.order + 1) + 2 for axis in self.frame.axes)
+        return tuple(axis.number * (self.lattice.order + 1) + 2 for axis in self.frame.axes)
 
     def __call__(self, x: Points, absolute: bool = False) -> Float[Array, "*series points outputs"]:
         tables = [self._table(x[:, axis], axis) for axis in range(self.lattice.dim)]

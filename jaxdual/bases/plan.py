@@ -65,7 +65,10 @@ class Plan:
 
 def frozen[Own: Placement](placement: Own) -> Own:
     """A known placement with tuples for its arrays, so that a plan which holds it can be hashed and compared."""
-    nested = lambda field: tuple(map(nested, field)) if field.ndim > 1 else tuple(field.tolist())
+
+    def nested(field: np.ndarray) -> tuple[object, ...]:
+        return tuple(map(nested, field)) if field.ndim > 1 else tuple(field.tolist())
+
     return type(placement)(*(nested(np.asarray(field)) for field in placement))
 
 

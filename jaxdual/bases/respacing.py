@@ -20,9 +20,12 @@ def respaced(spacing: Spacing, series: Piecewise) -> Spacing:
     series, knots = jax.device_get(series), np.stack([spacing.knots, spacing.check_knots])
     mesh, shares = series.frame, np.linspace(0, 1, knots.shape[-1])
     for axis in np.flatnonzero((mesh.periodic == 0) & (mesh.inner == mesh.walls).all(0)):
-        errors = np.maximum(_highest_terms(series, axis), _LEAST_TERM) ** (1 / series.lattice.order)
-        needs = np.append(0, np.cumsum(np.clip(errors / errors.mean(), 1 / _MOST_CHANGE, _MOST_CHANGE)))
-        moved = np.interp(shares * needs[-1], needs, np.linspace(0, 1, len(needs)))
+        terms = np.maximum(_highest_terms(series, axis), _LEAST_TERM)
+        errors = terms ** (1 / series.lattice.order)
+        changes = (errors / errors.mean()).clip(1 / _MOST_CHANGE, _MOST_CHANGE)
+        needs = np.append(0, changes.cumsum())
+        edges = np.linspace(0, 1, len(needs))
+        moved = np.interp(shares * needs[-1], needs, edges)
         knots[:, axis] = [np.interp(moved, shares, own) for own in knots[:, axis]]
     return spacing._replace(knots=knots[0], check_knots=knots[1])
 
@@ -31,7 +34,7 @@ def _highest_terms(series: Piecewise, axis: int) -> Float[np.ndarray, " elements
     """The largest of the last two Legendre coefficients along one axis, relative to the size of their output."""
     values = np.asarray(series.coefficients).reshape(-1, *series.sizes)[:, *[slice(1, -1)] * len(series.sizes)]
     values = np.moveaxis(values, 1 + axis, -1).reshape(
-        len(values), -1, series.frame.axes[axis].count, series.lattice.order + 1
+        len(values), -1, series.frame.axes[axis].number, series.lattice.order + 1
     )
     sizes = np.abs(values).max((1, 2, 3), keepdims=True) + np.finfo(values.dtype).tiny
     highest = rule_of(values.shape[-1], values.dtype).to_legendre[-2:]

@@ -57,7 +57,7 @@ class Motion(eqx.Module):
 
     def constant(self, numbers: Float[Array, " outputs"]) -> Float[Array, " outputs *values"]:
         """Functions that have these values everywhere."""
-        sizes = [line.elements.count * line.size + 2 for line in self.nodes.lines]
+        sizes = [line.elements.number * line.size + 2 for line in self.nodes.lines]
         return jnp.broadcast_to(numbers.reshape(-1, *[1] * len(sizes)), (len(numbers), *sizes))
 
     def observable(self) -> Values:

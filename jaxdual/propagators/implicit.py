@@ -123,7 +123,7 @@ class March(NamedTuple):
         span = end - self.clock.t0
         return self._across(v, end, -1, 0 * span, span, span, span)
 
-    def forward(self, v: Array, read: Callable[[Array, Array], Array]) -> Array:
+    def forward(self, v: Array, read: Callable[[AnyArray, Array], Array]) -> Array:
         """`read(t, v)` at each of the clock's times, where `v` holds the masses that have come from the start."""
         t0, rising = self.clock.t0, jnp.argsort(self.clock.times)
         spans = jnp.asarray(self.clock.times)[rising] - t0
@@ -142,7 +142,7 @@ class March(NamedTuple):
         earliest, total = jax.lax.stop_gradient((earliest, total))
         longest = jnp.minimum(total / self.steps, self.clock.longest_step * (self.clock.times.max() - self.clock.t0))
         stops = jnp.append(sign * (self.clock.cuts - origin), end)
-        hair = 16 * jnp.finfo(v.dtype).eps * (abs(origin) + total)  # A step's last stage is read short of a jump.
+        hair = 16 * jnp.finfo(v.dtype).eps * (jnp.abs(origin) + total)  # A step's last stage is read short of a jump.
 
         def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
             (passed, v), stop = state, jnp.where(stops > state[0], stops, jnp.inf).min()
@@ -162,6 +162,6 @@ class March(NamedTuple):
             solved = self.resolvent(time_at(weights.sum() + _DIAGONAL), 1 / (_DIAGONAL * length))(known)
             return moves.at[number].set((solved - known) / _DIAGONAL), None
 
-        tableau = _TABLEAU.astype(v.dtype)
-        moves = jax.lax.scan(stage, jnp.zeros((len(tableau), *v.shape), v.dtype), (np.arange(len(tableau)), tableau))[0]
+        tableau = jnp.asarray(_TABLEAU, v.dtype)
+        moves = jax.lax.scan(stage, jnp.zeros((len(tableau), *v.shape), v.dtype), (jnp.arange(len(tableau)), tableau))[0]
         return v + jnp.tensordot(tableau[-1], moves, 1) + _DIAGONAL * moves[-1]
