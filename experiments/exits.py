@@ -77,7 +77,9 @@ def barrier(ax, args):
 def oscillator(ax, args):
     """A stiffening spring, whose frequency depends on its energy, so that its line is wider than a linear one's."""
     omegas, damping = np.linspace(0, 3, 151), 0.3
-    found = jd.spectrum(jd.models.duffing(alpha=1.0, beta=0.5, delta=damping, sigma=0.5), lambda x: x[0], omegas, rtol=1e-3)
+    found = jd.spectrum(
+        jd.models.duffing(alpha=1.0, beta=0.5, delta=damping, sigma=0.5), lambda x: x[0], omegas, rtol=1e-3
+    )
     jd.plot.spectrum(found, ax, label="Duffing")
     ax.plot(
         omegas, 0.25 / ((1 - omegas**2) ** 2 + (damping * omegas) ** 2), color="0.5", label="without the cubic term"

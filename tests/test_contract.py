@@ -1,7 +1,7 @@
 """A sample of each kind of case in the contract benchmark: none is wrong, and not all are refused."""
 
 import pytest
-from cases import exits, expectations, faces, laws, gradients, idioms, offsets, one_start, reused_plans, sampled_means
+from cases import exits, expectations, faces, gradients, idioms, laws, offsets, one_start, reused_plans, sampled_means
 
 
 def outcomes(cases):

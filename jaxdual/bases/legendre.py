@@ -222,7 +222,9 @@ def _nearest_kink(facts: Facts, box: Box) -> Float[np.ndarray, " dim"]:
     equation = facts.equation
     found = thresholds.locate(equation, box, thresholds.room(equation, box, facts.mode)).model
     cuts = np.pad(found, ((0, 0), (0, 1)), constant_values=np.inf)
-    return cuts[np.arange(len(cuts)), np.abs(cuts - equation.region.center[:, None]).argmin(1)]
+    offsets = cuts - equation.region.center[:, None]
+    nearest = np.abs(offsets).argmin(1)
+    return cuts[np.arange(len(cuts)), nearest]
 
 
 def _has_hidden_step(facts: Facts, box: Box) -> Flag:

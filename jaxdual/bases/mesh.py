@@ -121,11 +121,13 @@ class MeshBasis(Basis[Spacing]):
             return
         spacing = self.default_placement(facts)
         radians, is_rough = float(_radians(facts, spacing)), facts.rtol is not None and facts.rtol >= _ROUGH_RTOL
-        plans = []
+        plans, need = [], np.nan_to_num(spacing.need)
         for number, (degree, multiple) in enumerate(_RUNGS[dim]):
             steps = (_FEWEST_STEPS + _STEPS_PER_RADIAN * radians) * _MORE_STEPS ** max(number - 2, 0)
-            counts = _counts(np.nan_to_num(spacing.need) * multiple)
-            plans.append(self._plan(wishes.order or degree, counts, steps, _phases(spans)).placed(frozen(spacing)))
+            counts = _counts(need * multiple)
+            plans.append(
+                self._plan(wishes.order or degree, counts, steps, _phases(np.asarray(spans))).placed(frozen(spacing))
+            )
         plans = [plan for plan in plans[0 if is_rough else 1 :] if _fits(equation, plan)]
         while dim > 1 and not is_rough and len(plans) > 1 and self.work(facts, plans[1]) < _CHEAP:
             del plans[0]

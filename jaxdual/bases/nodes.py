@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import equinox as eqx
@@ -172,7 +172,7 @@ class Nodes(eqx.Module):
         return functools.reduce(jnp.logical_or, [self.spread(i, flags) for i, flags in enumerate(on_axes)])
 
 
-def product(on_axes: list[AnyArray]) -> Float[Array, "points dim"]:
+def product(on_axes: Sequence[AnyArray]) -> Float[Array, "points dim"]:
     """Every combination of one value from each axis."""
     xp = namespace(on_axes)
     return xp.stack(xp.meshgrid(*on_axes, indexing="ij"), -1).reshape(-1, len(on_axes))

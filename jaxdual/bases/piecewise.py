@@ -40,9 +40,9 @@ class Mesh(NamedTuple):
         x, start, period = beside(edges, x), edges[..., :1], edges[..., -1:] - edges[..., :1]
         return x - xp.where(self.periodic[..., axis, None] > 0, period * xp.floor((x - start) / period), 0)
 
-    def covers(self, x: Points) -> Bool[Array, " points"]:
+    def covers(self, x: Points) -> Bool[AnyArray, " points"]:
         """Whether each point lies between the walls."""
-        (lower, upper), slack = self.walls, _WALL_SLACK * abs(x)
+        (lower, upper), slack = self.walls, _WALL_SLACK * namespace(x).abs(x)
         return ((self.periodic[None] > 0) | ((x >= lower[None] - slack) & (x <= upper[None] + slack))).all(1)
 
 

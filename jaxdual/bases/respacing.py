@@ -19,7 +19,7 @@ def respaced(spacing: Spacing, series: Piecewise) -> Spacing:
     """
     series, knots = jax.device_get(series), np.stack([spacing.knots, spacing.check_knots])
     mesh, shares = series.frame, np.linspace(0, 1, knots.shape[-1])
-    for axis in np.flatnonzero((mesh.periodic == 0) & (mesh.inner == mesh.walls).all(0)):
+    for axis in np.flatnonzero((mesh.periodic == 0) & (mesh.inner == mesh.walls).all(0)).tolist():
         terms = np.maximum(_highest_terms(series, axis), _LEAST_TERM)
         errors = terms ** (1 / series.lattice.order)
         changes = (errors / errors.mean()).clip(1 / _MOST_CHANGE, _MOST_CHANGE)
@@ -32,10 +32,10 @@ def respaced(spacing: Spacing, series: Piecewise) -> Spacing:
 
 def _highest_terms(series: Piecewise, axis: int) -> Float[np.ndarray, " elements"]:
     """The largest of the last two Legendre coefficients along one axis, relative to the size of their output."""
-    values = np.asarray(series.coefficients).reshape(-1, *series.sizes)[:, *[slice(1, -1)] * len(series.sizes)]
-    values = np.moveaxis(values, 1 + axis, -1).reshape(
-        len(values), -1, series.frame.axes[axis].number, series.lattice.order + 1
-    )
-    sizes = np.abs(values).max((1, 2, 3), keepdims=True) + np.finfo(values.dtype).tiny
-    highest = rule_of(values.shape[-1], values.dtype).to_legendre[-2:]
-    return np.abs(values @ highest.T / sizes).max((0, 1, 3))
+    size, count = series.lattice.order + 1, series.frame.axes[axis].number
+    inside = np.asarray(series.coefficients).reshape(-1, *series.sizes)[:, *[slice(1, -1)] * len(series.sizes)]
+    values = np.moveaxis(inside, 1 + axis, -1).reshape(len(inside), -1, count, size)
+    largest = np.abs(values).max((1, 2, 3), keepdims=True)
+    terms = values @ rule_of(size, values.dtype).to_legendre[-2:].T
+    shares = abs(terms) / largest.clip(np.finfo(values.dtype).tiny)
+    return shares.max((0, 1, 3))

@@ -34,6 +34,7 @@ _QUIETER = {1: 1.0, 2: 0.8, 3: 0.75}  # In several dimensions the walls must be 
 # the model marks, and the check's so many times nearer than that.
 _FAR, _NEARER, _LOUDNESS_POWER = 1e6, 30, 10
 _STAND_BACK = (0.25, 0.15)  # shares of the core's width, by which the walls and the check's stand back at least
+_TOWARD_ZERO = 8  # A wall that would stand back across 0 comes only so many times nearer to it than the particles do.
 _NEAR_FACE = 0.5  # A wall moves out to a face that is within this share of the core's width.
 _MOST_KINKS = 4  # of `f` on each axis, that the elements are graded toward
 
@@ -47,6 +48,8 @@ _MOST_FOR_WIDTH, _MOST_FOR_RARITY = {1: 32, 2: 8, 3: 2.5}, {1: 24, 2: 2, 3: 0.7}
 # goes to this power of that share. No layer is thinner than the last two: as a share, and in roundings of its place.
 _DEPTH, _CHECK_DEPTH, _THINNEST, _LAYER_ROUNDINGS = {1: 1e-4, 2: 3e-2, 3: 1.0}, 0.85, 1e-30, 1e4
 _DEEPER_FOR_LAWS = 0.02  # Nearer to the face than the first elements, a density is only extrapolated.
+_LEAST_POWER = 0.05  # of the distance from a face, that the elements follow
+_REACH, _LAYERS = 3, 8  # Grading ends so many deviations of the whole time from a focus, and so many layers further.
 _CORNER = 0.2  # of the core's width: the thickest layer at an exit in several dimensions, where corners are singular
 _RUNGS, _EVEN = np.linspace(0, 1, 96), np.linspace(0, 1, 257)
 _WARP = 0.02  # of the need, by which the check's knots are moved, so that it shares no edge with the solution
@@ -117,7 +120,9 @@ def place_mesh(facts: Facts, loudness: float = 1.0) -> Spacing:
         ]
         x = _samples(outline, foci[0])
         local = fetched(_read(equation.bare(), outline.bases, x))
-        smooth = _need_of_law(outline, x, local, latest) + _need_of_rarity(facts, outline, faces, x, local, latest)
+        of_law = _need_of_law(outline, x, local, latest)
+        of_rarity = _need_of_rarity(facts, outline, faces, x, local, latest)
+        smooth = of_law + of_rarity
         is_ring = equation.dynamics.boundary.periodic[:, None]
         evenly = smooth[:, -1:] * (x - x[:, :1]) / (x[:, -1:] - x[:, :1])
         needs = [xp.where(is_ring, evenly, smooth + _need_of_foci(own, x)) for own in foci]
@@ -165,7 +170,7 @@ def _outline(facts: Facts, loudness: float) -> tuple[_Outline, Powers]:
     def walls(group: int, back: float, farthest: AnyArray) -> PerFace:
         found = inner(outer(reach[group], core + outward * back * width), center + outward * farthest)
         # A variable that keeps its sign, as a price does, may have an unstated face at 0.
-        found = xp.where(outward * reach[LOUDEST] < 0, inner(found, reach[group] / 2), found)
+        found = xp.where(outward * reach[LOUDEST] < 0, inner(found, reach[group] / _TOWARD_ZERO), found)
         return on_ring(xp.where(is_face, region.faces, region.clipped(found)))
 
     both = walls(LOUDEST, _STAND_BACK[0], far), walls(LOUD, _STAND_BACK[1], far / _NEARER)
@@ -176,30 +181,40 @@ def _face_foci(
     facts: Facts, outline: _Outline, faces: Powers, share: Scalar, earliest: Scalar, latest: Scalar
 ) -> _Foci:
     """At a face with noise there is a layer. At one without, the solution goes as a power of the distance."""
-    equation, behaviour, task = facts.given, facts.behaviour, task_of(facts.given)
-    xp, width = namespace(outline, faces, share, earliest, behaviour), outline.core[1:] - outline.core[:1]
-    takes = faces.takes(behaviour, equation.dynamics.boundary.absorbing)
-    whole = (outline.walls[1:] - outline.walls[:1]) + 0 * outline.walls
+    xp, width = namespace(outline, faces, share, earliest, facts.behaviour), outline.core[1:] - outline.core[:1]
+    whole = xp.broadcast_to(outline.walls[1:] - outline.walls[:1], outline.walls.shape)
+    takes = faces.takes(facts.behaviour, facts.given.dynamics.boundary.absorbing)
 
+    # A layer is as thin as the noise spreads in the earliest time, or as the drift presses it.
     layer = xp.fmin(xp.sqrt(faces.variance * earliest), 2 * faces.variance / faces.speed)
-    reach = xp.fmin(3 * xp.sqrt(faces.variance * latest) + 8 * xp.where(xp.isfinite(layer), layer, 0), whole)
-    if facts.dim > 1:
+    reach = _REACH * xp.sqrt(faces.variance * latest) + _LAYERS * xp.where(xp.isfinite(layer), layer, 0)
+    reach = xp.fmin(reach, whole)
+    if facts.dim > 1:  # An exit has singular corners, and a face that reflects needs less.
         layer = xp.where(takes, xp.fmin(xp.where(faces.variance > 0, layer, np.inf), _CORNER * width), 2 * layer)
         reach = xp.where(takes, xp.fmax(reach, width), reach)
 
-    power = xp.where(takes, xp.minimum(1 - faces.pull, xp.where(behaviour.reached, 2 - faces.noise, 1)), 1)
-    is_needed = takes | task.is_about_laws | (facts.dim == 1)
-    depth = xp.where(is_needed, share ** (1 / xp.clip(power, 0.05, 1)), 1) * width
-    unvisited = xp.where(behaviour.reached | (takes & equation.stationary), 0, outline.gaps / 3)
-    is_by_paths = faces.is_logarithmic & (not equation.stationary)
-    depth = xp.where(is_by_paths, unvisited, xp.where(faces.is_logarithmic, depth, xp.maximum(depth, unvisited)))
-
-    is_power = behaviour.silent & (faces.variance > 0)
-    least = _THINNEST * width + _LAYER_ROUNDINGS * np.finfo(width.dtype).eps * abs(outline.walls)
-    layer, reach = xp.where(is_power, depth, layer), xp.where(is_power, xp.fmax(width, outline.gaps), reach)
+    is_power = facts.behaviour.silent & (faces.variance > 0)
+    layer = xp.where(is_power, _depth(facts, outline, faces, takes, share), layer)
+    reach = xp.where(is_power, xp.fmax(width, outline.gaps), reach)
     is_focus = (outline.walls == facts.region.faces) & (layer < reach) & (is_power | (layer > 0))
+    least = _THINNEST * width + _LAYER_ROUNDINGS * np.finfo(width.dtype).eps * abs(outline.walls)
     layer, reach = xp.where(is_focus, xp.maximum(layer, least), whole), xp.where(is_focus, reach, whole)
     return _Foci(outline.walls.T, layer.T, reach.T, xp.where(is_power, _POWER_FOLDS, _LAYER_FOLDS).T)
+
+
+def _depth(facts: Facts, outline: _Outline, faces: Powers, takes: Flags, share: Scalar) -> PerFace:
+    """The distance from a face without noise, within which only this `share` of the answer is decided.
+
+    Where the face takes paths, that share goes as the scale function does, or as the time to cross the distance. Nor
+    need the elements go much nearer to a face than the particles do, if paths never reach it.
+    """
+    equation, is_reached = facts.given, facts.behaviour.reached
+    xp, width = namespace(outline, faces, share, is_reached), outline.core[1:] - outline.core[:1]
+    power = xp.where(takes, xp.minimum(1 - faces.pull, xp.where(is_reached, 2 - faces.noise, 1)), 1)
+    is_graded = takes | task_of(equation).is_about_laws | (facts.dim == 1)
+    by_share = xp.where(is_graded, share ** (1 / xp.clip(power, _LEAST_POWER, 1)), 1) * width
+    by_paths = xp.where(is_reached | (takes & equation.stationary), 0, outline.gaps / 3)
+    return xp.where(faces.is_logarithmic, by_share if equation.stationary else by_paths, xp.maximum(by_share, by_paths))
 
 
 def _inner_foci(facts: Facts, outline: _Outline, earliest: Scalar, latest: Scalar) -> _Foci:
@@ -213,8 +228,9 @@ def _inner_foci(facts: Facts, outline: _Outline, earliest: Scalar, latest: Scala
     is_focus = xp.isfinite(positions)
     positions = xp.where(is_focus, positions, outline.bases[1][:, None])
     variance = fetched(_read(equation.bare(), outline.bases, positions)).variance
-    layer, reach = 1.5 * xp.sqrt(variance * earliest), xp.fmin(3 * xp.sqrt(variance * latest), width)
+    layer, reach = 1.5 * xp.sqrt(variance * earliest), xp.fmin(_REACH * xp.sqrt(variance * latest), width)
     is_focus &= (layer > 0) & (layer < reach)
+    # Several foci on one axis share their elements.
     folds = _LAYER_FOLDS * xp.sqrt(xp.maximum(is_focus.sum(1, keepdims=True), 1).astype(width.dtype)) + 0 * positions
     return _Foci(positions, xp.where(is_focus, layer, width), xp.where(is_focus, reach, width), folds)
 
@@ -226,7 +242,7 @@ def _samples(outline: _Outline, foci: _Foci) -> Samples:
     rungs, even = _RUNGS.astype(low.dtype)[None, None], _EVEN.astype(low.dtype)[None]
     anchors = xp.concatenate([foci.position, low, high, 0 * low], 1)
     finest = xp.concatenate(
-        [foci.layer / 8, *[(high - low) / 256] * 2, abs(outline.walls).min(0)[:, None] + (high - low) * 1e-12], 1
+        [foci.layer / 8, *[(high - low) / 256] * 2, xp.abs(outline.walls).min(0)[:, None] + (high - low) * 1e-12], 1
     )
     finest = xp.minimum(finest, (upper - lower) / 64)[..., None]
     distances = finest * ((upper - lower)[..., None] / finest) ** rungs
@@ -240,12 +256,12 @@ def _read(equation: BackwardEquation, bases: Float[Array, "3 dim"], x: Samples) 
     """Each is the mean over the time, and over the lines through the `bases`."""
     is_own = np.eye(equation.dim, dtype=bool)
 
-    def at(t: Array, base: Array, own: Array, position: Array) -> _Local:
+    def at(t: AnyArray, base: Array, own: AnyArray, position: AnyArray) -> _Local:
         state = jnp.where(own, position, base)
         drift, variance = (jnp.where(own, part[0], 0).sum() for part in equation.dynamics.marginals(t, state[None]))
         return _Local(abs(drift), variance, fastest_rate(equation.drift_jacobian(t, state)))
 
-    def on_line(t: Array, base: Array) -> _Local:
+    def on_line(t: AnyArray, base: Array) -> _Local:
         return jax.vmap(jax.vmap(at, (None, None, None, 0)), (None, None, 0, 0))(t, base, is_own, x)
 
     lines = bases[1:2] if equation.dim == 1 else bases
@@ -278,7 +294,7 @@ def _need_of_law(outline: _Outline, x: Samples, local: _Local, latest: Scalar) -
     fading = (1 + ((below[:, -1:] - below + above) / _FADING) ** 2) ** -1.5
     by_width = _at_most(_integral(x, per_width * fading) / _WIDTHS, _MOST_FOR_WIDTH[len(x)])
     half = (high - low) / 2
-    by_distance = (inside - low) / half + xp.sign(x - inside) * xp.log1p(abs(x - inside) / half)
+    by_distance = (inside - low) / half + xp.sign(x - inside) * xp.log1p(xp.abs(x - inside) / half)
     return by_width + (by_distance - by_distance[:, :1]) / _OUTER_FOLDS
 
 
@@ -303,7 +319,7 @@ def _need_of_rarity(
 
 def _need_of_foci(foci: _Foci, x: Samples) -> Samples:
     xp, offsets = namespace(foci, x), x[:, None] - foci.position[..., None]
-    folds = xp.log1p(abs(offsets) / foci.layer[..., None]) - xp.log1p(abs(offsets) / foci.reach[..., None])
+    folds = xp.log1p(xp.abs(offsets) / foci.layer[..., None]) - xp.log1p(xp.abs(offsets) / foci.reach[..., None])
     return (xp.sign(offsets) * folds / foci.folds[..., None]).sum(1)
 
 

@@ -33,9 +33,9 @@ class Motion(eqx.Module):
     mesh: Mesh
     clock: Clock
     schedule: Schedule
-    check_walls: Float[Array, "2 dim"]
+    check_walls: Float[AnyArray, "2 dim"]
     rate: Float[Array, ""]  # a typical one of the slow modes
-    is_check: Bool[Array, ""]
+    is_check: Bool[AnyArray, ""]
 
     @property
     def longest_time(self) -> Array:

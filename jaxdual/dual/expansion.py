@@ -111,7 +111,8 @@ class Expansion(eqx.Module):
         part = lambda series: dataclasses.replace(series, coefficients=fetched(series.coefficients)[..., numbers, :])
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         fields |= {"series": part(self.series), "checks": part(self.checks), "shape": (*self.shape[:-1], *shape)}
-        return kind(**fields | {"tolerance": self.tolerance[..., numbers], "bound": self.bound[..., numbers]})
+        fields |= {"tolerance": self.tolerance[..., numbers], "bound": self.bound[..., numbers]}
+        return kind(**fields)
 
     # A kind of result that derives its outputs from the expectations that were solved for overrides these.
 

@@ -57,7 +57,7 @@ class Bounded(Filter[Masses]):
     def prepare(self, row: Row) -> _Prepared:
         leg, line = self.transport.leg(row), self.line
         if not isinstance(self.space.observation, Exact):
-            logs = jax.vmap(functools.partial(self.space.log_density, row))(line.nodes[:, None])
+            logs = jax.vmap(functools.partial(self.space.log_density, row))(jnp.asarray(line.nodes)[:, None])
             return _Prepared(
                 row, leg, jnp.exp(logs - (largest := jax.lax.stop_gradient(logs.max()))), largest, 0 * logs
             )
@@ -77,7 +77,7 @@ class Bounded(Filter[Masses]):
         return Step(predicted, masses / total, self.plan.start.counted(evidence, row.first))
 
     def points(self, law: Masses) -> Points:
-        return Points(law / law.sum(), self.line.nodes[:, None])
+        return Points(law / law.sum(), jnp.asarray(self.line.nodes)[:, None])
 
     def tilted(self, law: Masses, tilt: Tilt) -> tuple[Masses, Array]:
         masses = law * tilt.factors(self.points(law))
@@ -162,7 +162,7 @@ class BoundedPlan(StartedPlan):
 
     def _first_masses(self, space: StateSpace, line: Broken, absorbs: Array, forward: Array) -> Masses:
         if self.start.origin == Origin.FLAT:
-            return line.weights / line.weights.sum()
+            return jnp.asarray(line.weights / line.weights.sum())
         if self.start.origin == Origin.STATIONARY:
             return jnp.pad(stationary_masses(forward[1:-1, 1:-1]), 1)
         law, normals = (

@@ -1,9 +1,11 @@
 """Lays a line of elements over the states, and widens or refines it until its check agrees."""
 
 import dataclasses
+import math
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -11,6 +13,7 @@ from jaxtyping import Float
 from ..arrays import AnyArray, real_dtype, take
 from ..data.record import Row
 from ..model.observations import Exact
+from .axes import Stretch
 from .bounded import BoundedPlan
 from .extent import stretch_of
 from .grid_search import time_unit
@@ -52,25 +55,18 @@ def _first_plan(search: Search) -> BoundedPlan:
     space, gaps = search.space, search.record.gaps
     faces, is_ring = np.array(space.sde.domain)[:, 0], bool(space.sde.rim.periodic[0])
     states = _likely_states(search, faces)
-    typical = np.median(states) if np.ptp(states) else np.clip(states[0], *(faces + [1, -1] * np.isinf(faces[::-1])))
-    stretch = stretch_of(space, np.array([typical]), 0, np.array([-np.inf, np.inf]) if is_ring else faces)
+    walls, typical = _walls(search, faces, states), float(np.median(states))
+    stretch = Stretch() if is_ring else stretch_of(space, np.array([typical]), 0, faces)
     if stretch.map not in ("root", "arcsine"):  # A logarithm has no room for the face itself.
-        stretch = type(stretch)()
-
-    deviation = max(np.sqrt(read_at(own, states[:, None]).covariance.max()) for own in search.spaces)
-    margin = (
-        _MARGIN * np.ptp(np.append(states, faces[np.isfinite(faces)])) + _DEVIATIONS * deviation * gaps.max() ** 0.5
-    )
-    walls = np.where(np.isfinite(faces), faces, [states.min() - margin, states.max() + margin])
+        stretch = Stretch()
     coordinates = stretch.coordinate(walls)
 
-    step = 1e-6 * np.ptp(walls)
-    per_length = abs(np.diff(stretch.coordinate(np.clip(typical + np.array([-step, step]), *walls)))[0]) / (2 * step)
-    variance = min(read_at(own, np.array([[typical]])).covariance.item() for own in search.spaces)
-    with np.errstate(all="ignore"):
-        wanted = (
-            np.ptp(coordinates) / (per_length * np.sqrt(variance * np.quantile(gaps, 0.25))) / _DEVIATIONS_PER_ELEMENT
-        )
+    # An element spans a few deviations of a short transition from a typical state.
+    variance = min(float(read_at(own, np.array([[typical]])).covariance.item()) for own in search.spaces)
+    deviation = math.sqrt(variance * float(np.quantile(gaps, 0.25)))
+    around = np.array([typical - deviation / 2, typical + deviation / 2]).clip(walls[0], walls[1])
+    spanned = _DEVIATIONS_PER_ELEMENT * float(np.ptp(stretch.coordinate(around)))
+    wanted = float(np.ptp(coordinates)) / spanned if spanned > 0 else math.inf
     origin = Origin.STATIONARY if is_ring and not isinstance(space.observation, Exact) else Origin.FLAT
     unit, digits = time_unit(gaps)
     return BoundedPlan(
@@ -84,6 +80,16 @@ def _first_plan(search: Search) -> BoundedPlan:
     )
 
 
+def _walls(
+    search: Search, faces: Float[np.ndarray, "2"], states: Float[np.ndarray, " points"]
+) -> Float[np.ndarray, "2"]:
+    """The faces; and at an open end, a place well beyond the states."""
+    variance = max(float(read_at(own, states[:, None]).covariance.max()) for own in search.spaces)
+    marks = [*states.tolist(), *(face for face in faces.tolist() if math.isfinite(face))]
+    margin = _MARGIN * (max(marks) - min(marks)) + _DEVIATIONS * math.sqrt(variance * search.record.gaps.max())
+    return np.where(np.isfinite(faces), faces, [min(marks) - margin, max(marks) + margin])
+
+
 def _likely_states(search: Search, faces: Float[np.ndarray, "2"]) -> Float[np.ndarray, " points"]:
     """For some of the rows, the largest and the smallest among them, the state that explains each best."""
     space, record = search.space, search.record
@@ -91,16 +97,18 @@ def _likely_states(search: Search, faces: Float[np.ndarray, "2"]) -> Float[np.nd
     ranked = seen[np.argsort(np.asarray(record.rows.y)[seen].sum(1))]
     rows = take(record.rows, ranked[np.linspace(0, len(seen) - 1, _SAMPLED_ROWS).astype(int)])
     if isinstance(space.observation, Exact):
-        found = space.sde.rim.wrapped(np.asarray(rows.y))[:, 0]
+        found = np.asarray(space.sde.rim.wrapped(rows.y))[:, 0]
     else:
-        trials = np.linspace(*faces, POINTS) if np.isfinite(faces).all() else faces[0] + _DISTANCES
+        trials = (
+            np.linspace(float(faces[0]), float(faces[1]), POINTS) if np.isfinite(faces).all() else faces[0] + _DISTANCES
+        )
         trials = faces[1] - _DISTANCES if np.isinf(faces[0]) else trials
         found = trials[np.argmax(_log_densities(space, rows, trials.astype(real_dtype())), 1)]
-    first = [] if space.initial is None else np.asarray(space.initial(space.params)[0])
+    first = np.zeros(0) if space.initial is None else np.asarray(space.initial(space.params)[0])
     inside = found[(found > faces[0]) & (found < faces[1])]
     return np.append(inside if len(inside) else found, first)
 
 
 @eqx.filter_jit
 def _log_densities(space: StateSpace, rows: Row, states: Float[AnyArray, " points"]) -> Float[Array, "rows points"]:
-    return jax.vmap(jax.vmap(space.log_density, (None, 0)), (0, None))(rows, states[:, None])
+    return jax.vmap(jax.vmap(space.log_density, (None, 0)), (0, None))(rows, jnp.asarray(states)[:, None])

@@ -68,7 +68,8 @@ def with_memory(plan: GridPlan, search: Search) -> GridPlan:
         return plan
     deviations = np.array([search.evaluated(plan, space).watched.deviations[..., 0] for space in search.spaces])
     with np.errstate(all="ignore"):
-        shares = np.nan_to_num(deviations[..., 1] / deviations[..., 0], nan=1).clip(_FORGOTTEN, 1) ** 2
+        ratios = deviations[..., 1] / deviations[..., 0]
+        shares = np.nan_to_num(ratios, nan=1).clip(_FORGOTTEN, 1) ** 2
     forgetting = np.log(np.where(plan.applied(search.record).rows.first, _FORGOTTEN, shares)).cumsum(1)
     for memory in _MEMORIES:
         rows = check_memory(memory)

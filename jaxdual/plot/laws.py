@@ -1,6 +1,6 @@
 """Pictures of exit times, densities, correlations and spectra."""
 
-from typing import Any
+from typing import Any, cast
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -96,8 +96,8 @@ def _values(p: Density, axis: int, count: int) -> np.ndarray:
     return np.linspace(ends.min(), ends.max(), 2 * count + 1)[1::2]
 
 
-def _check(result: Any, kind: type, verb: str) -> None:
+def _check(result: Any, kind: Any, verb: str) -> None:
     if type(result) is not kind:
         raise TypeError(f"Expected a result of `jd.{verb}`, got {type(result).__name__}.")
-    if np.ndim(result.ok):
+    if np.ndim(cast(Curve, result).ok):
         raise ValueError("The result is a batch. Take one member: jax.tree.map(lambda a: a[0], result).")

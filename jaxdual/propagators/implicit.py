@@ -116,7 +116,7 @@ class March(NamedTuple):
 
     resolvent: Callable[[Array, Array], Map]  # of the time and s
     clock: Clock
-    steps: Float[Array, ""]  # No step is longer than the whole time over this number.
+    steps: Float[AnyArray, ""]  # No step is longer than the whole time over this number.
 
     def backward(self, v: Array, end: Array) -> Array:
         """The solution at the start, for the data `v` at the `end`."""
@@ -163,5 +163,7 @@ class March(NamedTuple):
             return moves.at[number].set((solved - known) / _DIAGONAL), None
 
         tableau = jnp.asarray(_TABLEAU, v.dtype)
-        moves = jax.lax.scan(stage, jnp.zeros((len(tableau), *v.shape), v.dtype), (jnp.arange(len(tableau)), tableau))[0]
+        moves = jax.lax.scan(stage, jnp.zeros((len(tableau), *v.shape), v.dtype), (jnp.arange(len(tableau)), tableau))[
+            0
+        ]
         return v + jnp.tensordot(tableau[-1], moves, 1) + _DIAGONAL * moves[-1]

@@ -49,7 +49,7 @@ def transfer_function(
 
     first, length = normalised(f, 0.0)
     basis, columns = jax.lax.scan(
-        extend, jnp.zeros((size + 1, len(f)), f.dtype).at[0].set(first), np.arange(size, dtype=np.int32)
+        extend, jnp.zeros((size + 1, len(f)), f.dtype).at[0].set(first), jnp.arange(size, dtype=np.int32)
     )
     complex_type = jnp.result_type(np.result_type(f.dtype, np.complex64))
     small, readout = columns.T.astype(complex_type), (length * (basis[:size] @ (masses * f))).astype(complex_type)

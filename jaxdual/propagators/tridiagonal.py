@@ -151,7 +151,7 @@ def factorise(row_at: Callable[[Array], BlockRow], count: int, pivot: int, is_re
         return _traces(solved, row.top), _Eliminated(inverse, row.lower, solved[1:].T, row.bottom, row.top)
 
     first = jnp.zeros((1 + traces, traces), shapes.lower.dtype)
-    blocks = jax.lax.scan(eliminate, first, np.arange(count, dtype=np.int32))[1]
+    blocks = jax.lax.scan(eliminate, first, jnp.arange(count, dtype=np.int32))[1]
     if is_reused and size > _LARGE_BLOCK:
         listed = [jax.tree.map(lambda part, number=number: part[number], blocks) for number in range(count)]
         return Factors(jax.lax.optimization_barrier(listed))  # XLA would cut them out anew for each sweep.

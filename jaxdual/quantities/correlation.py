@@ -112,14 +112,14 @@ class _Lagged(_Stationary):
         masses, f, g = centred[:3]
         earlier = jnp.concatenate([f, g]) * masses[None]
         average = lambda later: (earlier * later).sum(range(1, later.ndim))
-        found = motion.over_spans(jnp.concatenate([g, f]), abs(self.at), average).values
+        found = motion.over_spans(jnp.concatenate([g, f]), jnp.abs(self.at), average).values
         lags = self.at[:, None]
         lagged = jnp.where(lags > 0, found[:, : len(f)], found[:, len(f) :])
         least = centred.scale + ROUNDING[f.dtype.name] / DEFAULT_RTOL * centred.size
         return jnp.where(lags == 0, centred.covariance[None], lagged), least
 
     def spans(self, equation: BackwardEquation) -> Float[AnyArray, " times"]:
-        return abs(self.at)
+        return namespace(self.at).abs(self.at)
 
 
 class _Transformed(_Stationary):
@@ -276,6 +276,7 @@ def _curve[Kind: Curve](
         parts = known.rows, known.bound.reshape(rows.shape)
         value, error = (part[:-2].reshape(at.shape + shape) for part in parts)
         found = at, value * passed, error, known.ok
-        return kind(*either(lambda found: jax.device_put(for_caller(found)), lambda found: found)(found), rows.plan)
+        own_at, value, error, ok = either(lambda found: jax.device_put(for_caller(found)), lambda found: found)(found)
+        return kind(own_at, value, error, ok, rows.plan)
 
     return answer_as(result, problem, options.plan, options.effort)

@@ -203,7 +203,7 @@ def _cdf_of(law: Law, x: Float[AnyArray, " points"], axis: int) -> Read:
 
 
 def _quantile_of(law: Law, q: Float[AnyArray, " points"], axis: int) -> Read:
-    """By bisection. A step of Newton's method then gives it its derivatives."""
+    """By bisection. A step of Newton's method, of length 0, then gives it its derivatives."""
     xp, fixed, levels = namespace(law, q), without_derivatives(law), q[:, None]
     zeros = xp.zeros((len(q), len(_constant(law, ABSORBED))), q.dtype)
     lower, upper = (zeros + wall for wall in fixed.series.frame.walls[:, axis])
@@ -216,22 +216,22 @@ def _quantile_of(law: Law, q: Float[AnyArray, " points"], axis: int) -> Read:
     _, _, x = repeat(lambda state: state[0] < _BISECTIONS, halve, (xp.zeros((), np.int32), lower, upper))
     x = xp.where(_distribution(fixed, lower, axis) >= levels, lower, x)
     on_face = (x == lower) | (x == upper)
-    slope = xp.diagonal(_marginal_of(fixed, x.ravel(), axis).reshape(*x.shape, -1), axis1=1, axis2=2)
-    if law.dim > 1:  # The paths that have stopped on the faces of other axes count too.
-        step = np.finfo(x.dtype).eps ** 0.4 * fixed.series.frame.scale[axis]
-        slope = (_distribution(fixed, x + step, axis) - _distribution(fixed, x - step, axis)) / (2 * step)
+    length = xp.minimum(xp.minimum(x - lower, upper - x), fixed.series.frame.scale[axis])
+    step = float(np.finfo(q.dtype).eps) ** (1 / 3) * length  # the best for a central difference
+    rise = _distribution(fixed, x + step, axis) - _distribution(fixed, x - step, axis)
     excess = _distribution(law, x, axis) - levels
-    moved = x - (excess - without_derivatives(excess)) / xp.where(on_face | ~(slope > 0), np.inf, slope)
+    moved = x - (excess - without_derivatives(excess)) * xp.where(rise > 0, 2 * step / rise, 0)
+    is_sure = _error_of_distribution(fixed, x, axis) <= _TAIL_RTOL * xp.minimum(levels, 1 - levels)
+    return nan_unless(is_sure | on_face | xp.isinf(law.rtol), moved)
 
-    tables = law.checks.frame.axes[axis].reading(
-        law.checks.lattice.order + 1, xp.clip(x, *fixed.series.frame.inner[:, axis]).ravel()
-    )
-    checks = (
-        tables.reshape(-1, *x.shape, tables.shape[-1]) * _on_line(law.checks, law.shape[-1], axis, CDF)[:, None]
-    ).sum(-1)
-    gaps = abs(checks - _distribution(fixed, xp.clip(x, *fixed.series.frame.inner[:, axis]), axis)[None]).max(0)
-    is_sure = (SAFETY * gaps <= _TAIL_RTOL * xp.minimum(levels, 1 - levels)) | on_face | xp.isinf(law.rtol)
-    return nan_unless(is_sure, moved)
+
+def _error_of_distribution(law: Law, x: Read, axis: int) -> Read:
+    """From its checks. Beside a singular face it is that at the nearest place where the nodes are read."""
+    place = namespace(law, x).clip(x, *law.series.frame.inner[:, axis])
+    tables = law.checks.frame.axes[axis].reading(law.layout.order + 1, place.ravel())
+    values = _on_line(law.checks, law.shape[-1], axis, CDF)[:, None]
+    checks = (tables.reshape(-1, *x.shape, tables.shape[-1]) * values).sum(-1)
+    return SAFETY * abs(checks - _distribution(law, place, axis)[None]).max(0)
 
 
 _marginal, _cdf, _quantile = on_host(_marginal_of, 2), on_host(_cdf_of, 2), on_host(_quantile_of, 2)

@@ -33,6 +33,8 @@ from .mean_time import MeanTime, mean_time
 
 # By dimension, the chance below which a face counts as never reached. Down to it, a chance is held to `rtol` alone.
 _LEAST_CHANCE = {"float64": {1: 1e-30, 2: 1e-12, 3: 1e-8}, "float32": {1: 1e-12, 2: 1e-6, 3: 1e-5}}
+# A rate comes from differences of its chance, which leave an error of this share of that chance over the whole time.
+_RATE_ROUNDINGS = {"float64": 1e-9, "float32": 1e-3}
 
 
 class NonNegative(Expectation):
@@ -78,7 +80,7 @@ class Exits(Expansion):
         sizes, rate = abs(self.series(x)).max(0).reshape(-1, 1 + 2 * faces), initial(x).max()
         xp, largest, precision = namespace(sizes, rate), sizes.max(0), sizes.dtype.name
         least = xp.full(faces, _LEAST_CHANCE[precision][self.dim], sizes.dtype)
-        of_rates = rate * (least + ROUNDING[precision] * largest[1 : 1 + faces])
+        of_rates = rate * (least + _RATE_ROUNDINGS[precision] * largest[1 : 1 + faces])
         rounding = xp.concatenate([xp.full(1, ROUNDING[precision], sizes.dtype), least, of_rates])
         return xp.tile(rounding + self.slight_share * largest, len(sizes))
 
@@ -162,7 +164,7 @@ class FirstPassage(eqx.Module):
     @functools.cached_property
     def _mean_time(self) -> MeanTime:
         if self.posed is not None:
-            solved = lambda posed: mean_time(*posed, self.exits.layout, self.effort)
+            solved = lambda posed: mean_time(posed.equation, posed.valid, posed.rtol, self.exits.layout, self.effort)
             return functools.reduce(lambda solved, _: jax.vmap(solved), self.ok.shape, solved)(self.posed)
         if self.stored_mean is None:
             raise AccuracyError(self.refusal)

@@ -50,7 +50,9 @@ def typical_start(sde: SDE) -> Vector:
     """A state near the stationary law, if there is one: the median of some particles after a long time."""
     lower, upper = np.array(sde.domain)
     with np.errstate(invalid="ignore"):
-        inside = np.where(np.isfinite(upper - lower), (lower + upper) / 2, np.clip(0, lower + 1, upper - 1))
+        middle = (lower + upper) / 2
+    near_zero = np.zeros(sde.dim).clip(lower + 1, upper - 1)
+    inside = np.where(np.isfinite(middle), middle, near_zero)
     equation = known_values(pose(sde, lambda x: 1.0, np.inf, center=inside, radius=0.0)[0])
     quantiles = fetched(run_particles(equation.bare(), np.ones((), real_dtype()))).quantiles
     has_settled = (abs(quantiles) < np.finfo(quantiles.dtype).max ** 0.2).all()
@@ -137,6 +139,7 @@ class Law(Expansion):
     """The outputs of `Carry`, as functions of the state at the end. They are judged wherever the mesh reaches."""
 
     series: Piecewise
+    checks: Piecewise
 
     def probes(self, widened: bool = True) -> Points:
         mesh = without_derivatives(self.series.frame)

@@ -42,7 +42,7 @@ class MeanTime(Expansion):
     """The mean time, and the part of it that is spent in the outskirts."""
 
     def rounding_floor(self, initial: Series) -> Float[Array, " outputs"]:
-        return np.array([0, np.inf], initial.coefficients.dtype)
+        return namespace(initial).array([0, np.inf], initial.coefficients.dtype)
 
     def alarms(self) -> Doubts:
         mean, outside = abs(self.series(self.few_probes())).max(0)
@@ -84,6 +84,14 @@ class _StayUntil(Task):
         return nodes.stored(jnp.stack([jnp.tensordot(self.weights, survival, 1), self.weights.sum() * survival[-1]]))
 
 
+def _time_rule() -> tuple[Float[np.ndarray, " times"], Float[np.ndarray, " times"]]:
+    """Nodes between 0 and 1 and their weights. The last node is 1 itself, and has none."""
+    nodes, weights = np.polynomial.legendre.leggauss(_NODES)
+    halves = np.diff(_PANELS)[:, None] / 2
+    shares, scaled = _PANELS[:-1, None] + halves * (nodes + 1), halves * weights
+    return np.append(shares, 1), np.append(scaled, 0)
+
+
 def mean_time(
     equation: BackwardEquation, valid: Flag, rtol: Float[AnyArray, ""] | None, layout: Plan, effort: float
 ) -> MeanTime:
@@ -97,9 +105,7 @@ def mean_time(
         return cast(MeanTime, answer(Problem(own, kind, (2,), valid, rtol, None, False), Wishes(), plan, effort))
 
     def until(span: AnyArray) -> MeanTime:
-        nodes, weights = np.polynomial.legendre.leggauss(_NODES)
-        halves = np.diff(_PANELS)[:, None] / 2
-        shares, weights = np.append(_PANELS[:-1, None] + halves * (nodes + 1), 1), np.append(halves * weights, 0)
+        shares, weights = _time_rule()
         times = equation.t0 + span * shares.astype(span.dtype)
         found = solved(_TruncatedMeanTime, times, _StayUntil(span * weights.astype(span.dtype)))
         return cast(MeanTime, found.select(MeanTime, slice(None), (2,)))
