@@ -15,7 +15,7 @@ from ..arrays import AnyArray, namespace
 from ..model.equation import BackwardEquation
 from ..propagators.implicit import Evolved, March, Schedule, in_phases
 from ..propagators.varying import Clock
-from .chain import Chain, Resolvent, Values
+from .chain import Chain, Field, Resolvent, Values
 from .nodes import Nodes
 from .piecewise import Mesh
 
@@ -48,6 +48,35 @@ class Motion(eqx.Module):
 
     def for_ever(self) -> Resolvent:
         return self.chain().resolvent(1 / self.longest_time)
+
+    # An escape or a change of wells may take longer even than `longest_time`. So in the next two methods a check is
+    # given something else to start from, which can't matter once the limit is reached.
+
+    def last_values(self, v: Values) -> Values:
+        """The expectations of functions at t = ∞.
+
+        With an exit, they don't depend on the functions' values inside. With no way out, they don't on the start.
+        """
+        volumes, axes = self.nodes.volumes[None], range(1, v.ndim)
+        is_changed = self.is_check & self.nodes.roles.is_exit.any() & (volumes > 0)
+        found = self.for_ever().backward(jnp.where(is_changed, v + abs(v).max(axes, keepdims=True), v))
+        average = (found * volumes).sum(axes, keepdims=True) / volumes.sum()
+        return jnp.where(self.is_check & ~self._has_a_way_out, average, found)
+
+    def last_masses(self, masses: Values) -> Values:
+        """Where masses are at t = ∞. With no way out, that doesn't depend on where they start."""
+        even = self.nodes.volumes[None] / self.nodes.volumes.sum()
+        return self.for_ever().forward(jnp.where(self.is_check & ~self._has_a_way_out, even, masses))
+
+    def lost(self, masses: Field) -> Float[Array, ""]:
+        """The share of a law at t = ∞ that can't be its limit: in the outskirts, or still inside despite an exit."""
+        is_late = self.nodes.roles.is_exit.any() & (self.nodes.volumes > 0)
+        return jnp.where(self.outskirts() | is_late, masses, 0).sum()
+
+    @property
+    def _has_a_way_out(self) -> Bool[Array, ""]:
+        roles = self.nodes.roles
+        return jnp.any(roles.takes | (roles.is_far & roles.is_closed))
 
     def outskirts(self) -> Bool[Array, "*nodes"]:
         """Where paths are as good as gone: beyond the check's walls, or on a face that they only tend to."""
@@ -103,7 +132,7 @@ class Motion(eqx.Module):
         )
         if finite.all():
             return found
-        last = self.for_ever().forward(v) if is_forward else self.for_ever().backward(v)
+        last = self.last_masses(v) if is_forward else self.last_values(v)
         return found._replace(values=jnp.where(finite.reshape(-1, *[1] * v.ndim), found.values, last[None]))
 
     def _march(self, is_forward: bool) -> March:

@@ -88,7 +88,7 @@ class _Stationary(Task):
     def solved(self, motion: Motion) -> Float[Array, " outputs *values"]:
         nodes, equation = motion.nodes, motion.equation
         start = nodes.masses_at(equation.dynamics.boundary.wrapped(equation.region.center[None]), jnp.ones(1))
-        masses, products = motion.for_ever().forward(start[None])[0], motion.observable()
+        masses, products = motion.last_masses(start[None])[0], motion.observable()
         products = products.reshape(_PRODUCTS, -1, *masses.shape)
         mean_f, mean_g, both, square_f, square_g = jnp.tensordot(products, masses, masses.ndim)
         f, g = products[:2] - jnp.stack([mean_f, mean_g]).reshape(2, -1, *[1] * masses.ndim)
@@ -96,7 +96,7 @@ class _Stationary(Task):
         deviations = root((square_f - mean_f**2) * (square_g - mean_g**2))
         centred = _Centred(masses, f, g, both - mean_f * mean_g, deviations, root(square_f * square_g))
         values, least = self.curve(motion, centred)
-        lost = jnp.where(motion.outskirts() | nodes.on_any(nodes.roles.is_exit), masses, 0).sum()
+        lost = motion.lost(masses) + jnp.where(nodes.on_any(nodes.roles.is_exit), masses, 0).sum()
         rows = jnp.concatenate([values, without_derivatives(jnp.stack([least, 0 * least + lost]))])
         return motion.constant(rows.ravel())
 
@@ -184,7 +184,7 @@ def correlation(
         f, g: functions of the state. `g` is `f` by default. If they return arrays, each entry of `f` is paired with
             the same entry of `g`.
         lags: one number or a 1-D array, of either sign.
-        center: a state from which paths reach the stationary law, for a model that has more than one.
+        center: a state near the stationary law. By default it is found from some paths.
         rtol, atol, plan, effort: as for `jd.expectation`.
 
     Returns:
@@ -270,12 +270,10 @@ def _curve[Kind: Curve](
     def result(rows: Expansion) -> Kind:
         assert isinstance(rows, _Rows)
         known = fetched(rows)
-        passed = nan_unless(
-            known.ok | (problem.mode is not Mode.TRACED), np.ones((), at.dtype)
-        )  # A `best` shows its values.
+        is_shown = known.ok | (problem.mode is not Mode.TRACED)  # The `best` of a refusal shows its values.
         parts = known.rows, known.bound.reshape(rows.shape)
         value, error = (part[:-2].reshape(at.shape + shape) for part in parts)
-        found = at, value * passed, error, known.ok
+        found = at, nan_unless(is_shown, value), error, known.ok
         own_at, value, error, ok = either(lambda found: jax.device_put(for_caller(found)), lambda found: found)(found)
         return kind(own_at, value, error, ok, rows.plan)
 

@@ -84,7 +84,9 @@ class Carry(Task):
         total_on = lambda places: jnp.where(places[None], masses, 0).sum(range(1, 1 + dim))
         absorbed = total_on(nodes.on_any(nodes.roles.is_exit))
         lost = jnp.where(
-            np.array(motion.equation.finite), 0, total_on(motion.outskirts()) + float(self.must_settle) * absorbed
+            np.array(motion.equation.finite),
+            0,
+            jax.vmap(lambda masses: motion.lost(masses))(masses) + float(self.must_settle) * absorbed,
         )
         outputs = functools.partial(_outputs, motion.mesh, nodes.lines[0].size)
         return jax.lax.collapse(jax.vmap(outputs)(nodes.stored_masses(masses), absorbed, lost), 0, 2)

@@ -6,6 +6,7 @@ import matplotlib
 import numpy as np
 import pytest
 from cases import exits, laws
+from cases.judging import judge
 from scipy import special, stats
 
 import jaxdual as jd
@@ -76,6 +77,17 @@ def test_a_model_without_a_stationary_law_is_told_so():
         jd.density(jd.SDE(lambda t, x, p: 0.0, lambda t, x, p: 1.0, 1), jnp.inf)
     with pytest.raises(jd.AccuracyError, match="no stationary law"):
         jd.spectrum(jd.models.geometric_brownian_motion(0.0, 0.3), first, 1.0)
+
+
+@pytest.mark.slow
+def test_a_limit_that_takes_beyond_1e80_is_not_confused_with_the_long_wait_for_it():
+    """Extinction is certain, and a symmetric law has half of its mass in each well."""
+    logistic = jd.SDE(lambda t, x, p: x * (1 - x), lambda t, x, p: 0.05 * jnp.sqrt(x), 1)
+    for call, exact in [
+        (lambda: jd.expectation(logistic, first, jnp.inf, center=1.0, radius=0, effort=0.1)(1.0), 0),
+        (lambda: jd.density(jd.models.double_well(sigma=0.04), jnp.inf, 1.0, effort=0.1).cdf(0.0), 0.5),
+    ]:
+        assert judge(call, np.array([exact]), 1e-4).outcome != "wrong"
 
 
 @pytest.mark.slow
