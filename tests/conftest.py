@@ -12,7 +12,8 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run the tests that are marked slow too")
+    parser.addoption("--slow", action="store_true", help="run the tests that are marked slow too, as CI does")
+    parser.addoption("--all", action="store_true", help="run the slow tests and the studies too")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -20,9 +21,10 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    left_out = () if config.getoption("--all") else ("study",) if config.getoption("--slow") else ("study", "slow")
+    is_left_out = lambda item: any(item.get_closest_marker(name) for name in left_out)
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture

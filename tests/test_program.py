@@ -52,7 +52,7 @@ ODD_DRIFTS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("name", ODD_DRIFTS)
 def test_an_odd_drift_works_in_every_verb(name):
     sde = jd.SDE(ODD_DRIFTS[name], unit, 1, 1.0)
@@ -75,7 +75,7 @@ def test_an_assertion_that_fails_is_raised():
         jd.expectation(jd.SDE(ODD_DRIFTS["assertion on a parameter"], unit, 1, 1e7), lambda x: x[0], 1.0)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("scaled", [scaled_forward, scaled_backward])
 @pytest.mark.parametrize("where", ["parameter", "state"])
 def test_rules_from_one_line_of_source_each_give_their_own_gradient(scaled, where):

@@ -195,7 +195,7 @@ def correlation(
 
     Example:
         >>> found = jd.correlation(jd.models.ornstein_uhlenbeck(), lambda x: x[0], [0.0, 1.0])
-        >>> np.round(found.value, 5).tolist()
+        >>> [round(value, 5) for value in found.value.tolist()]
         [0.5, 0.18394]
     """
     options = _Options(center, rtol, atol, plan, effort)
@@ -221,7 +221,7 @@ def spectrum(
 
     Example:
         >>> found = jd.spectrum(jd.models.ornstein_uhlenbeck(), lambda x: x[0], [0.0, 1.0])
-        >>> np.round(found.value, 5).tolist()
+        >>> [round(value, 5) for value in found.value.tolist()]
         [1.0, 0.5]
     """
     options = _Options(center, rtol, atol, plan, effort)

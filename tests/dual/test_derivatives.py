@@ -25,7 +25,7 @@ def on_a_line(drift, f, t, x):
     return finite_differences.solve(grid, lambda t, y: drift(y), lambda t, y: [[1.0]], f, t, points, half=1)[0]
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_coupling_of_0_has_its_derivative():
     def mean(c):
         drift = lambda t, x, p: jnp.array([-x[0] + p * x[1], x[1] - x[1] ** 3])
@@ -59,7 +59,7 @@ def test_a_force_of_amplitude_0_has_its_derivative():
     np.testing.assert_allclose(jax.grad(lambda a: mean(a)(0.0))(0.0), expected, rtol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_derivatives_in_a_strike():
     def prices(strike, **plan):
         return jd.expectation(GBM, lambda x: [x[0] > strike, jnp.maximum(x[0] - strike, 0)], 1.0, **SPOT, **plan)
@@ -70,14 +70,14 @@ def test_derivatives_in_a_strike():
     np.testing.assert_allclose(curvature, jax.hessian(exact)(1.05), rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_strike_in_log_price():
     price = lambda k: jd.expectation(LOG_PRICE, lambda x: jnp.maximum(jnp.exp(x[0]) - k, 0), 1.0, radius=0.1)(0.0)
     np.testing.assert_allclose(jax.grad(price)(1.05), -digital(1.05), rtol=1e-4)
     np.testing.assert_allclose(second(price)(1.05), second(call)(1.05), rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_threshold_of_the_drift():
     """The derivative has a kink at the threshold, which polynomials resolve to about 4e-4."""
 
@@ -103,7 +103,7 @@ def test_a_threshold_in_time():
         np.testing.assert_allclose(jax.jit(derivative(value))(times), derivative(exact)(times), rtol=1e-7)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_threshold_across_two_variables_is_refused():
     def chance(level, sigma):
         sde = jd.SDE(lambda t, x, p: -x, lambda t, x, p: sigma, 2)

@@ -40,7 +40,7 @@ def test_discounted_calls_and_puts_on_a_region_at_two_times():
         np.testing.assert_allclose(u(x), truth, rtol=2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_digital_option_and_the_greeks():
     x0, step = np.array([0.04, 100.0]), 1e-3
     digital = jd.expectation(heston(), lambda x: x[1] > 105, 1.0, center=x0, radius=0)(x0)
@@ -55,7 +55,7 @@ def test_a_digital_option_and_the_greeks():
     np.testing.assert_allclose(jax.grad(price, (0, 1, 3))(*at), np.delete(slopes, 2), rtol=2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_plan_serves_other_parameters_but_not_a_model_that_lacks_the_invariance():
     x0, payoff = np.array([0.04, 100.0]), lambda x: jnp.maximum(x[1] - 110, 0)
     ask = lambda xi, power, **plan: jd.expectation(heston(xi, power), payoff, 1.0, center=x0, radius=0, **plan)

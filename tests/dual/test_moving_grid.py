@@ -36,7 +36,7 @@ def test_a_cloud_that_is_wound_into_an_arc():
     np.testing.assert_allclose(u(x0), [np.exp(-0.1 * t) * wrapped_mean(t) for t in times], rtol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_paths_that_split_between_two_wells_are_found_without_being_asked_for():
     """dX = X(1 − X²)dt maps to dY = Y dt by Y = X/√(1 − X²). The noise is additive in Y."""
     sigma, t = 0.03, 5.0
@@ -54,7 +54,7 @@ def test_paths_that_split_between_two_wells_are_found_without_being_asked_for():
     np.testing.assert_allclose(u([0.01, 0.0]), truth, rtol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_derivatives_in_a_parameter_and_in_the_start():
     options = dict(radius=0, rtol=1e-3, basis="moving grid", order=36)
     value = lambda twist, x0: jd.expectation(wrapped(twist), jnp.sum, 1.0, center=x0, **options)(x0)
@@ -63,7 +63,7 @@ def test_derivatives_in_a_parameter_and_in_the_start():
     np.testing.assert_allclose(np.append(*found), np.append(*expected), rtol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_well_that_few_paths_reach_far_beyond_the_grid_is_not_overlooked():
     """A few paths cross the barrier at 0.5, and go on to 200."""
     drift = lambda t, x, p: jnp.array([-20 * x[0] * jnp.tanh(4 * (0.5 - x[0])) * (1 - x[0] / 200), -x[1]])

@@ -72,7 +72,7 @@ def test_a_small_region_and_a_force_that_is_switched_on():
     np.testing.assert_allclose(u(x), sinh_moments(x, 1.0, push=-0.7 * np.expm1(-0.6))[0], atol=2e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
 def test_derivatives_in_a_parameter_and_in_the_one_start(transform):
     value = lambda rate, x0: jd.expectation(sinh_of_ou(3, rate=rate), jnp.sum, 1.0, center=x0, radius=0)(x0)

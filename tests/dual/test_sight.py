@@ -29,7 +29,7 @@ def test_a_plan_for_a_calm_market_prices_a_far_call():
     np.testing.assert_allclose(price, black_scholes(100, 150, 0.2), rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_plan_for_little_noise_sees_a_far_threshold():
     def above(sigma, level, **plan):
         return jd.expectation(models.ornstein_uhlenbeck(sigma=sigma), lambda x: x[0] > level, 1.0, **plan)
@@ -115,7 +115,7 @@ def test_certain_extinction_is_not_taken_for_a_stationary_law():
     assert abs(jd.expectation(logistic, first, jnp.inf, center=1.0, radius=0.2)(1.0)) < 1e-12
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_face_where_the_noise_vanishes_holds_the_path():
     cev = lambda power: scalar(lambda x: 0 * x, lambda x: jnp.maximum(x, 0) ** power, domain=(0, None))
     np.testing.assert_allclose(jd.expectation(cev(0.25), first, 1.0, **NEAR)(0.5), 0.5, rtol=1e-4)
@@ -125,7 +125,7 @@ def test_a_face_where_the_noise_vanishes_holds_the_path():
     np.testing.assert_allclose(call(100.0), 6.4674, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_region_far_wider_than_the_model_asks_for_a_radius():
     tiny, square = models.double_well(1, 1e18, 1e-9), lambda x: x[0] ** 2
     with pytest.raises(jd.AccuracyError, match="radius"):

@@ -35,7 +35,7 @@ def test_derivatives_in_time_and_of_second_order(value):
     np.testing.assert_allclose(jax.jit(jax.hessian(kappa))(0.5), 4 * np.exp(-1), rtol=1e-10)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_an_eager_gradient_searches_like_an_eager_call():
     value = lambda gamma: jd.expectation(models.ckls(gamma=gamma), f, 0.5, center=1.0, rtol=1e-6)(1.5)
     np.testing.assert_allclose(jax.grad(value)(0.75), (value(0.76) - value(0.74)) / 0.02, rtol=1e-3)
@@ -77,7 +77,7 @@ def test_the_solve_is_keyed_on_monomials_not_on_wording(compilations):
     assert not names
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_factorised_boxes_under_vmap():
     angle = lambda omega, **options: jd.expectation(models.pendulum(omega), lambda x: x[0], 0.3, **options)
     plan = angle(1.0, order=30, basis="legendre").plan

@@ -75,7 +75,7 @@ def test_a_neural_drift_learns_the_double_well():
     assert abs(est.params["sigma"] - 1) < 0.08 and jnp.abs(jax.vmap(est.params["net"])(x) - x + x**3).mean() < 0.25
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_under_vmap_a_fit_needs_no_plan_and_agrees_with_the_eager_one():
     sde, ts = jd.models.duffing(), 0.4 * np.arange(200)
     panel = jd.simulate(sde, [1, 0], ts, key=KEY, paths=2, dt=0.005)

@@ -84,7 +84,7 @@ def test_moments_that_are_not_accurate_are_refused(well):
         jd.estimate(sde, *well, plan=plan)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_start_beyond_the_expansion_is_served_by_a_bundle(well):
     ts, xs = well
     sde = jd.models.double_well()
@@ -163,7 +163,7 @@ def test_float32():
         assert_same_fit(jd.estimate(CIR, (TS / 10).astype(np.float32), xs), expected, 0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_van_der_pol_is_recovered_along_its_heavy_tail(compilations):
     xs, sde = van_der_pol_paths.draw(1.0, 1.0, 0.5, 12_000, 1, seed=1)[0], jd.models.van_der_pol(epsilon=5.0, nu=0.2)
     est = jd.estimate(sde, 0.5, xs)
@@ -181,7 +181,7 @@ def test_van_der_pol_is_recovered_along_its_heavy_tail(compilations):
     assert again.params == pytest.approx(est.params, abs=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_under_vmap_a_strip_between_the_nodes_of_a_patch_is_not_overlooked():
     noise = lambda t, x, p: p["sigma"] * (1 - p["dip"] * jnp.exp(-((x / 0.3) ** 16)))
     sde, ts = jd.SDE(lambda t, x, p: -x, noise, 1, dict(sigma=2.0, dip=0.0)), SPACINGS["random"][:200] / 5

@@ -81,7 +81,7 @@ def test_a_traced_model_that_reads_a_time_too_large_for_float32_fails():
     assert not est.ok and "times are too large" in est.message
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_the_plan_and_the_model_of_an_eager_fit_serve_float32():
     sde, ts = jd.models.double_well(), 0.5 * np.arange(500)
     panel = np.asarray(jd.simulate(sde, 1.0, ts, key=jax.random.key(0), paths=2, dt=0.01))

@@ -168,7 +168,7 @@ def test_a_plan_serves_its_ranges_and_warns_beyond_them_even_in_float32():
     np.testing.assert_allclose(found.value[:2], [reference(YS, 0.4, 0.45)[0], reference(YS, 1.9, 0.22)[0]], atol=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_duffing_seen_by_position_matches_a_large_particle_filter():
     rng = np.random.default_rng(3)
     ys = paths(duffing_drift, [0, 0.7], 1.0, 60, 1, rng)[0, :, 0] + 0.2 * rng.standard_normal(60)

@@ -99,7 +99,7 @@ def test_a_linear_model_needs_no_plan_under_jit_vmap_and_grad():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_fits_under_vmap_match_eager_ones_and_a_bad_member_fails_alone():
     panel = np.stack([NILE, NILE[::-1] / 2, np.where(np.arange(100) == 5, np.inf, NILE)])
     fits = jax.vmap(lambda ys: jd.estimate(LEVEL, 1.0, ys, observation=FIRST))(panel)

@@ -29,6 +29,7 @@ def ys(xs):
     return xs[:, 0] + 0.6 * np.random.default_rng(0).normal(size=len(TS))
 
 
+@pytest.mark.study
 def test_the_value_its_slope_and_the_states_are_within_their_errors(ys):
     at = lambda sde, **options: jd.log_likelihood(sde, TS, ys, observation=FIRST, **options)
     found = at(disguised(CHAIN), key=jax.random.key(1))
@@ -56,6 +57,7 @@ def test_guided_particles_serve_exact_rows_that_are_partly_missing_and_an_outlie
     )
 
 
+@pytest.mark.study
 def test_particles_mend_a_fit_that_starts_from_a_biased_gaussian_filter():
     """A skewed posterior misleads the Gaussian filter. Only one component has any effect, so a grid gives the truth."""
     rng = np.random.default_rng(2)

@@ -8,7 +8,7 @@ NAMES = """ornstein_uhlenbeck geometric_brownian_motion cir ckls jacobi double_w
 lotka_volterra heston lorenz63 lorenz96""".split()  # noqa: SIM905
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("name", NAMES)
 def test_monte_carlo_agrees_with_the_dual_process(name):
     sde = jd.models.lorenz96(8) if name == "lorenz96" else getattr(jd.models, name)()

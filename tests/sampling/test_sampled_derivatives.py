@@ -55,7 +55,7 @@ JUMPS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("name", JUMPS)
 def test_a_derivative_through_a_jump_is_refused(name):
     culprit, function = JUMPS[name]
@@ -63,7 +63,7 @@ def test_a_derivative_through_a_jump_is_refused(name):
         jax.grad(function)(1.05)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("float64", [True, False])
 def test_when_traced_the_value_stays_and_the_derivative_is_nan(float64):
     digital = lambda strike: mean(GBM(0.0, 0.2), lambda x: x[0] > strike, 1.0)
@@ -74,7 +74,7 @@ def test_when_traced_the_value_stays_and_the_derivative_is_nan(float64):
     assert slopes[1] == 0  # No path comes near this strike.
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("float64", [True, False])
 def test_a_call_has_its_first_derivatives_and_no_second(float64):
     price = lambda spot, strike: mean(GBM(0.0, 0.2), lambda x: call(x, strike), spot)
@@ -92,7 +92,7 @@ def test_smooth_problems_keep_their_second_derivatives():
     assert jax.hessian(moment)(1.0) == pytest.approx(2 * np.exp(0.04), rel=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_continuous_functions_with_branches_keep_their_derivatives():
     """With one key the mean is a continuous function of the parameter, so a finite difference is the reference."""
 
@@ -107,7 +107,7 @@ def test_continuous_functions_with_branches_keep_their_derivatives():
     np.testing.assert_allclose(jax.grad(function)(0.7), (function(0.7 + 1e-8) - function(0.7 - 1e-8)) / 2e-8, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("solver", [None, diffrax.Heun()], ids=["euler", "heun"])
 def test_square_root_noise_keeps_its_derivative_where_paths_meet_the_face(solver):
     noise = lambda t, x: jnp.where(x > 0, jnp.sqrt(x), 0)

@@ -21,7 +21,7 @@ def assert_covers(mc, truth, at_most):
     assert np.all(abs(mc.value - np.array(truth)) <= mc.error) and np.all(mc.error <= at_most), mc
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize(
     "calculus, solver", [*(("ito", name) for name in SOLVERS), ("stratonovich", "euler"), ("stratonovich", "heun")]
 )
