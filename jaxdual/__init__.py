@@ -7,7 +7,9 @@ from .embedding import Fit, Network, embed, finetune
 from .errors import AccuracyError
 from .estimation import Estimate, estimate
 from .filtering import LogLikelihood, States, log_likelihood, smooth
+from .model.jumps import Jump
 from .model.normal import Normal
+from .model.reactions import reactions
 from .model.sde import SDE
 from .neural import Estimator, Posterior, train_estimator
 from .quantities import (
@@ -41,6 +43,7 @@ __all__ = [
     "FirstPassage",
     "Fit",
     "Generator",
+    "Jump",
     "LogLikelihood",
     "Moments",
     "MonteCarlo",
@@ -65,6 +68,7 @@ __all__ = [
     "moments",
     "monte_carlo",
     "observe",
+    "reactions",
     "save",
     "simulate",
     "smooth",

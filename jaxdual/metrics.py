@@ -34,8 +34,8 @@ def aape(true: ArrayLike, estimate: ArrayLike) -> Float[AnyArray, "..."]:
 
 
 def noise_ratio(sde: SDE, ts: ArrayLike, xs: ArrayLike) -> Array:
-    """P_γ = Σ|ΔX − a Δt| / Σ|a Δt| for each path of `xs`, `(..., n, dim)`, where a is the Itô drift."""
-    points, drift = _along(sde, sde.ito_drift_at, ts, xs)
+    """P_γ = Σ|ΔX − a Δt| / Σ|a Δt| for each path of `xs`, `(..., n, dim)`, where a is the mean Itô drift."""
+    points, drift = _along(sde, sde.as_diffusion().ito_drift_at, ts, xs)
     return jnp.abs(jnp.diff(points, axis=-2) - drift).sum((-2, -1)) / jnp.abs(drift).sum((-2, -1))
 
 
@@ -44,7 +44,9 @@ def drift_shares(sde: SDE, ts: ArrayLike, xs: ArrayLike, names: list[str]) -> di
 
     def size(name: str) -> Array:
         value = jnp.asarray(sde.params[name], float)
-        term = lambda t, x: jax.jvp(lambda v: sde.replace(**{name: v}).drift_at(t, x), (value,), (value,))[1]
+        term = lambda t, x: jax.jvp(
+            lambda v: sde.replace(**{name: v}).as_diffusion().drift_at(t, x), (value,), (value,)
+        )[1]
         return jnp.abs(_along(sde, term, ts, xs)[1]).sum((-2, -1))
 
     sizes = {name: size(name) for name in names}

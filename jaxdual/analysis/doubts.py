@@ -66,6 +66,14 @@ LONG_OSCILLATION = Doubt(
     "the paths go round so many times, with so little damping, that the steps in time would erase their oscillation",
     "Try a shorter time or `t=jnp.inf`, leave out any `plan`, or use jd.monte_carlo.",
 )
+ROUGH_MARKS = Doubt(
+    "the moments of a jump's size can't be found from its marks: it has a step or a kink in them, or heavy tails",
+    "Write each branch of the size as a jd.Jump of its own, with its share of the rate; or use jd.monte_carlo.",
+)
+NEGATIVE_RATE = Doubt(
+    "a jump's rate is negative where paths may go, and this basis can't cut it off at 0",
+    "Give the model a `domain` on which no rate is negative, or use jd.monte_carlo.",
+)
 COARSE_CLOCK = Doubt("rounding moves the times by more than the tolerance allows", "Measure time from a nearer origin.")
 SPIKE = Doubt(
     "the model or `f` has a spike so narrow that the solve could step over it",

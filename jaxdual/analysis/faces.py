@@ -14,6 +14,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from ..arrays import AnyArray
+from ..model.dynamics import Dynamics
 from ..model.equation import BackwardEquation
 
 # A box follows a face whose variance vanishes at least as fast as this power of the distance. On one that is steeper,
@@ -25,6 +26,9 @@ _NEGLIGIBLE = 1e-6  # A change of `f` by this share of its size is no step.
 _RUNGS = 24  # distances from a face, evenly spaced in their logarithm, at which `f` is read
 _POWER_SLACK = 0.05  # by which a power that is read from two distances may fall short of the true one
 _BEYOND = np.array([3, 10])  # multiples of a sliver, so that a step at its edge has something to be compared with
+_JUMP_DISTANCES = np.array(
+    [0, 1e-6, 1e-3, 0.1, 1, 2, 10]
+)  # shares of the way to the region, from which jumps are tried
 
 Flags = Bool[Array | np.ndarray, "2 dim"]  # for the lower and the upper face of each axis
 
@@ -74,7 +78,7 @@ def behaviour(equation: BackwardEquation, positions: Float[Array, "2 dim"], leak
 
     def at_time(face: _Face, t: Array) -> Behaviour:
         def across(distance: Array) -> tuple[Array, Array]:
-            drift, variance = equation.dynamics.marginals(t, face.at(distance))
+            drift, variance = equation.dynamics.continuous.marginals(t, face.at(distance))
             return face.inward * drift[:, face.axis], variance[:, face.axis]
 
         # Powers of the distance are read between two distances that are small, but far above rounding.
@@ -93,6 +97,9 @@ def behaviour(equation: BackwardEquation, positions: Float[Array, "2 dim"], leak
         holds, sticky = silent & ~leads_inward, silent & (noise_power < 1 - _POWER_SLACK)
         sudden = (silent & (noise_power < _LEAST_POWER)) | (holds & reached & (drift.beside > 1e3 * slight_drift))
         inert = (variance.beside <= slight_noise) & (drift.beside >= -slight_drift) & ~sudden
+        if equation.dynamics.jumps is not None:
+            crosses, lands, leaves = _jumps_at(equation.dynamics, face, t)
+            inert, holds, reached = inert & ~crosses, holds & ~leaves, reached | lands
         rests = reached & (holds | sticky)
         return Behaviour(inert.all(), silent.all(), holds.any(), reached.any(), rests.any(), sudden.any())
 
@@ -103,6 +110,23 @@ def behaviour(equation: BackwardEquation, positions: Float[Array, "2 dim"], leak
     found = _each_face(over_time, equation, positions)
     finite = jnp.isfinite(positions)
     return Behaviour(found.inert | ~finite, *(flags & finite for flags in found[1:]))
+
+
+def _jumps_at(dynamics: Dynamics, face: _Face, t: Array) -> tuple[Array, Array, Array]:
+    """Whether some jump would cross the face, whether one from inside can end on it, and whether one leads off it."""
+    jumps, dtype = dynamics.jumps, face.points.dtype
+    assert jumps is not None
+    distances = face.depth * _JUMP_DISTANCES.astype(dtype)
+    if dynamics.has_counts:
+        face = face._replace(points=face.points.round())
+        distances = jnp.arange(abs(jumps.table).max() + 1, dtype=dtype)
+    leaps = lambda x: jumps.at(t, x, dynamics.params, jumps.rule())
+    rates, sizes = jax.vmap(lambda distance: jax.vmap(leaps)(face.at(distance)))(distances)
+    before, happens = distances[:, None, None, None], rates[:, :, None] > 0
+    after = before + face.inward * sizes[..., face.axis]
+    crosses = happens & (after < -8 * (face.hair + np.finfo(dtype).eps * before))
+    lands = crosses | (happens & (after == 0) & dynamics.has_counts)
+    return crosses.any(), lands[1:].any(), (happens & (after > 0))[0].any()
 
 
 @jax.jit

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -11,7 +13,9 @@ from ..model.equation import BackwardEquation, neighbourhood
 from ..model.region import FACE_SLACK, Region, Vector
 from ..tracing.tracers import Mode
 from . import tails
+from .doubts import NEGATIVE_RATE, Doubts
 from .faces import Behaviour, Flags, behaviour, hidden_values
+from .jumps import doubts_of_marks, has_negative_rates, meets_negative_rates
 from .lattice import Lattice
 from .rare import Rare, run_rare
 from .reading import Reading, read
@@ -41,6 +45,7 @@ class Facts:
     local: bool
     wants_variances: bool = False
     _hazards: dict[bool, Hazards] = dataclasses.field(default_factory=dict, init=False)
+    _remembered: dict[Callable[[Facts], Any], Any] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def dim(self) -> int:
@@ -70,7 +75,7 @@ class Facts:
     @property
     def region(self) -> Region:
         """The region, cut to the faces that paths can't cross."""
-        return self._faces[0]
+        return self.given.region if self.given.dynamics.has_counts else self._faces[0]
 
     @property
     def has_active_face(self) -> Flag:
@@ -121,6 +126,12 @@ class Facts:
         """For each variable, a distance that is small beside the spread of the paths."""
         return self.given.region.radius if self.given.is_point else neighbourhood(self.given)
 
+    def remembered[Found](self, find: Callable[[Facts], Found]) -> Found:
+        """`find(self)`, for a fact that only one basis needs."""
+        if find not in self._remembered:
+            self._remembered[find] = find(self)
+        return self._remembered[find]
+
     def explodes(self, with_f: bool) -> Flag:
         """Whether paths explode often enough to move the answer. A model whose lattice closes has no explosions."""
         if self.local or self.rtol is None or self.closure is not None:
@@ -134,6 +145,20 @@ class Facts:
             return rare.chance(rare.escaped) * _EXPLOSION_WEIGHT > self.negligible
 
         return when(is_possible, is_likely, is_possible)
+
+    def doubts_of_jumps(self, order: int) -> Doubts:
+        """For a basis that takes the rates as they are written, and the moments of the sizes up to this `order`."""
+        if self.given.dynamics.jumps is None or self.rtol is None:
+            return {}
+        equation = self.equation.bare()
+
+        def is_likely() -> Flag:
+            rare = fetched(run_rare(equation))
+            return rare.chance(fetched(meets_negative_rates(equation, rare))) > self.negligible
+
+        is_possible = fetched(has_negative_rates(equation))
+        is_met = is_possible if self.given.stationary else when(is_possible, is_likely, is_possible)
+        return doubts_of_marks(equation, order, 2 * self.negligible) | {NEGATIVE_RATE: is_met}
 
     def hazards(self, with_f: bool) -> Hazards:
         """How the expectation may fail to exist. Without `f`, what is compiled for this serves every observable."""

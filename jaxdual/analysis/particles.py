@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
@@ -226,7 +227,16 @@ def equilibria(equation: BackwardEquation) -> Float[Array, "2 dim"]:
     region, dim, t0 = equation.region, equation.dim, equation.t0
     directions = unit_ball(dim, 2)[::2] if dim == 1 else unit_ball(dim, 96)[64:]
     offsets = np.resize(directions, (_NEWTON_STARTS, dim)) * np.geomspace(0.5, _FARTHEST_START, _NEWTON_STARTS)[:, None]
-    newton_move = jax.vmap(lambda x: linalg.solve(equation.drift_jacobian(t0, x), equation.dynamics.at(t0, x).drift))
+    # A total that jumps conserve would leave the Jacobian singular, so it is drawn to its value at the start.
+    on_totals = np.zeros((dim, dim), t0.dtype)
+    if equation.dynamics.jumps is not None and equation.dynamics.has_counts:
+        totals = scipy.linalg.null_space(equation.dynamics.jumps.table)
+        on_totals = (totals @ totals.T).astype(t0.dtype)
+
+    @jax.vmap
+    def newton_move(x: Array) -> Array:
+        residual = equation.dynamics.at(t0, x).drift - (on_totals * (x - region.center)[None]).sum(1)
+        return linalg.solve(equation.drift_jacobian(t0, x) - on_totals, residual)
 
     def newton(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         move = newton_move(state[0])

@@ -65,7 +65,7 @@ def powers(equation: BackwardEquation, base: Vector, lengths: Vector) -> Powers:
     points = jnp.where(np.eye(dim, dtype=bool)[None, None], positions[..., None], base[None, None, None])
 
     def at(t: AnyArray) -> tuple[Array, Array]:
-        found = equation.dynamics.marginals(t, points.reshape(-1, dim))
+        found = equation.dynamics.continuous.marginals(t, points.reshape(-1, dim))
         return jax.tree.map(lambda part: jnp.diagonal(part.reshape(2, 2, dim, dim), axis1=2, axis2=3), found)
 
     drift, variance = (part.mean(0) for part in jax.vmap(at)(equation.sample_times()))

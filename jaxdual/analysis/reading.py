@@ -10,12 +10,14 @@ from jaxtyping import Float
 
 from ..arrays import AnyArray, Flag, namespace, real_dtype
 from ..model.equation import BackwardEquation
+from ..model.jumps import Jumps
 from ..model.region import Region
 from ..tracing.comparison import is_read_rightly
 from ..tracing.interpreter import Interpreter, Interval
 from ..tracing.polynomials import NotPolynomial, Polynomials, add_at, degree, multiply
 from ..tracing.program import Program
 from ..tracing.values import Dense, Value, as_polynomials, constant
+from .jump_terms import Expanded, jump_terms
 from .lattice import MAX_STATES, Lattice, Reach, Stencil, reach
 
 Origin = Float[AnyArray, " dim"] | None  # None is 0
@@ -52,6 +54,7 @@ class Reading:
     observable: Polynomials | NotPolynomial
     interpreters: Interpreters
     trusts_branches: bool
+    exact_up_to: float = np.inf  # the degree of the polynomials on which the terms of any jumps are complete
 
     @property
     def not_polynomial(self) -> str | None:
@@ -103,7 +106,7 @@ class Reading:
         order = self.f.degree * (1 + self.rise) ** (2 if dim <= 3 else 1)
         order = min(order, max(self.f.degree, _HIGHEST_CLOSURE))
         found = self.reach(order, *(_HOPEFUL_SEARCH if self.rise else _SURE_SEARCH))
-        return found.lattice if found and found.closed else None
+        return found.lattice if found and found.closed and found.lattice.order <= self.exact_up_to else None
 
     def reach(self, order: int, depth: int, limit: int = MAX_STATES) -> Reach | None:
         """The monomials up to `order` within `depth` jumps of the observable's, unless they are over `limit`."""
@@ -129,15 +132,24 @@ class Reading:
         return xp.asarray([lower, upper], real_dtype()), can_idle
 
 
-def read(equation: BackwardEquation, origin: Origin = None, t: Float[AnyArray, ""] | None = None) -> Reading:
-    """Expand the generator at time `t`, and the observable, in powers of x − origin."""
+def read(
+    equation: BackwardEquation, origin: Origin = None, t: Float[AnyArray, ""] | None = None, order: int | None = None
+) -> Reading:
+    """Expand the generator at time `t`, and the observable, in powers of x − origin.
+
+    A jump has derivatives of every order. They are kept up to `order`, by default what a closure of `f` may need.
+    """
     dynamics, region, t = equation.dynamics, equation.region, equation.t0 if t is None else t
+    expanded = None
 
     def read_with(interpreters: Interpreters) -> tuple[Terms | NotPolynomial, Polynomials | NotPolynomial]:
+        nonlocal expanded
         model, observable = interpreters
-        generator = _read_model(model, dynamics.program, t, origin, dynamics.params)
         outputs = observable.run(equation.observable, _state(equation.dim, origin))
-        return generator, observable.finish(observable.reduced, *outputs)
+        f = observable.finish(observable.reduced, *outputs)
+        if dynamics.jumps is not None:
+            expanded = Expanded.for_degree(dynamics.jumps, f.degree if isinstance(f, Polynomials) else 0, order)
+        return _read_model(model, dynamics.program, t, origin, dynamics.params, expanded), f
 
     interpreters = Interpreters(Interpreter(equation.dim), Interpreter(equation.dim))
     generator, f = read_with(interpreters)
@@ -153,13 +165,15 @@ def read(equation: BackwardEquation, origin: Origin = None, t: Float[AnyArray, "
         generator = NotPolynomial(_MISREAD)
     if isinstance(f, Polynomials) and not is_read_rightly(equation.observable, (None,), *near):
         f = NotPolynomial(_MISREAD)
-    return Reading(generator, f, interpreters, interpreters.model.rooted or dynamics.has_domain)
+    trusts_branches = interpreters.model.rooted or dynamics.has_domain
+    return Reading(generator, f, interpreters, trusts_branches, np.inf if expanded is None else expanded.order)
 
 
-def form_of(model: Program, dim: int, params: Sequence[AnyArray]) -> Hashable:
+def form_of(model: Program, dim: int, params: Sequence[AnyArray], jumps: Jumps | None) -> Hashable:
     """All that a plan takes from the reading of a model: its terms without their values, and what else it met."""
     interpreter = Interpreter(dim)
-    generator = _read_model(interpreter, model, np.zeros((), real_dtype()), None, params)
+    expanded = jumps and Expanded.for_degree(jumps, 2)
+    generator = _read_model(interpreter, model, np.zeros((), real_dtype()), None, params, expanded)
     stencil = generator.stencil if isinstance(generator, Terms) else None
     return stencil, interpreter.branch, interpreter.rooted, interpreter.rough, len(interpreter.intervals)
 
@@ -170,13 +184,25 @@ def _state(dim: int, origin: Origin) -> Polynomials:
 
 
 def _read_model(
-    interpreter: Interpreter, model: Program, t: Float[AnyArray, ""], origin: Origin, params: Sequence[AnyArray]
+    interpreter: Interpreter,
+    model: Program,
+    t: Float[AnyArray, ""],
+    origin: Origin,
+    params: Sequence[AnyArray],
+    expanded: Expanded | None,
 ) -> Terms | NotPolynomial:
     inputs: list[Value] = [Dense(t, False), _state(interpreter.dim, origin), *(Dense(value, False) for value in params)]
-    return interpreter.finish(functools.partial(_generator, interpreter), *interpreter.run(model, *inputs))
+    return interpreter.finish(functools.partial(_generator, interpreter, expanded), *interpreter.run(model, *inputs))
 
 
-def _generator(interpreter: Interpreter, drift: Polynomials, noise: Polynomials, rate: Polynomials) -> Terms:
+def _generator(
+    interpreter: Interpreter,
+    expanded: Expanded | None,
+    drift: Polynomials,
+    noise: Polynomials,
+    rate: Polynomials,
+    *leaps: Polynomials,
+) -> Terms:
     """Equation (9) of Sugishita and Ohkubo, less the discount rate: Σ aᵢ∂ᵢ + ½ Σ (BBᵀ)ᵢⱼ ∂ᵢ∂ⱼ − r."""
     dim = interpreter.dim
     rows, columns = np.divmod(noise.elements, noise.size // dim)
@@ -192,6 +218,10 @@ def _generator(interpreter: Interpreter, drift: Polynomials, noise: Polynomials,
         part = interpreter.reduced(part)
         terms += [(m, derivative(i)) for m, i in zip(part.monomials, part.elements.tolist(), strict=True)]
         values.append(factor * part.values)
+    if expanded is not None:
+        for term, value in jump_terms(expanded, *map(interpreter.reduced, leaps)):
+            terms += term
+            values.append(value)
     places = {term: place for place, term in enumerate(sorted(set(terms)))}
     merged = add_at(len(places), np.array([places[term] for term in terms], int), namespace(values).concatenate(values))
     return Terms(tuple(places), merged.astype(real_dtype()))

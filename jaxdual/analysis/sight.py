@@ -19,6 +19,7 @@ from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..model.region import unit_ball
 from . import tails
+from .jumps import with_rare_jumps
 from .particles import LONGEST_STEP, LOUD, LOUDEST, PLAIN, Survey, equilibria, run_particles
 
 # Over fewer of the model's own time scales than this, the order of a polynomial lattice bounds its error: it is exact
@@ -96,6 +97,8 @@ class Sight:
 
     def _survey(self, loudness: float, every_well: bool = False) -> tuple[Survey, Float[AnyArray, "2 dim"]]:
         found = fetched(run_particles(self._bare, np.asarray(loudness, real_dtype())))
+        if self.equation.dynamics.jumps is not None:
+            found = fetched(with_rare_jumps(self._bare, found, np.asarray(loudness, real_dtype())))
         if self.local:
             return found, self._empty
         wanted = True if every_well or self.equation.stationary else found.settled

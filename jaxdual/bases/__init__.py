@@ -1,6 +1,7 @@
 """The families of functions that a solution is expanded in. `basis.py` says what each must provide."""
 
 from .basis import Basis
+from .counts import CountBasis
 from .fourier import Fourier
 from .hermite import Hermite
 from .legendre import Legendre
@@ -13,7 +14,8 @@ from .plan import Plan
 
 # A new basis is one more entry here.
 BASES: dict[str, Basis] = {
-    basis.name: basis for basis in (Monomials(), Hermite(), Legendre(), Moving(), MovingGrid(), Fourier(), MeshBasis())
+    basis.name: basis
+    for basis in (Monomials(), Hermite(), Legendre(), Moving(), MovingGrid(), Fourier(), MeshBasis(), CountBasis())
 }
 
 

@@ -100,6 +100,8 @@ class Basis[Own: Placement](abc.ABC):
     checks_steps: ClassVar[bool] = False  # whether its checks show all the error of its steps in time
     extrapolates: ClassVar[bool] = True  # whether its checks show the error outside the region too
     takes_any_boundary: ClassVar[bool] = False  # whether it follows absorbing faces and periodic axes, and any task
+    takes_jumps: ClassVar[bool] = False  # whether it follows some kind of jumps, which its `obstacle` tells
+    is_discrete: ClassVar[bool] = False  # whether a solution is a table, which has no slopes
     is_smooth: ClassVar[bool] = True  # whether a finite difference of a series may straddle any point
 
     # The functions.
@@ -139,6 +141,8 @@ class Basis[Own: Placement](abc.ABC):
 
     def unfit(self, facts: Facts) -> str | None:
         """Why the basis can't serve: for the kind of question, or for its own `obstacle`."""
+        if facts.given.dynamics.jumps is not None and not self.takes_jumps:
+            return f"the {self.name} basis follows no jumps"
         is_plain = facts.given.task is None and facts.given.dynamics.boundary.only_reflects
         if is_plain or self.takes_any_boundary:
             return self.obstacle(facts)

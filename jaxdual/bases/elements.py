@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.polynomial import legendre
 
 from ..arrays import AnyArray, beside, matmul, namespace
@@ -78,6 +78,15 @@ class Elements(NamedTuple):
 
     def reading(self, size: int, x: Float[AnyArray, "*meshes points"]) -> Float[Array, "*meshes points values"]:
         """The weights that give a function at `x` from its values. Beyond a wall it is as just inside."""
+        xp, (own, local) = namespace(self, x), self.local_reading(size, x)
+        is_own = own[..., None] == beside(own[..., None], np.arange(self.number))
+        table = xp.where(is_own[..., None], local[..., None, :], 0).reshape(*own.shape, -1)
+        return xp.pad(table, [(0, 0)] * own.ndim + [(1, 1)])
+
+    def local_reading(
+        self, size: int, x: Float[AnyArray, "*meshes points"]
+    ) -> tuple[Int[Array, "*meshes points"], Float[Array, "*meshes points size"]]:
+        """The element that holds each point, and the weights of that element's values."""
         xp, edges = namespace(self, x), self.edges
         x = beside(edges, x)
         x = xp.where(x < edges[..., :1], edges[..., :1], xp.where(x > edges[..., -1:], edges[..., -1:], x))
@@ -88,7 +97,4 @@ class Elements(NamedTuple):
         polynomials = [xp.ones_like(s), s]
         for n in range(1, size - 1):
             polynomials.append(((2 * n + 1) * s * polynomials[-1] - n * polynomials[-2]) / (n + 1))
-        local = matmul(xp.stack(polynomials, -1), rule_of(size, s.dtype).to_legendre)
-        is_own = own[..., None] == beside(own[..., None], np.arange(self.number))
-        table = xp.where(is_own[..., None], local[..., None, :], 0).reshape(*own.shape, -1)
-        return xp.pad(table, [(0, 0)] * own.ndim + [(1, 1)])
+        return own, matmul(xp.stack(polynomials, -1), rule_of(size, s.dtype).to_legendre)

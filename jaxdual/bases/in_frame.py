@@ -51,6 +51,9 @@ class Fields(NamedTuple):
     inverse: Float[Array, "dim dim"]  # L⁻¹
     least_widening: Float[Array, "dim dim"]  # a covariance of z for each unit of time, which the frame takes on too
     least_rate: Float[Array, ""]  # one over the whole time
+    # Those of any jumps, whose mean and covariance the fields above include.
+    jump_rates: Float[Array, "jumps nodes"] | None = None
+    jump_sizes: Float[Array, "jumps dim"] | None = None
 
 
 class Motion(NamedTuple):
@@ -146,6 +149,8 @@ def _propagate(
 ) -> Expansions:
     dim, dtype, lattice = equation.dim, chart.scale.dtype, Lattice(equation.dim, shape.depth, "total")
     width = jnp.where(equation.starts.radius > 0, 1 / _RIM, carrier.first_width(LEAST_WIDTH[dtype.name])).astype(dtype)
+    if equation.dynamics.jumps is not None:  # In a frame that is narrower than one jump, the first would be huge.
+        width = jnp.maximum(width, jax.lax.stop_gradient(abs(_jump_sizes(equation, chart, equation.t0)).max(0)))
     starts, fits = _starts(lattice, equation, chart, carrier.solves)
     work_per_step = carrier.work_per_step(lattice.size)
     affordable = allowance / work_per_step
@@ -207,20 +212,33 @@ def _states(region: Region, chart: Chart, law: _Law, z: Nodes) -> tuple[Array, A
     return jnp.where(b > 0, floor + (center - floor) * slope, center + y), chart.scale[:, None] * slope
 
 
+def _jump_sizes(equation: BackwardEquation, chart: Chart, t: AnyArray) -> Float[Array, "jumps dim"]:
+    """In units of the scale."""
+    assert (jumps := equation.dynamics.jumps) is not None
+    return jumps.at(t, equation.region.center, equation.dynamics.params, jumps.rule()).sizes[0] / chart.scale[None]
+
+
 def _rate(equation: BackwardEquation, chart: Chart, carrier: Carrier, t: Array, law: _Law) -> _Law:
     """How the frame and the vectors change."""
-    x, slope = _states(equation.region, chart, law, carrier.nodes)
+    dynamics, (x, slope) = equation.dynamics, _states(equation.region, chart, law, carrier.nodes)
     # Paths don't go beyond a face, but nodes do. The model's own formula is smoother there than any clamp would be.
     # Where it is undefined, its value at the centre stands in. If that matters, the checks disagree.
     defined = lambda values: jnp.where(jnp.isnan(values), values[..., carrier.central_node, None], values)
-    drift, noise, discount = jax.tree.map(defined, jax.vmap(lambda x: equation.dynamics.at(t, x), 1, -1)(x))
+    drift, noise, discount = jax.tree.map(defined, jax.vmap(lambda x: dynamics.continuous.at(t, x), 1, -1)(x))
 
     # Itô's formula takes the coefficients to y.
     covariance = jax.vmap(covariance_of, -1, -1)(noise) / (slope[:, None] * slope[None])
     bend = (chart.curvature(equation.region) * chart.scale)[:, None]
     drift = drift / slope - bend * jnp.diagonal(covariance).T / 2
 
+    rates, sizes = None, None
+    if dynamics.jumps is not None:  # Their sizes are fixed, and y is linear in x.
+        rates = defined(jax.vmap(lambda x: dynamics.jumps.rates(t, x, dynamics.params), 1, -1)(x))
+        sizes = _jump_sizes(equation, chart, t)
+        drift, covariance = drift + sizes.T @ rates, covariance + jnp.einsum("ki,kj,kn->ijn", sizes, sizes, rates)
+
     inverse, least_rate = linalg.inv(law.root), 1 / jnp.where(equation.horizon > 0, equation.horizon, 1)
     least_widening = LEAST_WIDTH[x.dtype.name] ** 2 * least_rate * inverse @ inverse.T
-    motion = carrier.motion(Fields(discount, drift, covariance, inverse, least_widening, least_rate), law.vectors)
+    fields = Fields(discount, drift, covariance, inverse, least_widening, least_rate, rates, sizes)
+    motion = carrier.motion(fields, law.vectors)
     return _Law(law.root @ motion.velocity, law.root @ motion.deformation, motion.change)

@@ -29,6 +29,7 @@ from ..analysis.doubts import (
 )
 from ..analysis.faces import Flags, hidden_steps
 from ..analysis.facts import Facts
+from ..analysis.jumps import doubts_of_marks
 from ..analysis.lattice import Lattice
 from ..analysis.particles import turning_rate
 from ..analysis.spikes import has_unseen_spike
@@ -37,6 +38,7 @@ from ..arrays import AnyArray, Flag, fetched, namespace, surely, when
 from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..model.region import Points, Region, Vector
+from ..propagators.implicit import phases_for
 from ..tracing.tracers import Mode, without_derivatives
 from .basis import MAX_NUMBERS, Basis, Candidates, Expansions, Score, Setup, Turn
 from .on_mesh import MeshPlan, expand_on_mesh
@@ -66,7 +68,7 @@ _STEPS_PER_ELEMENT, _STEPS_PER_RADIAN, _LEAST_PER_RADIAN = {1: 2.0, 2: 0.7, 3: 1
 _MOST_STEPS = {1: 2048, 2: 160, 3: 16}
 _FEWEST_STEPS = 8  # With 6, which a check then takes, a rate has an error of 1e-5.
 _MORE_STEPS, _LEAST_DEGREE = 1.3, 3  # The first is a factor for each high rung.
-_PHASE_RATIO, _UNTRIED_PHASES = 6, 5
+_UNTRIED_PHASES = 5
 _DIED_OUT = 40  # e-folds of damping, after which nothing of an oscillation is left
 _LOUDER, _MOST_LOUDER, _MOST_RESPACINGS = 1.3, 3, 3
 _HOPELESS_MISS = 1e4  # After a costly solve that misses by more, no higher rung is likely to pass.
@@ -83,7 +85,7 @@ class MeshBasis(Basis[Spacing]):
     name = "mesh"
     truncations = ("axis",)
     placement_type = Spacing
-    reflects = checks_steps = takes_any_boundary = True
+    reflects = checks_steps = takes_any_boundary = takes_jumps = True
     is_smooth = False
 
     def recurrence(self, order: int) -> tuple[Float[np.ndarray, " order"], Float[np.ndarray, " order"]]:
@@ -98,10 +100,17 @@ class MeshBasis(Basis[Spacing]):
         self.to_monomials(series, center)
 
     def obstacle(self, facts: Facts) -> str | None:
+        dynamics = facts.given.dynamics
+        if dynamics.has_counts:
+            return "a mesh doesn't hold counts"
+        if dynamics.jumps is not None and (facts.dim > 1 or dynamics.jumps.marks > 1):
+            return "a mesh follows jumps only in 1 dimension, and with one mark"
         return None if facts.dim in _RUNGS else f"a mesh holds at most {max(_RUNGS)} dimensions"
 
     def turn(self, facts: Facts, wishes: Wishes) -> Turn:
         """It comes first where the others would overlook the paths that a face keeps."""
+        if facts.given.dynamics.jumps is not None:
+            return Turn.ON_REQUEST if facts.given.dynamics.has_counts else Turn.EARLY
         if not facts.has_faces or facts.mode is Mode.TRACED or wishes.order is not None or self.obstacle(facts):
             return Turn.ON_REQUEST
         behaviour = facts.behaviour
@@ -126,7 +135,7 @@ class MeshBasis(Basis[Spacing]):
             steps = (_FEWEST_STEPS + _STEPS_PER_RADIAN * radians) * _MORE_STEPS ** max(number - 2, 0)
             counts = _counts(need * multiple)
             plans.append(
-                self._plan(wishes.order or degree, counts, steps, _phases(np.asarray(spans))).placed(frozen(spacing))
+                self._plan(wishes.order or degree, counts, steps, phases_for(np.asarray(spans))).placed(frozen(spacing))
             )
         plans = [plan for plan in plans[0 if is_rough else 1 :] if _fits(equation, plan)]
         while dim > 1 and not is_rough and len(plans) > 1 and self.work(facts, plans[1]) < _CHEAP:
@@ -255,6 +264,7 @@ class MeshBasis(Basis[Spacing]):
         assert isinstance(plan, MeshPlan)
         nodes, behaviour = min(plan.elements) * (plan.order + 1), facts.behaviour
         found = {SPIKE: has_unseen_spike(facts.equation, placement.box, (nodes, nodes))}
+        found |= doubts_of_marks(facts.equation, 2, facts.negligible)
         if not facts.given.varies:
             found[LONG_OSCILLATION] = _LEAST_PER_RADIAN * _radians(facts, placement) > plan.steps
         if not facts.has_faces:
@@ -302,16 +312,11 @@ def _counts(need: Float[np.ndarray, " dim"]) -> tuple[int, ...]:
     return tuple(max(round(float(own)), 2) for own in need)
 
 
-def _phases(spans: Float[np.ndarray, " times"]) -> int:
-    ratio = spans.max() / spans[spans > 0].min() if spans.max() > 0 else 1
-    return 1 + math.ceil(math.log(ratio, _PHASE_RATIO) - 1e-6)
-
-
 def _blocks(equation: BackwardEquation, plan: MeshPlan) -> tuple[int, int]:
     """About how many blocks the elimination has, and their states."""
     is_ring = equation.dynamics.boundary.periodic
     nodes = np.prod((np.array(plan.elements) * (plan.order + 1) + 2) * np.where(is_ring, 0.6, 1))
-    elements = int(np.where(is_ring, 1, plan.elements).max())
+    elements = int(np.where(is_ring | (equation.dynamics.jumps is not None), 1, plan.elements).max())
     return elements + 2 * (elements > 1), int(nodes / elements)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,7 +18,7 @@ from ..analysis.lattice import count
 from ..arrays import AnyArray, real_dtype, take
 from ..propagators.stepping import STEP_WORK
 from .in_frame import Carrier, Fields, Motion, Nodes, Vectors
-from .products import Products, Rules, as_terms, graded, hermite_table, products, rules
+from .products import Products, Rules, as_terms, graded, hermite_table, lowering, products, rules
 
 _MOST_TERMS = 500  # of the series of one coefficient. Fitting them is most of the work in many dimensions.
 _ORDER_SHORTFALLS = np.array([0, 1, 2])  # of the solution and its checks
@@ -89,7 +90,26 @@ class Modes(Carrier):
 
         in_frame = jnp.concatenate([-series[:1], drift.at[:, 1 : 1 + dim].set(-widening), covariance[i, j]])
         change = vectors @ self.tables.matrix(in_frame, len(self.mask))
+        if fields.jump_rates is not None and fields.jump_sizes is not None:
+            change += self._beyond_diffusion(fields.jump_rates, fields.jump_sizes @ inverse.T, vectors, len(in_frame))
         return Motion(velocity, linear + widening, change * self.mask[None])
+
+    def _beyond_diffusion(
+        self, rates: Float[Array, "jumps nodes"], sizes: Float[Array, "jumps dim"], vectors: Vectors, fields: int
+    ) -> Vectors:
+        """What jumps add to their mean and covariance: λ (s·∂)ᵏ / k! for each k from 3 up."""
+        lowered, roots = lowering(sizes.shape[1], self.order)
+        multiplying = lambda series: self.tables.matrix(
+            jnp.pad(series[None], ((0, fields - 1), (0, 0))), len(self.mask)
+        )
+        weighted = jax.lax.map(lambda series: vectors @ multiplying(series), as_terms(rates, self.rules.fits))
+        factors = sizes[:, None, :, None] * roots.astype(sizes.dtype)[None, None]
+
+        def differentiated(term: Array, k: Array) -> tuple[Array, Array]:
+            term = (term[..., lowered] * factors).sum(2) / k
+            return term, term.sum(0)
+
+        return jax.lax.scan(differentiated, weighted, np.arange(1, self.order + 1, dtype=sizes.dtype))[1][2:].sum(0)
 
     def read(
         self, f: Callable[[Nodes], Float[Array, "outputs nodes"]], vectors: Vectors

@@ -14,10 +14,12 @@ from jax import Array
 from jaxtyping import Float
 from scipy.special import gammaln
 
+from ..analysis.doubts import Doubts
 from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice, powers_of_z
 from ..analysis.sight import LongRun
 from ..arrays import Flag, matmul
+from ..model.jumps import MARK_NODES
 from ..model.region import Region, Vector
 from .basis import Turn
 from .plan import Plan, Wishes
@@ -39,7 +41,7 @@ class Monomials(PolynomialBasis):
     truncations = ("axis", "total", "reach")
     family = powers_of_z
     orders = {1: (16, 32, 64), 2: (12, 20, 32), 3: (8, 14, 22)}
-    sees_one_well = True
+    sees_one_well = takes_jumps = True
 
     def recurrence(self, order: int) -> tuple[Float[np.ndarray, " order"], Float[np.ndarray, " order"]]:
         return np.ones(order), np.zeros(order)
@@ -52,6 +54,17 @@ class Monomials(PolynomialBasis):
 
     def grants(self, wishes: Wishes) -> bool:
         return wishes.width is None
+
+    def obstacle(self, facts: Facts) -> str | None:
+        jumps = facts.given.dynamics.jumps
+        if (reason := super().obstacle(facts)) or jumps is None:
+            return reason
+        if jumps.marks not in MARK_NODES:
+            return f"a lattice follows jumps with at most {max(MARK_NODES)} marks"
+        return "with jumps the lattice must close, and this one doesn't" if facts.closure is None else None
+
+    def limitations(self, facts: Facts) -> Doubts:
+        return super().limitations(facts) | facts.doubts_of_jumps(facts.closure.order if facts.closure else 0)
 
     def turn(self, facts: Facts, wishes: Wishes) -> Turn:
         if facts.closure is not None or wishes.order is not None:

@@ -60,7 +60,7 @@ class Moving(Basis[Chart]):
     name = "moving"
     truncations = ("total",)
     placement_type = Chart
-    checks_steps = True
+    checks_steps = takes_jumps = True
     extrapolates = False
     orders: ClassVar[Mapping[int, tuple[int, ...]]] = _ORDERS
     # At each of the `STRAY_DISTANCES`, the share of the variance that strays may have and still be seen by the checks.
@@ -83,6 +83,8 @@ class Moving(Basis[Chart]):
             return f"the {self.name} basis holds at most {max(self.orders)} dimensions"
         if facts.given.stationary:
             return "a basis that moves with the paths needs a finite time"
+        if (jumps := facts.given.dynamics.jumps) is not None and not jumps.is_fixed:
+            return "the moving lattice follows only jumps whose size depends on neither the state nor a mark"
         rough = facts.reading.interpreters.observable.rough
         return rough and f"a basis that moves with the paths needs a smooth `f`, which has {rough}"
 
@@ -90,6 +92,8 @@ class Moving(Basis[Chart]):
         return wishes.width is None and wishes.truncation in (None, "total")
 
     def turn(self, facts: Facts, wishes: Wishes) -> Turn:
+        if facts.given.dynamics.jumps is not None:
+            return Turn.LATE
         if wishes.order is not None or (facts.dim == 1 and not facts.given.is_point):
             return Turn.ON_REQUEST
         is_exact_elsewhere = facts.closure is not None and not facts.has_faces
@@ -176,7 +180,8 @@ class Moving(Basis[Chart]):
     def place(self, facts: Facts, plan: Plan) -> Chart:
         """A plan's logarithms are kept where the start allows them."""
         region, logged = facts.region, super().place(facts, plan).logged
-        return Chart(region.radius, namespace(region, logged).where(region.center > floor_of(region), logged, 0))
+        is_allowed = (region.center > floor_of(region)) & (facts.given.dynamics.jumps is None)
+        return Chart(region.radius, namespace(region, logged).where(is_allowed, logged, 0))
 
     def expand(self, plan: Plan, setup: Setup[Chart]) -> Expansions:
         return expand_in_frame(self, plan, setup, Modes.up_to(plan.lattice.dim, plan.order))
@@ -188,10 +193,12 @@ class Moving(Basis[Chart]):
         if facts.rtol is None:
             return {}
         rare = facts.rare
-        found = {TOO_STIFF: ~rare.finished[0].all()}
+        found = {TOO_STIFF: ~rare.finished[0].all()} | facts.doubts_of_jumps(0)
         if not facts.has_faces:
             return found
-        crossed = namespace(rare).any(rare.crossed & ~facts.behaviour.inert[None, None], (2, 3))
+        # A particle that meets a face comes back from it, where a count that has died out doesn't.
+        acts = ~facts.behaviour.inert | (facts.behaviour.rests & facts.given.dynamics.has_counts)
+        crossed = namespace(rare).any(rare.crossed & acts[None, None], (2, 3))
         return found | {ACTIVE_FACE: rare.chance(crossed) > facts.negligible}
 
     def doubts(self, facts: Facts, plan: Plan, placement: Chart) -> Doubts:
@@ -218,7 +225,8 @@ def has_logarithm(facts: Facts) -> Bool[AnyArray, " dim"]:
     """The variables that have a logarithm: the starts and nearly all the paths stay above their floor."""
     rare, region, floor = facts.rare, facts.given.starts, floor_of(facts.region)
     touches = namespace(rare, floor).logical_or(rare.lowest <= floor[None, None], rare.crossed[:, :, 0])
-    return (region.center - region.radius > floor) & (rare.chance(touches) <= facts.negligible)
+    is_clear = (region.center - region.radius > floor) & (rare.chance(touches) <= facts.negligible)
+    return is_clear & (facts.given.dynamics.jumps is None)  # A jump has no fixed size in the logarithm.
 
 
 def _skew(samples: Float[AnyArray, "samples dim"]) -> Vector:

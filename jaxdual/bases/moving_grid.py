@@ -35,6 +35,7 @@ class MovingGrid(Moving):
     """Its order is the number of intervals on each axis."""
 
     name = "moving grid"
+    takes_jumps = False
     truncations = ("axis",)
     orders = _ORDERS
     # Strays that are nearer than the rim are carried like any other paths.

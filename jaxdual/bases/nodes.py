@@ -19,6 +19,7 @@ from ..model.dynamics import covariance_of
 from ..model.equation import BackwardEquation
 from .chain import Chain, Field, Values, along_each
 from .elements import rule_of
+from .jumps_on_a_line import jump_matrix
 from .lines_of_nodes import Conditions, Line
 
 _SPARE_NODES = {1: 12, 2: 5, 3: 2}  # by dimension, which the rule for `f` has beyond those of an element
@@ -109,7 +110,7 @@ class Nodes(eqx.Module):
     def chain(self, equation: BackwardEquation, t: Array, rate: Array) -> Chain:
         """The generator at the time `t`."""
         dynamics, dim, roles = equation.dynamics, len(self.lines), self.roles
-        drift, noise, discount = dynamics.at_each(t, self.points())
+        drift, noise, discount = dynamics.continuous.at_each(t, self.points())
         is_wall = self.on_any(np.ones((2, dim), bool))
 
         def field(values: Array) -> Field:
@@ -123,6 +124,8 @@ class Nodes(eqx.Module):
             speed, diffusivity = jnp.moveaxis(speed, i, -1), jnp.moveaxis(field(covariance[:, i, i]) / 2, i, -1)
             walls = Conditions((roles.takes | roles.is_far)[:, i], roles.takes[:, i], roles.is_free[:, i])
             matrices.append(line.generator(speed, diffusivity, walls))
+        if dynamics.jumps is not None:
+            matrices[0] += jump_matrix(self.lines[0], dynamics.jumps, t, dynamics.params, roles.holds[:, 0])
         pairs = list(itertools.combinations(range(dim), 2)) if dynamics.correlated else []
         return Chain(
             lines=self.lines,

@@ -91,7 +91,7 @@ def expand_on_mesh(basis: Basis, plan: MeshPlan, setup: Setup[Spacing]) -> Expan
     is_smooth, is_ring = not has_switches(equation.dynamics.program), equation.dynamics.boundary.pattern.periodic
     is_closed = [fetched(closed_walls(fixed, knots)) for knots in (spacing.knots, spacing.check_knots)]
     own = _Own(
-        *_lines(plan, is_ring, is_smooth, spacing, setup.cuts, is_singular),
+        *_lines(plan, is_ring, is_smooth, equation.dynamics.jumps is not None, spacing, setup.cuts, is_singular),
         is_closed=namespace(is_closed).stack([is_closed[knots] for knots in _KNOTS]),
         steps=np.array([plan.steps, *[round(_CHECK_STEPS * plan.steps)] * 2], np.int32),
         is_check=np.arange(len(_KNOTS)) > 0,
@@ -100,9 +100,15 @@ def expand_on_mesh(basis: Basis, plan: MeshPlan, setup: Setup[Spacing]) -> Expan
 
 
 def _build_lines(
-    plan: MeshPlan, is_ring: tuple[bool, ...], is_smooth: bool, spacing: Spacing, cuts: Cuts, is_singular: Flags
+    plan: MeshPlan,
+    is_ring: tuple[bool, ...],
+    is_smooth: bool,
+    has_jumps: bool,
+    spacing: Spacing,
+    cuts: Cuts,
+    is_singular: Flags,
 ) -> tuple[list[Line], list[Projection]]:
-    """Waves serve a ring if the model `is_smooth`, with no kink or jump."""
+    """Waves serve a ring if the model `is_smooth`, with no kink or step. If it `has_jumps`, every element sees all."""
     xp, size, dtype = namespace(spacing, cuts, is_singular), plan.order + 1, spacing.knots.dtype
 
     def built(inputs: tuple[AnyArray, Rule, AnyArray]) -> tuple[list[Line], list[Projection]]:
@@ -114,7 +120,7 @@ def _build_lines(
             lines.append(
                 Waves.of(axis, size, waves) if has_waves else Broken.of(axis, rule, is_ring[i], is_singular[:, i])
             )
-        if len(lines) == 1 and isinstance(lines[0], Broken) and lines[0].count <= _MOST_AT_ONCE:
+        if len(lines) == 1 and isinstance(lines[0], Broken) and (has_jumps or lines[0].count <= _MOST_AT_ONCE):
             lines[0] = dataclasses.replace(lines[0], is_one_block=True)
         return lines, [Projection.of(line, cuts.observable[i], len(lines)) for i, line in enumerate(lines)]
 
@@ -123,7 +129,7 @@ def _build_lines(
     return each(built, (knots, jax.tree.map(lambda *parts: np.stack(parts), *rules), np.array(_WAVES, dtype)))
 
 
-_lines = on_host(_build_lines, 0, 1, 2)
+_lines = on_host(_build_lines, 0, 1, 2, 3)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -28,7 +28,8 @@ class Plan:
     """A basis, a lattice and a solver. Take one from `u.plan`, and pass it as `plan=` to solve without a search.
 
     Attributes:
-        basis: `"monomial"`, `"hermite"`, `"legendre"`, `"fourier"`, `"moving"`, `"moving grid"` or `"mesh"`.
+        basis: `"monomial"`, `"hermite"`, `"legendre"`, `"fourier"`, `"moving"`, `"moving grid"`, `"mesh"` or
+            `"counts"`.
         lattice: the multi-indices; `order` is its order.
         depth: for a `"reach"` lattice that doesn't close, the number of jumps that it follows. For the moving
             bases, the degree of the result in the starting point.
@@ -66,8 +67,8 @@ class Plan:
 def frozen[Own: Placement](placement: Own) -> Own:
     """A known placement with tuples for its arrays, so that a plan which holds it can be hashed and compared."""
 
-    def nested(field: np.ndarray) -> tuple[object, ...]:
-        return tuple(map(nested, field)) if field.ndim > 1 else tuple(field.tolist())
+    def nested(field: np.ndarray) -> object:
+        return tuple(map(nested, field)) if field.ndim > 1 else tuple(field.tolist()) if field.ndim else field.item()
 
     return type(placement)(*(nested(np.asarray(field)) for field in placement))
 

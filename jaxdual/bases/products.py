@@ -78,6 +78,15 @@ def graded(dim: int, order: int) -> Indices:
     return indices[np.argsort(indices.sum(1), kind="stable")]
 
 
+@functools.lru_cache(32)
+def lowering(dim: int, order: int) -> tuple[Int[np.ndarray, "dim states"], Float[np.ndarray, "dim states"]]:
+    """∂ⱼHₙ = √nⱼ Hₘ: for each axis and state, the state m and that factor."""
+    indices = graded(dim, order)
+    places = {tuple(index): place for place, index in enumerate(indices.tolist())}
+    lowered = [[places.get(tuple(index), 0) for index in (indices - unit).tolist()] for unit in np.eye(dim, dtype=int)]
+    return np.array(lowered, np.int32), np.sqrt(indices.T)
+
+
 def hermite_table(indices: Indices, z: Float[AnyArray, "dim points"]) -> Float[AnyArray, "states points"]:
     """Each Hₙ at each point."""
     table = polynomials(Hermite(), int(indices.max()), z)

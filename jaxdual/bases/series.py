@@ -90,6 +90,10 @@ class Series(eqx.Module):
             values = (values.reshape(*lead, -1, size, len(x)) * table[..., axis, None, :, :]).sum(-2)
         return values.swapaxes(-1, -2)
 
+    def admits(self, x: Points) -> Bool[AnyArray, " points"]:
+        """Whether each point is a state at all."""
+        return np.ones(len(x), bool)
+
     @property
     def cost(self) -> int:
         """About how many numbers the evaluation of one point holds."""

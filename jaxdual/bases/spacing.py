@@ -258,7 +258,9 @@ def _read(equation: BackwardEquation, bases: Float[Array, "3 dim"], x: Samples) 
 
     def at(t: AnyArray, base: Array, own: AnyArray, position: AnyArray) -> _Local:
         state = jnp.where(own, position, base)
-        drift, variance = (jnp.where(own, part[0], 0).sum() for part in equation.dynamics.marginals(t, state[None]))
+        drift, variance = (
+            jnp.where(own, part[0], 0).sum() for part in equation.dynamics.continuous.marginals(t, state[None])
+        )
         return _Local(abs(drift), variance, fastest_rate(equation.drift_jacobian(t, state)))
 
     def on_line(t: AnyArray, base: Array) -> _Local:

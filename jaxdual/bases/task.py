@@ -105,7 +105,15 @@ class Motion(eqx.Module):
         return in_phases(resolvent, v, spans, self.schedule, read)
 
     def expectations(self, v: Values) -> Evolved:
-        """Those of the functions `v` at each of the equation's times, and their derivatives in that time."""
+        """Those of the functions `v` at each of the equation's times, and their derivatives in that time, as stored."""
+
+        def stored(values: Array) -> Array:
+            found = self.nodes.stored(jax.lax.collapse(values, 0, 2))
+            return found.reshape(*values.shape[:2], *found.shape[1:])
+
+        return jax.tree.map(stored, self._at_nodes(v))
+
+    def _at_nodes(self, v: Values) -> Evolved:
         if not self.equation.varies:
             return self._constant(v, is_forward=False)
         with_rates = lambda t: jnp.concatenate([v, self.chain(t).apply(v)])
@@ -181,7 +189,7 @@ class Expect(Task):
     is_about_f = True
 
     def solved(self, motion: Motion) -> Float[Array, " outputs *values"]:
-        return motion.nodes.stored(jax.lax.collapse(motion.expectations(motion.observable()).values, 0, 2))
+        return jax.lax.collapse(motion.expectations(motion.observable()).values, 0, 2)
 
     def initial(self, motion: Motion) -> Float[Array, " outputs *values"]:
         return motion.nodes.stored(motion.observable())

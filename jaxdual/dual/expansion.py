@@ -197,6 +197,8 @@ class Expansion(eqx.Module):
         if is_single(self.ok) and self.ok and (failed := surely(~fetched(passed))).any():
             point = np.asarray(known_values(x)).reshape(-1, self.dim)[np.argmax(failed)]
             where = "the region, and its error estimate there misses the tolerance. Widen `radius` or move `center`."
+            if not self.series.admits(point[None])[0]:
+                raise ValueError(f"The model's state is counts, but the point {point} has a fractional count.")
             if not jax.device_get(self.region).in_domain(point):
                 where = f"the model's domain, from {self.region.lower} to {self.region.upper}."
             raise AccuracyError(f"The point {point} is outside {where}{float64_advice()}")
@@ -243,6 +245,7 @@ def _checked(u: Expansion, x: Points) -> tuple[Outputs, Bool[AnyArray, " points"
         return (_error(fixed, fixed_x)[0] <= tolerance).all(-1) & fixed.region.in_domain(fixed_x)
 
     passed = covered | when(~covered.all(), passes_by_itself, covered)
+    passed &= u.series.admits(fixed_x)
     if x.dtype == np.float32:
         passed &= _survives_float32(fixed)
     return nan_unless(u.ok & passed[:, None], values), passed

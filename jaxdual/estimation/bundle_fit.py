@@ -93,6 +93,8 @@ def fit_on_bundles(problem: FitProblem, euler: Free, guess: Free, budget: Budget
 
 def completed(problem: FitProblem, outcome: Outcome, budget: Budget) -> Outcome:
     """A fit that left some transitions out, with bundles of paths for those. If they fail, it stays as it was."""
+    if problem.sde.jumps is not None:  # No bundle follows a jump.
+        return outcome
     data, left_out = problem.data, problem.data.valid & ~outcome.used
 
     def with_the_rest() -> Outcome:

@@ -9,12 +9,13 @@ import numpy as np
 from ..arrays import Scalar, fetched, namespace, real_dtype
 from ..budget import Budget
 from ..errors import AccuracyError
+from ..filtering.counts import CountFilterPlan
 from ..filtering.gaussian import GaussianPlan
 from ..filtering.grid import GridPlan
 from ..filtering.grid_search import search_grids
 from ..filtering.particles import ParticlePlan
 from ..filtering.plan import Evaluation, FilterPlan, Origin, evaluate, summarise
-from ..filtering.planner import find, length_factor, plan_without_search, shortfall, sighted
+from ..filtering.planner import find, length_factor, plan_without_search, shortfall, sighted, without_particles
 from ..filtering.search import Miss, Search, Trial
 from ..filtering.space import Observed
 from ..least_squares import Minimum
@@ -93,7 +94,9 @@ class Fitter:
                 raise AccuracyError(shortfall(trial, self.observed, is_given=False))
             fitted, is_linear = self._fitted(trial.plan), self.problem.space.form.is_linear
             # A linear model is planned again anyway, since it may have gained a stationary law that its guess lacked.
-            if fitted.outcome.status not in (Status.INACCURATE, Status.DEGENERATE) and not is_linear:
+            # The master equation serves rates only up to a few times those that it was planned for.
+            is_stuck = isinstance(trial.plan, CountFilterPlan) and fitted.outcome.status == Status.UNFINISHED
+            if fitted.outcome.status not in (Status.INACCURATE, Status.DEGENERATE) and not (is_linear or is_stuck):
                 break
             if (trial := self._found()).plan == fitted.plan:
                 break
@@ -105,7 +108,11 @@ class Fitter:
         loose = self._search(lambda plan, evaluation: evaluation.error / (_FIRST_ERROR * rows))
         if space.form.is_bounded:
             return find(loose, self.observed)
-        if not space.form.is_linear:
+        if space.with_jumps is not None:
+            if first := without_particles(loose):
+                return first
+            self._approach(None, _ROUGH)
+        elif not space.form.is_linear:
             most_work = _FIRST_WORK * length_factor(self.problem.data)
             if space.dim == 1 and (first := search_grids(loose, most_work, _LEAST_NODES, is_hasty=True)):
                 return first

@@ -67,8 +67,8 @@ class FitProblem(Problem):
 
     @property
     def varies(self) -> bool:
-        """Whether the drift or the diffusion reads the time."""
-        return any(program.reads_first for program in self.sde.programs)
+        """Whether the model reads the time."""
+        return self.sde.varies
 
     def model(self, vector: Free) -> SDE:
         return self.layout.model(vector, self.sde)

@@ -56,7 +56,7 @@ def estimate_filtered(request: Request, observed: Observed, key: PRNGKeyArray | 
     outcome, plan, summary = fitted.outcome, fitted.plan, fitted.evaluation.watched
     xp, has_moments = namespace(outcome), isinstance(space.observation, WithMoments)
     outliers = Outliers(np.zeros(len(observed.rows.ts), bool), np.zeros((), bool))
-    if has_moments:
+    if has_moments and space.with_jumps is None:  # A jump is no outlier.
         outliers = find_outliers(_moves(record), observed.rows.xs, outcome.residuals, outcome.used)
     is_short = np.asarray(record.size <= _MOST_PROFILED)
     findings = Findings(outcome, status, outliers, record.rows.time, summary.expected.T, xp.zeros((), int))
@@ -99,7 +99,7 @@ def _status(observed: Observed, free: int) -> Code:
 def _refuse_far_rows(observed: Observed) -> None:
     """No filter but Kalman's reaches a gross outlier. Counts and heavy tails may have honest spikes."""
     space, rows = observed.space, observed.rows
-    is_additive = space.form.is_told_by_means and isinstance(space.observation, Gaussian)
+    is_additive = space.form.is_told_by_means and isinstance(space.observation, Gaussian) and space.with_jumps is None
     if is_additive and not space.form.is_linear and (far := far_rows(_moves(observed.record), rows.xs)).any():
         raise AccuracyError(
             f"`xs` lies so far from its other values at {list_rows(far, rows.lengths)} that this would decide the "

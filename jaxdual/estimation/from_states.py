@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 
 from ..arrays import namespace, surely
@@ -51,6 +52,8 @@ def estimate_from_states(request: Request, rows: Rows, has_euler_moments: bool, 
     if criterion != "gmm" and problem.prior is None:
         profiler = LawProfiler(problem, has_few_memories(data), law or Linearised(LINEARISED_FLOOR * data.squared_move))
     outliers = find_outliers(data, rows.xs, outcome.residuals, outcome.used)
+    if sde.jumps is not None:  # A jump is no outlier.
+        outliers = jax.tree.map(lambda flags: flags & False, outliers)
     omitted = data.count - outcome.used.sum()
     findings = Findings(outcome, status, outliers, data.time, data.start, omitted, criterion == "gmm")
     result = assembled(request, problem, findings, rows.lengths, method=method, plan=plan, profiler=profiler)

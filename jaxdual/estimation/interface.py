@@ -6,10 +6,12 @@ from numpy.typing import ArrayLike
 
 from ..arguments import as_count, check_choice
 from ..arrays import namespace, surely
+from ..bases.plan import Plan
 from ..data.dates import TimeUnit
 from ..data.rows import Columns, list_rows, read
 from ..errors import AccuracyError
 from ..filtering.plan import FilterPlan
+from ..filtering.planner import NoFilter
 from ..filtering.space import Initial, pose
 from ..model.observations import Observation
 from ..model.sde import SDE, as_model
@@ -51,6 +53,7 @@ def estimate(
     and C its exact covariance. Both come from the dual process, or from a small bundle of paths for each transition, so
     the estimates are consistent at any sampling interval, for any model that `simulate` can run. Standard errors have
     the sandwich form. A transition from which paths blow up is left out, and counted in `est.omitted`.
+    With jumps the default is the true likelihood, or the moments where no filter serves and the lattice closes.
     An eager call computes in float64, even if JAX is left in float32.
 
     Args:
@@ -101,6 +104,16 @@ def estimate(
     filtered = lambda: estimate_filtered(request, pose(sde, ts, xs, observation, initial, time_unit, "xs"), key)
     if sde.rim.absorbing.any() and method in ("euler", "gmm"):
         raise ValueError(f"method={method!r} doesn't follow an absorbing face. Leave `method` out.")
+    if sde.jumps is not None and method in ("dual", "exact") and not is_hidden and not isinstance(plan, Plan):
+        # A mean and a covariance seldom tell jumps from noise, so they serve only where no filter does.
+        try:
+            return reported(filtered())
+        except NoFilter:
+            if method == "exact" or sde.rim.absorbing.any():
+                raise
+            return reported(
+                estimate_from_states(request, read(ts, xs, Columns.of_state(sde.dim), time_unit), False, degree)
+            )
     # Moments can't show an absorption, or a move of unknown turns. In 1 dimension the true likelihood is cheap.
     is_on_a_ring = sde.dim == 1 and sde.rim.periodic[0] and method == "dual" and not sde.dynamics().varies
     if is_hidden or is_on_a_ring or sde.rim.absorbing.any():

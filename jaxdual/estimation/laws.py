@@ -79,6 +79,7 @@ class Euler(Law):
     floor: Vector | None = None
 
     def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
+        sde = sde.as_diffusion()
         coefficients = lambda t, x: (sde.ito_drift_at(t, x), sde.covariance_at(t, x))
         drift, covariance = jax.vmap(coefficients, -1, -1)(data.time, data.start)
         covariance *= data.gap[None, None]
@@ -97,6 +98,7 @@ class Linearised(Law):
     floor: Vector  # on the diagonal of the covariance
 
     def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
+        sde = sde.as_diffusion()
         product = lambda a, b: jnp.sum(a[:, :, None] * b[None], 1)
 
         def push(change: Array, covariance: Array) -> Array:
@@ -173,7 +175,7 @@ _CLOSED_FORMS: dict[str | None, Callable[[], Law]] = {
 
 def closed_form(sde: SDE) -> Law | None:
     """The exact law of a built-in model. A name alone doesn't count: the equation must be the built-in one."""
-    if sde.name in _CLOSED_FORMS:
+    if sde.name in _CLOSED_FORMS and sde.jumps is None:
         builtin = getattr(models, str(sde.name))()
         if isinstance(sde.params, dict) and sde.params.keys() == builtin.params.keys():
             equation = lambda m: (m.drift, m.diffusion, m.calculus, m.domain, m.boundary)

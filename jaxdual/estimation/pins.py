@@ -5,7 +5,9 @@ interpreter then can't see that `x ** 0.5` is a square root, or that a matrix is
 the model's generator are *pinned*: they are part of what a program is compiled for.
 """
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from jaxtyping import PyTree
 from ..analysis.reading import form_of
 from ..arrays import AnyArray, real_dtype
 from ..model.dynamics import Coefficients
+from ..model.jumps import Leaps
 from ..model.sde import SDE
 from ..tracing.program import Program, numbers, trace
 from ..tracing.tracers import with_stand_ins
@@ -40,7 +43,7 @@ class Pin(NamedTuple):
         return np.frombuffer(self.content, self.dtype).reshape(self.shape)
 
 
-Pins = tuple[Pin | None, ...]  # for each constant of the drift, and then of the diffusion
+Pins = tuple[Pin | None, ...]  # for each constant of the drift, the diffusion, and any jumps
 
 _MOST_REMEMBERED = 64
 _FEWEST: dict[Hashable, Pins] = {}
@@ -48,10 +51,10 @@ _FEWEST: dict[Hashable, Pins] = {}
 
 def pin(sde: SDE) -> Pins:
     """Pins for a staged model, as few as give its generator the form that it has with all of them."""
-    drift, diffusion = sde.programs
-    constants = map(constant, drift.constants + diffusion.constants, drift.traced + diffusion.traced, strict=True)
+    programs = _programs(sde)
+    constants = (found for own in programs for found in map(constant, own.constants, own.traced, strict=True))
     pins = tuple(Pin.of(np.asarray(value)) if fixed else None for value, fixed in constants)
-    key = drift.code, diffusion.code, sde.calculus, pins
+    key = *(own.code for own in programs), sde.calculus, pins
     if key not in _FEWEST:
         if len(_FEWEST) > _MOST_REMEMBERED:
             _FEWEST.clear()
@@ -61,9 +64,16 @@ def pin(sde: SDE) -> Pins:
 
 def pinned(sde: SDE, pins: Pins) -> SDE:
     """The staged model with the pinned values in place of its own."""
-    drift, diffusion = sde.programs
-    count = len(drift.constants)
-    return sde._with(drift=_Pinned(drift, pins[:count]), diffusion=_Pinned(diffusion, pins[count:]))
+    remaining = iter(pins)
+    drift, diffusion, *of_jumps = (
+        _Pinned(own, tuple(itertools.islice(remaining, len(own.constants)))) for own in _programs(sde)
+    )
+    jumps = sde.jumps and dataclasses.replace(sde.jumps, rates=of_jumps[0], sizes=of_jumps[1])
+    return sde._with(drift=drift, diffusion=diffusion, jumps=jumps)
+
+
+def _programs(sde: SDE) -> tuple[Program, ...]:
+    return *sde.programs, *(sde.jumps.programs if sde.jumps else ())
 
 
 class _Pinned(eqx.Module):
@@ -105,11 +115,12 @@ def _zeros_only(pin: Pin | None) -> Pin | None:
 def _form(sde: SDE, pins: Pins) -> Hashable:
     """The form of the generator when all that is not pinned is a parameter."""
 
-    def model(t: Array, x: Array, sde: SDE) -> Coefficients:
+    def model(t: Array, x: Array, sde: SDE) -> tuple[Coefficients, Leaps | None]:
         sde = pinned(sde, pins)
-        return Coefficients(sde.ito_drift_at(t, x), sde.noise_at(t, x), jnp.zeros((), x.dtype))
+        leaps = sde.jumps and sde.jumps.at(t, x, sde.params, sde.jumps.rule())
+        return Coefficients(sde.ito_drift_at(t, x), sde.noise_at(t, x), jnp.zeros((), x.dtype)), leaps
 
     # The form doesn't depend on the parameters, so ones do for those that are traced.
     known = with_stand_ins(sde, 1)
     program = trace(model, np.zeros((), real_dtype()), np.zeros(sde.dim, real_dtype()), known)
-    return form_of(program.without_assertions(slice(None)), sde.dim, numbers(known))
+    return form_of(program.without_assertions(slice(None)), sde.dim, numbers(known), sde.jumps)

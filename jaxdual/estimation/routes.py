@@ -36,12 +36,17 @@ def fit_known(
     problem: FitProblem, guess: Free, rows: Rows, given: FitPlan | None, budget: Budget
 ) -> tuple[Outcome, FitPlan]:
     """The fit where values are known. If no expansion is found that serves, bundles do."""
+    _check_jumps(problem, guess, given)
     euler = np.asarray(approach(problem, guess))
     is_long = problem.sde.dim <= 3 and int(problem.data.count) > _LONG_SERIES
     if not isinstance(given, Bundles) and _suits_an_expansion(problem, guess, given, is_long):
         # Where data rest on a face, a refusal may mean that the likelihood has no maximum. Bundles would hide that.
         rests_on_a_face = (problem.data.start[None] == np.array(problem.sde.domain)[..., None]).any()
-        with contextlib.nullcontext() if given or rests_on_a_face else contextlib.suppress(AccuracyError):
+        with (
+            contextlib.nullcontext()
+            if given or rests_on_a_face or problem.sde.jumps
+            else contextlib.suppress(AccuracyError)
+        ):
             outcome, plan = fit_and_plan(problem, euler, guess, rows, given, budget)
             return completed(problem, outcome, Budget(budget.total)), plan
     budget.spent = 0.0
@@ -50,11 +55,23 @@ def fit_known(
 
 def fit_traced(problem: FitProblem, guess: Free, rows: Rows, given: FitPlan | None, budget: Budget) -> Outcome:
     """The fit where values are traced."""
+    _check_jumps(problem, guess, given)
     euler = approach(problem, guess)
     if isinstance(given, Bundles) or not _suits_an_expansion(problem, guess, given, is_long=False):
         return fit_on_bundles(problem, euler, guess, budget)
     outcome = fit_with_plan(problem, euler, rows, given)
     return outcome if closes(given or exact_plan(problem, guess)) else completed(problem, outcome, budget)
+
+
+def _check_jumps(problem: FitProblem, guess: Free, given: FitPlan | None) -> None:
+    """No bundle follows a jump."""
+    is_open = lambda: problem.varies or exact_plan(problem, guess) is None or not (given is None or closes(given))
+    if problem.sde.jumps is not None and is_open():
+        raise AccuracyError(
+            "No method serves whole states of this model with jumps: its moments don't close or read the time, and "
+            'no filter is quick enough. Give an `observation` with noise, use method="euler" if the rows are close '
+            "together, or for large counts use `langevin=True`."
+        )
 
 
 def _suits_an_expansion(problem: FitProblem, guess: Free, given: Plan | Patches | None, is_long: bool) -> bool:

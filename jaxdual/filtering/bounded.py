@@ -1,4 +1,4 @@
-"""The filter in 1 dimension for a face that absorbs, or round a ring. Its law is masses on a line of elements.
+"""The filter in 1 dimension for a face that absorbs, a ring, or jumps. Its law is masses on a line of elements.
 
 An absorbing face holds a mass of its own. So a row that lies exactly on it counts with its probability, where any other
 counts with its density.
@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float
 
 from ..arrays import matmul, real_dtype
 from ..bases.elements import Elements, rule_of
+from ..bases.jumps_on_a_line import jump_matrix
 from ..bases.lines_of_nodes import Broken, Conditions
 from ..data.record import Record, Row
 from ..model.observations import Exact
@@ -113,7 +114,7 @@ class BoundedPlan(StartedPlan):
     is_check: bool = eqx.field(static=True, default=False)
 
     def filter(self, space: StateSpace, record: Record, seed: Seed) -> Bounded:
-        sde, line = space.sde, self._line(space)
+        sde, line = space.process, self._line(space)
         drift, variance = jax.vmap(lambda x: (sde.ito_drift_at(0.0, x)[0], sde.covariance_at(0.0, x)[0, 0]))(
             line.nodes[1:-1, None]
         )
@@ -122,6 +123,11 @@ class BoundedPlan(StartedPlan):
         absorbs = jnp.asarray(sde.rim.absorbing[:, 0])
         walls = Conditions(catches=absorbs, drains=absorbs, is_free=is_silent & ~absorbs & (not line.is_closed))
         forward = line.generator(jnp.pad(drift, 1), jnp.pad(variance, 1) / 2, walls).T
+        if sde.jumps is not None:
+            moves = ~line.on_walls(np.ones(2, bool))
+            forward += jnp.where(
+                moves[:, None], jump_matrix(line, sde.jumps, jnp.zeros((), forward.dtype), sde.params, absorbs), 0
+            ).T
         powers = Powers.of(forward, self.unit, self.digits, 1, self.is_check)
         return Bounded(space, self, line, absorbs, powers, self._first_masses(space, line, absorbs, forward))
 

@@ -20,7 +20,7 @@ from .grid_search import time_unit
 from .plan import Origin, Start
 from .search import Search, Trial
 from .space import StateSpace
-from .survey import POINTS, read_at
+from .survey import POINTS, natural_ends, read_at
 
 _COUNTS = 8, 12, 16, 24, 32, 48, 64, 96  # of elements
 _DEVIATIONS_PER_ELEMENT = 2.5  # of a short transition, on the first line that is tried
@@ -56,23 +56,29 @@ def _first_plan(search: Search) -> BoundedPlan:
     faces, is_ring = np.array(space.sde.domain)[:, 0], bool(space.sde.rim.periodic[0])
     states = _likely_states(search, faces)
     walls, typical = _walls(search, faces, states), float(np.median(states))
-    stretch = Stretch() if is_ring else stretch_of(space, np.array([typical]), 0, faces)
-    if stretch.map not in ("root", "arcsine"):  # A logarithm has no room for the face itself.
-        stretch = Stretch()
-    coordinates = stretch.coordinate(walls)
+    stretch = Stretch() if is_ring else stretch_of(space, np.array([typical]), 0, natural_ends(space, states[:1])[:, 0])
+    is_open = ~np.isfinite(faces)
+    if stretch.map == "logarithm" and not space.sde.rim.absorbing.any():  # The face is then infinitely far.
+        coordinates, is_open = _logarithmic_walls(search, stretch, states), np.ones(2, bool)
+        walls = np.sort(stretch.position(coordinates))
+    else:
+        stretch = stretch if stretch.map in ("root", "arcsine") and not is_open.all() else Stretch()
+        coordinates = stretch.coordinate(walls)
 
     # An element spans a few deviations of a short transition from a typical state.
-    variance = min(float(read_at(own, np.array([[typical]])).covariance.item()) for own in search.spaces)
+    continuous = [dataclasses.replace(own, sde=own.process._with(jumps=None)) for own in search.spaces]
+    variance = min(float(read_at(own, np.array([[typical]])).covariance.item()) for own in continuous)
     deviation = math.sqrt(variance * float(np.quantile(gaps, 0.25)))
     around = np.array([typical - deviation / 2, typical + deviation / 2]).clip(walls[0], walls[1])
     spanned = _DEVIATIONS_PER_ELEMENT * float(np.ptp(stretch.coordinate(around)))
     wanted = float(np.ptp(coordinates)) / spanned if spanned > 0 else math.inf
-    origin = Origin.STATIONARY if is_ring and not isinstance(space.observation, Exact) else Origin.FLAT
+    settles = lambda: is_ring or (space.sde.rim.only_reflects and search.surveys[0].settled is not None)
+    origin = Origin.STATIONARY if not isinstance(space.observation, Exact) and settles() else Origin.FLAT
     unit, digits = time_unit(gaps)
     return BoundedPlan(
         start=Start((origin if space.initial is None else Origin.GIVEN).value),
         walls=tuple(coordinates.tolist()),
-        inset=tuple(np.where(np.isfinite(faces), 0, _INSET).tolist()),
+        inset=tuple(np.where(is_open, _INSET, 0).tolist()),
         unit=unit,
         digits=digits,
         elements=next((count for count in _COUNTS if count >= wanted), _COUNTS[-1]),
@@ -90,6 +96,18 @@ def _walls(
     return np.where(np.isfinite(faces), faces, [min(marks) - margin, max(marks) + margin])
 
 
+def _logarithmic_walls(
+    search: Search, stretch: Stretch, states: Float[np.ndarray, " points"]
+) -> Float[np.ndarray, "2"]:
+    """As `_walls`, in the coordinate of a logarithm."""
+    marks, distances = np.asarray(stretch.coordinate(states)), states - stretch.origin
+    variance = max(
+        float((read_at(own, states[:, None]).covariance.ravel() / distances**2).max()) for own in search.spaces
+    )
+    margin = _MARGIN * np.ptp(marks) + _DEVIATIONS * math.sqrt(variance * search.record.gaps.max())
+    return np.array([marks.min() - margin, marks.max() + margin])
+
+
 def _likely_states(search: Search, faces: Float[np.ndarray, "2"]) -> Float[np.ndarray, " points"]:
     """For some of the rows, the largest and the smallest among them, the state that explains each best."""
     space, record = search.space, search.record
@@ -103,6 +121,8 @@ def _likely_states(search: Search, faces: Float[np.ndarray, "2"]) -> Float[np.nd
             np.linspace(float(faces[0]), float(faces[1]), POINTS) if np.isfinite(faces).all() else faces[0] + _DISTANCES
         )
         trials = faces[1] - _DISTANCES if np.isinf(faces[0]) else trials
+        if np.isinf(faces).all():
+            trials = search.surveys[0].anchor[0] + np.concatenate([-_DISTANCES[::2], _DISTANCES[::2]])
         found = trials[np.argmax(_log_densities(space, rows, trials.astype(real_dtype())), 1)]
     first = np.zeros(0) if space.initial is None else np.asarray(space.initial(space.params)[0])
     inside = found[(found > faces[0]) & (found < faces[1])]

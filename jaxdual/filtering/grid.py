@@ -164,7 +164,12 @@ class GridPlan(StartedPlan):
         )
 
     def suits(self, space: StateSpace) -> bool:
-        return super().suits(space) and len(self.axes) == space.dim and bool(self.steps) == space.form.varies
+        return (
+            space.with_jumps is None
+            and super().suits(space)
+            and len(self.axes) == space.dim
+            and bool(self.steps) == space.form.varies
+        )
 
     def tolerance(self, rows: Scalar) -> Scalar:
         return super().tolerance(rows) * (1 if len(self.axes) == 1 else _LOOSER_IN_A_PLANE)

@@ -15,8 +15,9 @@ from ..arrays import AnyArray, Scalar, matmul, namespace, real_dtype, take
 from ..data.record import Record, Row
 from ..model.sde import SDE
 from ..sampling.faces import ends
+from ..sampling.grid import Grid
 from ..sampling.noise import normal_pairs, threefry
-from ..sampling.stepper import noise_width
+from ..sampling.stepper import EULER, integrate, noise_width
 from .belief import sampled_posterior
 from .gaussian import WORK_PER_NORMAL, GaussianPlan, carried
 from .guide import guided
@@ -30,6 +31,7 @@ _STRETCHES, _SHORTEST_STRETCH = 32, 8  # A run is cut into stretches whose error
 _LONG_SERIES = 250  # rows. Beyond so many the tolerance grows, so that the particles needed don't.
 STEPS_PER_LEG, _MOST_LEGS = 16, 64  # of the paths that settle into the stationary law
 _WORK_PER_PARTICLE, _WORK_PER_ROW, _GUIDED_PASSES = 2.5e-8, 2e-5, 5
+_WORK_PER_EVENT, _IDLE_EVENTS = 2e-8, 16  # A path waits about as long as so many jumps take for the slowest one.
 
 
 def branched(seed: Seed, number: Int[AnyArray, ""] | int) -> Array:
@@ -59,6 +61,15 @@ def wandered(sde: SDE, states: Float[Array, "paths dim"], step: Scalar, legs: In
 
 def legs_for(time: Scalar, step: Scalar) -> Int[Array, ""]:
     return namespace(time, step).ceil(time / (STEPS_PER_LEG * step)).astype(np.int32)
+
+
+def with_jumps(sde: SDE, t: Scalar, span: Scalar, steps: Int[AnyArray, ""] | int, states: Array, seed: Seed) -> Array:
+    """Where paths of a model with jumps end, that leave `states` at the time t."""
+    gaps, yes = jnp.asarray(span, states.dtype)[None], np.True_
+    taken = jnp.stack([jnp.int32(0), jnp.asarray(steps, jnp.int32)])
+    grid = Grid(t + jnp.append(0, gaps), gaps, taken, taken[1], 0 * gaps[0], yes, yes)
+    starts = states.round() if sde.has_counts else states
+    return integrate(sde, EULER, grid, seed, starts, np.arange(len(states), dtype=np.int32))[0][:, 0]
 
 
 class _Weighed(NamedTuple):
@@ -112,13 +123,17 @@ class Particles(Filter[Points]):
         predicted = prior.mean[None] + matmul(normals, root(prior.covariance).T)
         if self.plan.start.origin == Origin.GIVEN and not self.plan.is_guided:
             states = jnp.clip(predicted, *ends(self.space.sde)[:, None])
+            states = states.round() if self.space.process.has_counts else states
             return _Weighed(states, states, jax.vmap(lambda x: self.space.log_density(row, x))(states))
         return _Weighed(predicted, *sampled_posterior(self.space, prior, row, normals))
 
     def _moved(self, states: Array, row: Row, seed: Seed) -> _Weighed:
-        sde = self.space.sde
-        normals = normals_for(seed, (self.plan.steps, noise_width(sde)), len(states))
-        predicted = carried(sde, row.time - row.gap, row.gap, states, normals)
+        sde = self.space.process
+        if sde.jumps is None:
+            normals = normals_for(seed, (self.plan.steps, noise_width(sde)), len(states))
+            predicted = carried(sde, row.time - row.gap, row.gap, states, normals)
+        else:
+            predicted = with_jumps(sde, row.time - row.gap, row.gap, self.plan.steps, states, seed)
         if self.plan.is_guided:
             noise = normals_for(branched(seed, 1), row.y.shape, len(states))
             moved, log_weights = guided(self.space, row, states, normals, noise, self.plan.is_check)
@@ -146,6 +161,7 @@ class ParticlePlan(StartedPlan):
     particles: int = eqx.field(static=True)
     is_guided: bool = eqx.field(static=True)
     is_check: bool = eqx.field(static=True, default=False)
+    events: float = 0.0  # about how many jumps a path has in a gap
 
     def filter(self, space: StateSpace, record: Record, seed: Seed) -> Particles:
         if self.start.origin != Origin.STATIONARY:
@@ -154,11 +170,18 @@ class ParticlePlan(StartedPlan):
         states = prior.mean[None] + matmul(normals_for(own, (space.dim,), self.particles).T, root(prior.covariance).T)
         states = jnp.clip(states, *ends(space.sde)[:, None])
         legs = jnp.minimum(legs_for(jnp.asarray(self.start.settling), jnp.asarray(self.start.step)), _MOST_LEGS)
+        if space.with_jumps is not None:
+            steps = legs * STEPS_PER_LEG
+            span = steps.astype(states.dtype) * self.start.step
+            return Particles(space, self, seed, with_jumps(space.process, 0.0, span, steps, states, own))
         return Particles(space, self, seed, wandered(space.sde, states, self.start.step, legs, own))
 
     @property
     def gaussian(self) -> GaussianPlan:
         return GaussianPlan(self.start, self.steps)
+
+    def suits(self, space: StateSpace) -> bool:
+        return super().suits(space) and not (self.is_guided and space.with_jumps is not None)
 
     def coarser(self) -> ParticlePlan:
         start = dataclasses.replace(self.start, settling=self.start.settling / 2)
@@ -170,6 +193,8 @@ class ParticlePlan(StartedPlan):
     def work(self, space: StateSpace, record: Record) -> float:
         passes = _GUIDED_PASSES * (1 + record.rows.y.shape[1]) if self.is_guided else 1
         per_particle = _WORK_PER_PARTICLE + WORK_PER_NORMAL * self.steps * space.dim * passes
+        if space.with_jumps is not None:
+            per_particle += _WORK_PER_EVENT * (self.events + _IDLE_EVENTS)
         return record.size * (_WORK_PER_ROW * passes + self.particles * per_particle)
 
     def work_with_check(self, space: StateSpace, record: Record) -> float:
@@ -194,6 +219,8 @@ class ParticlePlan(StartedPlan):
             return evidence.mean(0) + variance / 2, variance.sum() / RUNS, jax.tree.map(lambda a: a.mean(0), watched)
 
         evidence, variance, watched = over_runs(self, jnp.arange(RUNS), watch)
+        if space.process.is_pure_jump and self.start.origin != Origin.STATIONARY:  # Its paths are exact.
+            return Evaluation(evidence, 0 * evidence, 0 * variance, jnp.sqrt(variance), watched)
         check, check_variance, _ = over_runs(self.coarser(), RUNS + jnp.arange(RUNS), None)
         # Halving the steps doubles their bias, or quadruples it. A difference within its own noise shows none.
         discrepancy, share = evidence - check, 1 / 3 if space.form.has_plain_noise else 1

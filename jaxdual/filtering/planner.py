@@ -1,16 +1,23 @@
-"""Chooses the filter: Kalman's if the model is linear, a grid if one serves, and otherwise particles."""
+"""Chooses the filter: Kalman's if the model is linear, a grid or a box of counts if one serves, or else particles."""
 
 import dataclasses
 from collections.abc import Iterator
 
+import equinox as eqx
+import jax
 import numpy as np
+from jax import Array
+from jaxtyping import Float
 
-from ..arrays import AnyArray
+from ..arrays import AnyArray, real_dtype
 from ..data.record import Record
 from ..data.rows import place
-from ..errors import float64_advice
+from ..errors import AccuracyError, float64_advice
 from ..model.observations import Gaussian
+from ..model.sde import SDE
+from ..sampling.faces import ends
 from .bounded_search import search_lines
+from .counts_search import first_law, search_counts
 from .gaussian import GaussianPlan
 from .grid_search import search_grids
 from .kalman import KalmanPlan, has_stationary_law
@@ -23,6 +30,7 @@ WORK = 60.0  # of a search; see `jaxdual.budget`
 _LONG_SERIES = 50_000  # rows
 # Of one trial. In 2 dimensions particles are about as quick as a grid that takes this long.
 _MOST_GRID_WORK = {1: 20.0, 2: 5.0}
+_MOST_COUNT_WORK = {False: 0.15, True: 1.0}  # of one pass of the master equation, by whether particles are ruled out
 _VARYING_STEPS = 32, 128, 512  # in each gap, for a linear model that reads the time
 _FIRST_PARTICLES, _MOST_GROWTH = {False: 512, True: 64}, 16  # for plain and for guided particles
 _FIRST_WORK = 0.6  # that a first trial of particles may take
@@ -31,6 +39,10 @@ _AIM = 0.75  # the share of the tolerance at which the next number of particles 
 _SHARP = 0.15  # Where noise is below this share of a row's predicted deviation, few plain particles would hit it.
 _SURPRISE = 5.0  # predicted deviations, beyond which no plain particle gets
 _UNTOLD = 0.1  # A flat law that keeps this share of its width after a row was not narrowed by it.
+
+
+class NoFilter(AccuracyError):
+    """No filter follows this kind of model and data."""
 
 
 def length_factor(record: Record) -> float:
@@ -71,6 +83,11 @@ def find(search: Search, observed: Observed, least_nodes: int = 0) -> Trial:
     space = search.space
     if space.form.is_bounded:
         return search_lines(search)
+    if space.with_jumps is not None:
+        if found := without_particles(search):
+            return found
+        sighted(search, observed)
+        return _search_particles(search)
     if space.form.is_linear:
         for plan in _kalman_plans(space, observed.is_conditional):
             trial = search.tried(plan)
@@ -89,10 +106,38 @@ def find(search: Search, observed: Observed, least_nodes: int = 0) -> Trial:
     return _search_particles(search)
 
 
+def without_particles(search: Search) -> Trial | None:
+    """For a model with jumps, the master equation if that is quick. It raises if particles can't serve either."""
+    space, is_exact = search.space, _has_exact_entries(search)
+    most_work = _MOST_COUNT_WORK[is_exact] * search.budget.total / WORK
+    if space.process.has_counts and (found := search_counts(search, most_work)):
+        return found
+    if is_exact:
+        raise NoFilter(
+            "No filter serves exact observations of this model with jumps. That takes a model that doesn't read the "
+            "time, in 1 dimension or with few enough counts for the master equation. Give the `observation` some "
+            "noise; or pass `effort=4`; or for large counts use `langevin=True`."
+        )
+    if space.process.has_counts:
+        first_law(search)
+    return None
+
+
+def _has_exact_entries(search: Search) -> bool:
+    """Whether the observation has a scale of 0, as far as one state shows."""
+    space = search.space
+    if not isinstance(space.observation, Gaussian):
+        return False
+    x = np.clip(np.ones(space.dim, real_dtype()), *ends(space.sde))
+    return bool(np.any(np.asarray(space.observation.moments(0 * x[0], x, space.params)[1]) == 0))
+
+
 def sighted(search: Search, observed: Observed) -> GaussianPlan:
     """The Gaussian filter's plan, once it has shown that the model has a likelihood."""
     if search.space.form.is_bounded:
-        raise ValueError('No Gaussian filter follows an absorbing face or a ring: leave `method="gaussian"` out.')
+        raise ValueError(
+            'No Gaussian filter follows an absorbing face, a ring or jumps on a line: leave `method="gaussian"` out.'
+        )
     is_flat = search.surveys[0].start.origin == Origin.FLAT
     if is_flat and not search.record.rows.seen.all(1).any():
         raise ValueError(
@@ -132,9 +177,15 @@ def check_told(evidence: AnyArray, summary: Summary, plan: GaussianPlan | None, 
 
 
 def _search_particles(search: Search) -> Trial:
-    sighting, can_guide = search.sighting, isinstance(search.space.observation, Gaussian)
+    sighting, can_guide = (
+        search.sighting,
+        isinstance(search.space.observation, Gaussian) and search.space.with_jumps is None,
+    )
     is_guided = can_guide and _needs_a_guide(search)
     plan = ParticlePlan(sighting.plan.start, max(sighting.plan.steps, 8), _FIRST_PARTICLES[is_guided], is_guided)
+    if search.space.with_jumps is not None:
+        rates = _total_rates(search.space.process, *map(np.asarray, sighting.sample))
+        plan = dataclasses.replace(plan, events=float(np.mean(rates)) * float(search.record.gaps.mean()))
     while search.work(more := dataclasses.replace(plan, particles=2 * plan.particles)) < _FIRST_WORK:
         plan = more  # Each number is compiled anew, which takes far longer than this.
     while not (trial := search.tried(plan)).passes:
@@ -148,6 +199,11 @@ def _search_particles(search: Search) -> Trial:
             return search.best
         plan = following
     return trial
+
+
+@eqx.filter_jit
+def _total_rates(sde: SDE, states: Float[AnyArray, "points dim"], times: Float[AnyArray, " points"]) -> Array:
+    return jax.vmap(sde.jump_rates_at)(times, states).sum(1)
 
 
 def _needs_a_guide(search: Search) -> bool:

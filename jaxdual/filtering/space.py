@@ -38,7 +38,9 @@ class Form(NamedTuple):
     is_seen_linearly: bool  # an affine mean, with additive normal noise
     is_told_by_means: bool  # whether a row tells of the state through its mean alone, or nearly so
     varies: bool  # whether the drift or the noise reads the time
-    is_bounded: bool  # whether a face absorbs or the axis is a ring, which `bounded.py` follows in 1 dimension
+    is_bounded: (
+        bool  # whether a face absorbs, the axis is a ring or paths jump, which `bounded.py` follows in 1 dimension
+    )
 
     @property
     def is_linear(self) -> bool:
@@ -51,12 +53,21 @@ class Form(NamedTuple):
 
 
 class StateSpace(eqx.Module):
-    """The three parts, checked and traced. They share `sde.params`."""
+    """The three parts, checked and traced. They share `sde.params`.
+
+    For a model `with_jumps`, `sde` is the diffusion that matches them. It serves to find where the states are.
+    """
 
     sde: SDE
     observation: Observation
     initial: Program | None  # from the parameters to the mean and covariance of the first state
     form: Form = eqx.field(static=True)
+    with_jumps: SDE | None = None
+
+    @property
+    def process(self) -> SDE:
+        """The model itself."""
+        return self.sde if self.with_jumps is None else self.with_jumps._with(params=self.params)
 
     @property
     def dim(self) -> int:
@@ -124,8 +135,8 @@ def pose(
         width = observation.width(sde) or given
         columns = Columns(width, name, f"The observation gives {width} for each row.", is_strict=True)
     rows = read(ts, ys, columns, time_unit)
-    is_on_a_line = sde.dim == 1 and not any(program.reads_first for program in sde.programs)
-    if sde.rim.absorbing.any() and not is_on_a_line:
+    is_on_a_line = fits_a_line(sde)
+    if sde.rim.absorbing.any() and not (is_on_a_line or sde.has_counts):
         raise ValueError(
             "With an absorbing face, a likelihood needs a model in 1 dimension that doesn't read the time. If the data "
             "stay far from the face, leave `boundary` out; for times of exit, use the density of jd.first_passage."
@@ -136,21 +147,29 @@ def pose(
         rows, sde = rows if is_on_a_line else unwrapped(rows, sde.rim), unrolled
     observation, sde = observation.staged(sde, columns.width), unrolled
     _check(observation, sde, rows, name)
-    space = StateSpace(sde.for_paths(), observation, _staged_initial(initial, sde), _form(sde, observation))
-    return Observed(space, rows, record_of(rows))
+    with_jumps = None if sde.jumps is None else sde.for_paths()._with(params=None)
+    first_law, form = _staged_initial(initial, sde), _form(sde, observation)
+    return Observed(
+        StateSpace(sde.as_diffusion().for_paths(), observation, first_law, form, with_jumps), rows, record_of(rows)
+    )
+
+
+def fits_a_line(sde: SDE) -> bool:
+    """Whether a line of elements can follow a staged model."""
+    return sde.dim == 1 and not sde.varies and not sde.has_counts and (sde.jumps is None or sde.jumps.marks <= 1)
 
 
 def _form(sde: SDE, observation: Observation) -> Form:
     degree = lambda program: degree_in_state(program, sde.dim, sde.params)
     is_additive = isinstance(observation, Gaussian) and degree(observation.scale) == 0
-    has_plain_noise = not np.isfinite(sde.domain).any() and degree(sde.diffusion) == 0
+    has_plain_noise = not np.isfinite(sde.domain).any() and degree(sde.diffusion) == 0 and sde.jumps is None
     return Form(
         moves_linearly=has_plain_noise and degree(sde.drift) <= 1,
         has_plain_noise=has_plain_noise,
         is_seen_linearly=isinstance(observation, Gaussian) and is_additive and degree(observation.mean) <= 1,
         is_told_by_means=is_additive or isinstance(observation, Poisson),
-        varies=any(program.reads_first for program in sde.programs),
-        is_bounded=not sde.rim.only_reflects,
+        varies=sde.varies,
+        is_bounded=fits_a_line(sde) and (sde.jumps is not None or not sde.rim.only_reflects),
     )
 
 
@@ -169,6 +188,8 @@ def _staged_initial(initial: Initial, sde: SDE) -> Program | None:
     mean, (lower, upper) = of_params(sde.params)[0], ends(sde)
     if surely((mean < lower) | (mean > upper)).any():
         raise ValueError(f"`initial` must lie in the model's domain {sde.domain}, but is centred on {mean}.")
+    if sde.has_counts and not callable(initial) and not isinstance(initial, Normal):
+        sde.check_starts(0.0, mean)
     return trace(of_params, sde.params)
 
 
@@ -183,6 +204,8 @@ def _check(observation: Observation, sde: SDE, rows: Rows, name: str) -> None:
     if isinstance(observation, Exact) and not wrong.any():
         lower, upper = ends(sde)
         wrong, demand = (ys < lower) | (ys > upper), f"within the model's domain {sde.domain}"
+        if sde.has_counts and not wrong.any():
+            wrong, demand = seen & (ys % 1 != 0), "a whole count, and not a fractional one"
     if wrong.any():
         row, entry = np.argwhere(wrong)[0]
         raise ValueError(

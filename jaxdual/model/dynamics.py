@@ -1,5 +1,6 @@
 """A model in the form that a solve reads: its Itô coefficients as one traced program."""
 
+import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
@@ -12,7 +13,8 @@ from jaxtyping import Float
 from ..arrays import AnyArray, Scalar
 from ..tracing.program import Program
 from ..tracing.roots import with_clamped_roots
-from .boundary import Boundary
+from .boundary import Boundary, Domain
+from .jumps import Jumps
 
 State = Float[Array, " dim"]
 Noise = Float[Array, " dim"] | Float[Array, "dim sources"]  # the diagonal of B, or all of it
@@ -35,13 +37,18 @@ class Dynamics(eqx.Module):
     """All that the generator L† depends on.
 
     The coefficients are traced together, so that what they have in common is computed, and read, once.
+
+    Where a model has jumps, `at` gives the diffusion that matches their mean and covariance. So whatever surveys a
+    model sees them, and a basis that follows them exactly adds them to the `continuous` part.
     """
 
-    program: Program  # from (t, x, params) to `Coefficients`
+    program: Program  # from (t, x, params) to the continuous `Coefficients`, and the `Leaps` if there are any
+    jumps: Jumps | None
     params: tuple[AnyArray, ...]
     boundary: Boundary
     discounted: bool = eqx.field(static=True)
     has_domain: bool = eqx.field(static=True)  # whether the model states a face on any side
+    limits_of_counts: Domain | None = eqx.field(static=True)  # the domain, if the state is counts
 
     @property
     def varies(self) -> bool:
@@ -51,16 +58,38 @@ class Dynamics(eqx.Module):
     @property
     def correlated(self) -> bool:
         """Whether the noise is a matrix, so that the covariance need not be diagonal."""
-        return self.program.output_shapes.noise.ndim == 2
+        return self._noise.ndim == 2
 
     @property
     def sources(self) -> int:
         """The number of Wiener processes."""
-        return self.program.output_shapes.noise.shape[-1]
+        return self._noise.shape[-1]
+
+    @property
+    def _noise(self) -> jax.ShapeDtypeStruct:
+        drift, noise, rate = self.program.output_shapes[0]
+        return noise if self.jumps is None else jax.eval_shape(self.at, rate, drift).noise
+
+    @property
+    def has_counts(self) -> bool:
+        return self.limits_of_counts is not None
+
+    @property
+    def continuous(self) -> Dynamics:
+        """What happens between the jumps."""
+        return dataclasses.replace(self, jumps=None)
 
     def at(self, t: Scalar, x: State) -> Coefficients:
         """The coefficients at one state. Beyond its edge, a root counts as 0."""
-        return with_clamped_roots(self.program)(t, self.boundary.wrapped(x), self.params)
+        found, _ = with_clamped_roots(self.program)(t, self.boundary.wrapped(x), self.params)
+        if self.jumps is None:
+            return found
+        return Coefficients(*self.jumps.as_diffusion(t, x, self.params, found.drift, found.noise), found.discount)
+
+    def rates_of_counts(self, t: Scalar, x: State) -> Float[Array, " jumps"]:
+        """The rates that paths meet, where the state is counts."""
+        assert self.jumps is not None
+        return self.jumps.rates_within(t, x, self.params, np.array(self.limits_of_counts), self.boundary.absorbing)
 
     def at_each(self, t: Scalar, x: Float[AnyArray, "points dim"]) -> Coefficients:
         """The coefficients at several states."""

@@ -81,6 +81,10 @@ class BackwardEquation(eqx.Module):
         last = namespace(self.times).max(self.times, keepdims=True)
         return dataclasses.replace(self, observable=None, task=None, times=last, finite=(not self.stationary,))
 
+    def between_jumps(self) -> BackwardEquation:
+        """With the continuous part of the model alone."""
+        return dataclasses.replace(self, dynamics=self.dynamics.continuous)
+
     def sample_times(self) -> Float[AnyArray, " samples"]:
         """Times at which to read the model."""
         return self.t0 + _SAMPLE_TIMES.astype(self.t0.dtype) * self.horizon if self.varies else self.t0[None]
@@ -118,6 +122,10 @@ def pose(
         raise ValueError(
             "`t=inf` needs a model that doesn't depend on time, and no `discount` unless a face is absorbing."
         )
+    center = equation.region.clipped(equation.region.center)
+    # A region of counts holds the whole numbers within it, wherever its centre is.
+    is_rounded = sde.has_counts & ~surely(equation.region.radius == 0)
+    sde.check_starts(start, namespace(center).where(is_rounded, center.round(), center))
     if fixed_axes := tuple(np.flatnonzero(surely(equation.region.radius == 0)).tolist()):
         region = equation.region
         radius = namespace(region, scale := neighbourhood(equation)).where(region.radius > 0, region.radius, scale)

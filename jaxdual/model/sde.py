@@ -15,7 +15,8 @@ from jaxtyping import Float, PyTree
 from numpy.typing import ArrayLike
 
 from ..arguments import as_count, per_axis, require_known
-from ..arrays import Flag, Scalar, namespace, real_dtype, surely
+from ..arrays import AnyArray, Flag, Scalar, namespace, real_dtype, surely
+from ..tracing.degrees import is_zero
 from ..tracing.equations import is_key
 from ..tracing.mistakes import explained
 from ..tracing.program import Program, numbers, trace
@@ -23,6 +24,7 @@ from ..tracing.roots import may_be_undefined, with_clamped_roots
 from .boundary import PERIODIC, REFLECTING, Boundary, Kinds, Words, as_kinds, check_has_faces
 from .dynamics import Coefficients, Dynamics, Noise, State, covariance_of
 from .implied import implied_faces
+from .jumps import Jump, Jumps, Leaps, as_pytree
 
 Field = Callable[[Any, Any, PyTree], Any]  # of (t, x, params), typed as freely as users write it
 Side = ArrayLike | Sequence[float | None] | None  # the lower or the upper faces of a domain
@@ -30,11 +32,12 @@ Interval = tuple[float, float]
 
 
 class SDE(eqx.Module):
-    """dX = drift(t, X, params) dt + diffusion(t, X, params) dW, equation (1) of Sugishita and Ohkubo.
+    """dX = drift(t, X, params) dt + diffusion(t, X, params) dW, equation (1) of Sugishita and Ohkubo, and any jumps.
 
     Args:
         drift: returns shape `(dim,)` from `x` of shape `(dim,)`.
         diffusion: returns a `(dim, m)` matrix, a `(dim,)` diagonal, or a scalar that multiplies the identity.
+            Either function may be `None` for 0.
         dim: the number of state variables.
         params: any pytree. Python integers in it are read as real numbers.
         calculus: `"ito"` or `"stratonovich"`.
@@ -44,6 +47,8 @@ class SDE(eqx.Module):
             with a word or one for each axis in both. Absorption stops the path, and any discount, on the face.
         bounds: closed `(lower, upper)` intervals for the parameters: a dict by name, or a pytree like `params`.
         name: how results refer to the model.
+        jumps: a list of `jd.Jump`. One that would cross a face ends on it. If there is neither drift nor noise and
+            every size is a fixed whole number, the state is *counts*, and no jump crosses a reflecting face.
 
     Raises:
         ValueError, TypeError: for a wrong shape, or a parameter that is not finite or is out of bounds.
@@ -57,6 +62,7 @@ class SDE(eqx.Module):
     drift: Field
     diffusion: Field
     params: PyTree
+    jumps: Jumps | None
     dim: int = eqx.field(static=True)
     calculus: str = eqx.field(static=True)
     domain: tuple[tuple[float, ...], tuple[float, ...]] = eqx.field(static=True)
@@ -67,8 +73,8 @@ class SDE(eqx.Module):
 
     def __init__(
         self,
-        drift: Field,
-        diffusion: Field,
+        drift: Field | None,
+        diffusion: Field | None,
         dim: int,
         params: PyTree = None,
         *,
@@ -77,6 +83,7 @@ class SDE(eqx.Module):
         boundary: Words = "reflecting",
         bounds: PyTree = None,
         name: str | None = None,
+        jumps: Sequence[Jump] = (),
     ) -> None:
         if calculus not in ("ito", "stratonovich"):
             raise ValueError(f'`calculus` must be "ito" or "stratonovich", got {calculus!r}.')
@@ -87,8 +94,16 @@ class SDE(eqx.Module):
         self.domain = _as_domain(domain, self.dim)
         self.boundary = as_kinds(boundary, self.domain)
         self.limits = as_limits(bounds, self.params)
-        self.has_roots = False
-        self.has_roots = any(map(may_be_undefined, self.staged().programs))
+        self.has_roots, self.jumps = False, None
+        staged = self.staged()
+        self.has_roots = any(map(may_be_undefined, staged.programs))
+        if jumps:
+            if self.rim.periodic.any():
+                raise ValueError(
+                    "`jumps` on a periodic axis are not built. Leave the angle unbounded, and wrap it in `f`."
+                )
+            is_alone = all(is_zero(program, self.dim, staged.params) for program in staged.programs)
+            self.jumps = Jumps.of(jumps, self.dim, staged.params, is_alone)
         if not self.has_roots:
             check_has_faces(self.boundary, self.domain)
 
@@ -126,6 +141,21 @@ class SDE(eqx.Module):
         """The faces that absorb and the axes that are periodic."""
         return Boundary.of(self.boundary, self.domain)
 
+    @property
+    def is_pure_jump(self) -> bool:
+        """Whether it has jumps, and neither drift nor noise."""
+        return self.jumps is not None and self.jumps.is_alone
+
+    @property
+    def has_counts(self) -> bool:
+        """Whether its state moves by fixed whole steps alone."""
+        return self.jumps is not None and self.jumps.steps is not None
+
+    @property
+    def varies(self) -> bool:
+        """Whether a staged model reads the time."""
+        return any(program.reads_first for program in (*self.programs, *(self.jumps.programs if self.jumps else ())))
+
     def valid(self) -> Flag:
         """Whether the parameters are finite and within bounds. Verbs use it where traced values can't raise."""
         flags = [flag for _, flag, _ in self._param_flags()]
@@ -162,22 +192,45 @@ class SDE(eqx.Module):
         noise, slope = self.noise_at(t, x), jax.jacfwd(self.noise_at, 1)(t, x)
         return drift + 0.5 * (noise * jnp.diag(slope) if noise.ndim == 1 else jnp.sum(slope * noise.T[None], (1, 2)))
 
+    def jump_rates_at(self, t: Scalar, x: State) -> Float[Array, " jumps"]:
+        """Those that paths meet; see `Jumps.rates_within`."""
+        assert self.jumps is not None
+        return self.jumps.rates_within(t, x, self.params, self.faces, self.rim.absorbing)
+
+    def check_starts(self, t: Scalar, starts: Float[AnyArray, "... dim"]) -> None:
+        """Refuse a known start with a fractional count or a negative rate."""
+        if self.jumps is not None:
+            params = self.checked_params()
+            self.jumps.staged(self.dim, params).check_starts(t, starts.reshape(-1, self.dim), params)
+
+    def as_diffusion(self) -> SDE:
+        """The model with drift and noise that match the mean and covariance of its jumps, in their place."""
+        if self.jumps is None:
+            return self
+        drift, diffusion = (_AsDiffusion(self._with(params=None), part) for part in range(2))
+        return self._with(drift=drift, diffusion=diffusion, calculus="ito", jumps=None)
+
     def dynamics(self, discount: Field | None = None) -> Dynamics:
         """The checked model as a solve reads it, with a discount rate from `question.discount_rate`."""
 
-        def coefficients(t: Float[Array, ""], x: State, params: PyTree) -> Coefficients:
+        params = self.checked_params()
+        jumps = self.jumps and self.jumps.staged(self.dim, params)
+
+        def coefficients(t: Float[Array, ""], x: State, params: PyTree) -> tuple[Coefficients, Leaps | None]:
             model = self._with(params=params)
             rate = jnp.zeros((), x.dtype) if discount is None else discount(t, x, params)
-            return Coefficients(model.ito_drift_at(t, x), model.noise_at(t, x), rate)
+            leaps = jumps and jumps.at(t, x, params, jumps.rule())
+            return Coefficients(model.ito_drift_at(t, x), model.noise_at(t, x), rate), leaps
 
-        params = self.checked_params()
         program = trace(coefficients, np.zeros((), real_dtype()), np.zeros(self.dim, real_dtype()), params)
         return Dynamics(
             program=program.without_assertions(on=slice(2)),
+            jumps=jumps,
             params=tuple(numbers(params)),
             boundary=self.rim,
             discounted=discount is not None,
             has_domain=bool(np.isfinite(self.faces).any()),
+            limits_of_counts=self.domain if self.has_counts else None,
         )
 
     def checked_params(self) -> PyTree:
@@ -193,7 +246,8 @@ class SDE(eqx.Module):
         args = jax.ShapeDtypeStruct((), real_dtype()), jax.ShapeDtypeStruct((self.dim,), real_dtype()), params
         drift = trace(lambda t, x, p: self._with(params=p).drift_at(t, x), *args)
         diffusion = trace(lambda t, x, p: self._with(params=p).noise_at(t, x), *args)
-        return self._with(drift=drift, diffusion=diffusion, params=params)
+        jumps = self.jumps and self.jumps.staged(self.dim, params)
+        return self._with(drift=drift, diffusion=diffusion, params=params, jumps=jumps)
 
     @property
     def programs(self) -> tuple[Program, Program]:
@@ -261,6 +315,18 @@ class _Periodic(eqx.Module):
         return self.field(t, self.boundary.wrapped(x), params)
 
 
+class _AsDiffusion(eqx.Module):
+    """The drift (`part` 0) or the noise (1) of `SDE.as_diffusion`."""
+
+    sde: SDE
+    part: int = eqx.field(static=True)
+
+    def __call__(self, t: Scalar, x: State, params: PyTree) -> Array:
+        sde = self.sde._with(params=params)
+        assert sde.jumps is not None
+        return sde.jumps.as_diffusion(t, x, params, sde.ito_drift_at(t, x), sde.noise_at(t, x))[self.part]
+
+
 def as_model(sde: object) -> SDE:
     """The first argument of a verb, with all its faces."""
     if not isinstance(sde, SDE):
@@ -268,10 +334,15 @@ def as_model(sde: object) -> SDE:
     return sde.with_implied_faces()
 
 
-def _as_pytree(function: Field, name: str) -> Field:
+def _zero(t: Scalar, x: State, params: PyTree) -> State:
+    return jnp.zeros_like(x)
+
+
+def _as_pytree(function: Field | None, name: str) -> Field:
+    function = _zero if function is None else function
     if not callable(function):
         raise TypeError(f"`{name}` must be a function of (t, x, params), got {function!r:.80}.")
-    return function if isinstance(function, eqx.Module | jax.tree_util.Partial) else jax.tree_util.Partial(function)
+    return as_pytree(function)
 
 
 def _as_params(params: PyTree) -> PyTree:

@@ -76,10 +76,10 @@ class Source(eqx.Module):
         return gap / _MOST_PARTS
 
 
-def check_finite(paths: np.ndarray) -> np.ndarray:
+def check_finite(sde: SDE, paths: np.ndarray) -> np.ndarray:
     """Dropping failed paths would change the prior, so they stop the training."""
     if failed := int((~np.isfinite(paths).all((1, 2))).sum()):
-        raise AccuracyError(f"{blow_up_message(failed, len(paths))} A narrower `prior` may avoid it.")
+        raise AccuracyError(f"{blow_up_message(sde, failed, len(paths))} A narrower `prior` may avoid it.")
     return paths
 
 

@@ -141,13 +141,21 @@ def train_estimator(
     if not (0 < validation < 1 and rate > 0):
         raise ValueError(f"`validation` must be in (0, 1) and `learning_rate` above 0, got {validation} and {rate}.")
 
-    ranges, points, rng = as_prior(sde, prior), as_starts(sde, x0).reshape(-1, sde.dim), np.random.default_rng(seed)
+    ranges, points, rng = (
+        as_prior(sde, prior),
+        as_starts(sde, x0, times[0]).reshape(-1, sde.dim),
+        np.random.default_rng(seed),
+    )
     design = _design(rng, points, sum(low.size for low, _ in ranges.values()), paths, grid, wiener_paths)
     total, design = len(design.streams), _extended(design, rng.spawn(1)[0], points, _FRESH_PATHS if grid else 0)
     source = _source(sde, times, seed, solution, points[0])
     if dt is None:
         trial = design.arguments(ranges, _chunks(source, design)[0])
-        dt = source.choose_step(*trial) if source.wiener is None else np.diff(source.times).max()
+        dt = (
+            source.choose_step(*trial)
+            if source.wiener is None and not sde.is_pure_jump
+            else np.diff(source.times).max()
+        )
     sample = _simulate(source, ranges, design, dt, method)
 
     held = int(np.clip(round(validation * total), 1, total - 1))
@@ -236,6 +244,8 @@ def _source(
 ) -> Source:
     if solution is None:
         return Source(sde, times, seed, None, None)
+    if sde.jumps is not None:
+        raise ValueError("A `solution` in terms of the Wiener process can't follow jumps. Leave it out.")
     wiener = SDE(lambda t, x, p: 0 * x, lambda t, x, p: 1.0, noise_width(sde)).staged()
     exact = trace(solution, np.asarray(times[0]), np.zeros(wiener.dim, times.dtype), point, sde.params)
     return Source(sde, times, seed, exact, wiener)
@@ -252,7 +262,7 @@ def _simulate(source: Source, prior: Prior, design: _Design, dt: float, method: 
     """Only one chunk of paths is held at a time, and the first sets the scales."""
     summary, described, ends = None, [], []
     for rows in _chunks(source, design):
-        paths = check_finite(source.draw(*design.arguments(prior, rows), dt))
+        paths = check_finite(source.sde, source.draw(*design.arguments(prior, rows), dt))
         summary = Summary.fit(source.times, paths) if summary is None else summary
         described.append(_describe(summary, jax.device_put(paths), method))
         ends.append([(axis.min(), axis.max()) for axis in np.moveaxis(paths, -1, 0)])

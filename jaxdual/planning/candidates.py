@@ -34,8 +34,12 @@ def bases_for(problem: Problem, wishes: Wishes) -> list[Basis]:
     """The bases to try, in order."""
     facts = problem.facts
     bases = [BASES[wishes.basis]] if wishes.basis else [basis for basis in BASES.values() if basis.grants(wishes)]
-    if not wishes.basis and (problem.equation.task or not problem.equation.dynamics.boundary.only_reflects):
+    dynamics = problem.equation.dynamics
+    if not wishes.basis and dynamics.jumps is not None:
+        bases = [basis for basis in bases if basis.takes_jumps] or bases
+    if not wishes.basis and (problem.equation.task or not dynamics.boundary.only_reflects):
         bases = [basis for basis in BASES.values() if basis.takes_any_boundary]
+        bases = [basis for basis in bases if basis.is_discrete == dynamics.has_counts]
     if len(bases) > 1:
         turns = {basis: basis.turn(facts, wishes) for basis in bases}
         bases = sorted((basis for basis in bases if turns[basis] is not Turn.ON_REQUEST), key=turns.__getitem__)

@@ -108,7 +108,12 @@ def _followed(problem: Problem, plan: Plan, budget: Budget) -> Expansion:
 
 def _refined(problem: Problem, wishes: Wishes, found: Expansion, budget: Budget) -> Expansion:
     """A solve whose derivatives in the starting point pass too, or else the one that comes nearest."""
-    if found.is_exact or not problem.checked or (miss := slopes.misses(found).max()) <= 1:
+    if (
+        found.is_exact
+        or basis_of(found.layout).is_discrete
+        or not problem.checked
+        or (miss := slopes.misses(found).max()) <= 1
+    ):
         return found
     planner = Planner(problem, budget, with_slopes=True)
     with contextlib.suppress(AccuracyError):  # The next basis may have hazards of its own.

@@ -4,6 +4,7 @@ Rough data change fastest at first, so the steps lengthen with the time that has
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from .varying import Clock
 
 Map = Callable[[Array], Array]
 
-_LEAST_RATIO = 1.5  # between the ends of two phases
+_LEAST_RATIO, _USUAL_RATIO = 1.5, 6  # between the ends of two phases
 _ROUNDED_UP = 1 + 1e-5  # The earliest time belongs to the first phase, however that end was rounded.
 # The method of order 4 of Hairer and Wanner, which is L-stable, and whose last stage is its result.
 _DIAGONAL = 1 / 4
@@ -49,6 +50,12 @@ class Schedule(eqx.Module):
     steps: Int[AnyArray, ""]
     most: int = eqx.field(static=True)
     phases: int = eqx.field(static=True)
+
+
+def phases_for(spans: Float[np.ndarray, " times"]) -> int:
+    """Enough to cover these times."""
+    ratio = spans.max() / spans[spans > 0].min() if spans.max() > 0 else 1
+    return 1 + math.ceil(math.log(ratio, _USUAL_RATIO) - 1e-6)
 
 
 def in_phases(

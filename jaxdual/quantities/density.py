@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -24,12 +25,14 @@ from ..model.sde import SDE, as_model
 from ..planning.planner import answer_as
 from ..precision import for_caller, in_float64
 from ..tracing.tracers import either, known_values, without_derivatives
+from .count_laws import CarryCounts, CountLaw
 from .laws import (
     ABSORBED,
     CDF,
     DENSITY,
     LOWER_ATOM,
     MARGINAL,
+    TAIL_RTOL,
     UPPER_ATOM,
     Carry,
     Law,
@@ -43,7 +46,15 @@ Read = Float[Array, "points times"]
 _START_DEVIATIONS = 3.5  # of a normal start, which the survey of the paths sets out from
 _NEAREST = 1e-30  # of the way from a face to the first node. A density on the face itself is read there.
 _BISECTIONS = 110  # They narrow a quantile down to that distance.
-_TAIL_RTOL = 0.01  # A quantile is refused if the error of the distribution function is over this share of its tail.
+
+
+class _Readers(NamedTuple):
+    """Functions of a law, some points and an axis."""
+
+    density: Callable[..., Read]
+    marginal: Callable[..., Read]
+    cdf: Callable[..., Read]
+    quantile: Callable[..., Read]
 
 
 class Density(eqx.Module):
@@ -51,6 +62,10 @@ class Density(eqx.Module):
 
     times: Float[AnyArray, " *times"]
     law: Law
+
+    @property
+    def _readers(self) -> _Readers:
+        return _Readers(_density, _marginal, _cdf, _quantile)
 
     @property
     def dim(self) -> int:
@@ -79,15 +94,15 @@ class Density(eqx.Module):
     def __call__(self, y: ArrayLike) -> Float[Array, "*points times"]:
         """The density at points of shape `(..., dim)`, of the paths that have not been absorbed."""
         points = as_points(y, self.dim, "y")
-        return self._read(_density, points.reshape(-1, self.dim), points.shape[:-1])
+        return self._read(self._readers.density, points.reshape(-1, self.dim), points.shape[:-1])
 
     def marginal(self, axis: int) -> Callable[[ArrayLike], Float[Array, "*points times"]]:
         """The density of one variable, as a function of its values. It integrates to 1 − `absorbed`."""
-        return functools.partial(self._along, _marginal, self._axis(axis))
+        return functools.partial(self._along, self._readers.marginal, self._axis(axis))
 
     def cdf(self, y: ArrayLike, axis: int = 0) -> Float[Array, "*points times"]:
         """The chance that one variable is at most `y`. A path that was absorbed counts where it stopped."""
-        return self._along(_cdf, self._axis(axis), y)
+        return self._along(self._readers.cdf, self._axis(axis), y)
 
     @in_float64
     def quantile(self, q: ArrayLike, axis: int = 0) -> Float[Array, "*points times"]:
@@ -99,7 +114,7 @@ class Density(eqx.Module):
         levels = as_real(q, "q")
         if surely((levels <= 0) | (levels >= 1)).any():
             raise ValueError(f"`q` must lie strictly between 0 and 1, got {q!r:.80}.")
-        found = self._along(_quantile, self._axis(axis), levels)
+        found = self._along(self._readers.quantile, self._axis(axis), levels)
         if is_single(self.ok) and self.ok and surely(namespace(found).isnan(known_values(found))).any():
             raise AccuracyError("A quantile lies too far in the tail to be vouched for. Solve with a tighter `rtol`.")
         return found
@@ -221,7 +236,7 @@ def _quantile_of(law: Law, q: Float[AnyArray, " points"], axis: int) -> Read:
     rise = _distribution(fixed, x + step, axis) - _distribution(fixed, x - step, axis)
     excess = _distribution(law, x, axis) - levels
     moved = x - (excess - without_derivatives(excess)) * xp.where(rise > 0, 2 * step / rise, 0)
-    is_sure = _error_of_distribution(fixed, x, axis) <= _TAIL_RTOL * xp.minimum(levels, 1 - levels)
+    is_sure = _error_of_distribution(fixed, x, axis) <= TAIL_RTOL * xp.minimum(levels, 1 - levels)
     return nan_unless(is_sure | on_face | xp.isinf(law.rtol), moved)
 
 
@@ -235,6 +250,26 @@ def _error_of_distribution(law: Law, x: Read, axis: int) -> Read:
 
 
 _marginal, _cdf, _quantile = on_host(_marginal_of, 2), on_host(_cdf_of, 2), on_host(_quantile_of, 2)
+
+
+class CountDensity(Density):
+    """The law of counts. In place of a density it gives the chance of each state, whether absorbed or not."""
+
+    law: CountLaw  # type: ignore[assignment]
+
+    @property
+    def error(self) -> Float[AnyArray, " *times"]:
+        """The estimated error of the chance of any one state."""
+        return self.law.bound[..., : CountLaw.TIMES.stop].reshape((*self.ok.shape, *self.law.shape[:-1]))
+
+    @property
+    def absorbed(self) -> Float[Array, " *times"]:
+        """The chance of being on a face that is never left."""
+        return self._read(lambda law, _: law.absorbed()[None], np.zeros(1, np.float32), ())
+
+    @property
+    def _readers(self) -> _Readers:
+        return _Readers(CountLaw.chances, CountLaw.marginal, CountLaw.cdf, CountLaw.quantile)
 
 
 @in_float64
@@ -253,7 +288,7 @@ def density(
 
     The density is estimated to lie within `atol + rtol * (its largest value)` of the truth, and is never negative.
     Beside an edge where it is infinite, as for a square-root model, the tolerance grows with it. Distribution functions
-    lie within `rtol`.
+    lie within `rtol`. For counts, in any dimension, it gives the chance of each state: the master equation's solution.
 
     Args:
         t: one time or a 1-D array of them. `jnp.inf` gives the stationary law.
@@ -282,11 +317,11 @@ def density(
     equation, times = pose(sde, lambda x: 1.0, t, t0=t0, center=known_values(mean), radius=known_values(radius))
     if (surely(equation.times == equation.t0) & surely(radius == 0).any()).any():
         raise ValueError("`t` must be later than `t0`, since a start that is known exactly has no density.")
-    equation = dataclasses.replace(equation, task=Carry(mean, covariance, must_settle=x0 is None))
-    shape = (*times, column(sde.dim, 0))
-    problem = Problem.of(Law, sde, (equation, shape), rtol=rtol, atol=atol, local=False)
+    task, kind, result = (CarryCounts, CountLaw, CountDensity) if sde.has_counts else (Carry, Law, Density)
+    equation = dataclasses.replace(equation, task=task(mean, covariance, must_settle=x0 is None))
+    problem = Problem.of(kind, sde, (equation, (*times, column(sde.dim, 0))), rtol=rtol, atol=atol, local=False)
     problem.valid = problem.valid & known_values(equation.region.in_domain(mean))
-    return answer_as(functools.partial(Density, as_real(t, "t", finite=False)), problem, plan, effort)
+    return answer_as(functools.partial(result, as_real(t, "t", finite=False)), problem, plan, effort)
 
 
 def _first_law(sde: SDE, x0: ArrayLike | Normal) -> tuple[Float[AnyArray, " dim"], Float[AnyArray, "dim dim"] | None]:
@@ -294,4 +329,6 @@ def _first_law(sde: SDE, x0: ArrayLike | Normal) -> tuple[Float[AnyArray, " dim"
     known, (lower, upper) = known_values(mean), sde.faces.astype(mean.dtype)
     if surely((known < lower) | (known > upper)).any():
         raise ValueError(f"The start `x0` = {known} lies outside the model's domain, from {lower} to {upper}.")
+    if sde.has_counts and isinstance(x0, Normal):
+        raise ValueError("The model's state is counts, so `x0` must be a point and not a jd.Normal.")
     return mean, None if covariance is None or surely(covariance == 0).all() else covariance

@@ -58,10 +58,10 @@ class _Leave(Task):
         values, rates = motion.expectations(
             jnp.concatenate([jnp.maximum(1 - shared, 0), on_faces[faces] / jnp.maximum(shared, 1)])
         )
-        for_all = lambda own: jnp.zeros((len(own), *on_faces.shape), own.dtype).at[:, faces].set(own[:, 1:])
-        return nodes.stored(
-            jax.lax.collapse(jnp.concatenate([values[:, :1], for_all(values), for_all(rates)], 1), 0, 2)
+        for_all = lambda own: (
+            jnp.zeros((len(own), len(on_faces), *own.shape[2:]), own.dtype).at[:, faces].set(own[:, 1:])
         )
+        return jax.lax.collapse(jnp.concatenate([values[:, :1], for_all(values), for_all(rates)], 1), 0, 2)
 
     def scale(self, motion: Motion) -> Float[Array, ""]:
         """That of a rate."""
@@ -79,7 +79,7 @@ class Exits(Expansion):
         x, faces = self.few_probes(), 2 * self.dim
         sizes, rate = abs(self.series(x)).max(0).reshape(-1, 1 + 2 * faces), initial(x).max()
         xp, largest, precision = namespace(sizes, rate), sizes.max(0), sizes.dtype.name
-        least = xp.full(faces, _LEAST_CHANCE[precision][self.dim], sizes.dtype)
+        least = xp.full(faces, _LEAST_CHANCE[precision][1 if self.series.basis.is_discrete else self.dim], sizes.dtype)
         of_rates = rate * (least + _RATE_ROUNDINGS[precision] * largest[1 : 1 + faces])
         rounding = xp.concatenate([xp.full(1, ROUNDING[precision], sizes.dtype), least, of_rates])
         return xp.tile(rounding + self.slight_share * largest, len(sizes))

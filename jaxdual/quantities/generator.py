@@ -4,6 +4,8 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..analysis.doubts import first_that_holds
+from ..analysis.jumps import doubts_of_marks
 from ..analysis.lattice import Lattice, powers_of_z
 from ..analysis.reading import read
 from ..arguments import as_count, check_choice, per_axis
@@ -12,6 +14,8 @@ from ..bases.generator import Generator
 from ..bases.hermite import monic_generator
 from ..model.equation import pose
 from ..model.sde import SDE, as_model
+
+_MOMENT_RTOL = 1e-4  # to which the moments of a random jump are held
 
 
 def generator(
@@ -36,9 +40,11 @@ def generator(
     check_choice(truncation, "truncation", ("axis", "total"))
     equation, _ = pose(sde, lambda x: 0.0, t, t0=t, center=np.clip(0.0, *as_model(sde).domain))
     lattice = Lattice(sde.dim, as_count(order, "order", 0), truncation)
-    reading = read(equation, per_axis(center, sde.dim, "center"))
+    reading = read(equation, per_axis(center, sde.dim, "center"), order=max(int(lattice.indices.sum(1).max()), 1))
     if reading.not_polynomial:
         raise ValueError(f"`sde` has no polynomial generator: {reading.not_polynomial}.")
+    if doubt := first_that_holds(doubts_of_marks(equation, lattice.order, _MOMENT_RTOL)):
+        raise ValueError(f"`sde` has no polynomial generator: {doubt.cause}. {doubt.mend}")
     widths = per_axis(width, sde.dim, "width")
     if surely(widths == 0).all():  # Monomials have far fewer bands.
         return jax.device_put(Generator.of(reading.terms, lattice, powers_of_z))

@@ -31,6 +31,7 @@ NO_STATIONARY_LAW = Doubt(
     "Ask for a finite time, or give the model a `domain`, periodic if the variable is an angle.",
 )
 MOST_LOST = 0.2  # of the mass. If more ends where only the walls stop it, the law has no limit.
+TAIL_RTOL = 0.01  # A quantile is refused if the error of the distribution function is over this share of its tail.
 
 # The outputs at one time. Those of each axis follow the first three.
 DENSITY, ABSORBED, LOST = range(3)
@@ -48,15 +49,22 @@ def column(axis: int, output: int) -> int:
 
 def typical_start(sde: SDE) -> Vector:
     """A state near the stationary law, if there is one: the median of some particles after a long time."""
+    if sde.jumps is not None and sde.has_counts and np.linalg.matrix_rank(sde.jumps.table) < sde.dim:
+        raise ValueError(
+            "The jumps conserve a total, so the stationary law depends on the start: give `x0` or `center`."
+        )
     lower, upper = np.array(sde.domain)
     with np.errstate(invalid="ignore"):
         middle = (lower + upper) / 2
     near_zero = np.zeros(sde.dim).clip(lower + 1, upper - 1)
     inside = np.where(np.isfinite(middle), middle, near_zero)
-    equation = known_values(pose(sde, lambda x: 1.0, np.inf, center=inside, radius=0.0)[0])
+    equation = known_values(
+        pose(sde, lambda x: 1.0, np.inf, center=inside.round() if sde.has_counts else inside, radius=0.0)[0]
+    )
     quantiles = fetched(run_particles(equation.bare(), np.ones((), real_dtype()))).quantiles
     has_settled = (abs(quantiles) < np.finfo(quantiles.dtype).max ** 0.2).all()
-    return namespace(quantiles).where(has_settled, quantiles[1], equation.region.center)
+    found = namespace(quantiles).where(has_settled, quantiles[1], equation.region.center)
+    return found.round() if sde.has_counts else found
 
 
 def edge_factor(mesh: Mesh, axis: int, x: Float[AnyArray, "*points"]) -> Float[Array, "*points"]:

@@ -81,7 +81,7 @@ class _StayUntil(Task):
         survival = motion.expectations((~nodes.on_any(nodes.roles.is_exit))[None].astype(motion.rate.dtype)).values[
             :, 0
         ]
-        return nodes.stored(jnp.stack([jnp.tensordot(self.weights, survival, 1), self.weights.sum() * survival[-1]]))
+        return jnp.stack([jnp.tensordot(self.weights, survival, 1), self.weights.sum() * survival[-1]])
 
 
 def _time_rule() -> tuple[Float[np.ndarray, " times"], Float[np.ndarray, " times"]]:

@@ -61,6 +61,7 @@ class Verdict(NamedTuple):
     failed: Int[Array, " points"]
     unstable: Bool[Array, " points"]
     carried: Bool[Array, " points"]  # by a few paths
+    events: Float[Array, " points"]  # the mean number of jumps of an exact path, which sets its work
 
 
 def share_out(job: Job, count: int, outputs: int, fixed: bool) -> Work:
@@ -137,7 +138,7 @@ def _run_group(job: Job, work: Work, rows: Int[Array, " points"]) -> tuple[Numbe
         stratified_stderr=None if tally.grouped is None else standard_error(tally.grouped) * unit,
         stratified_change_stderr=None if trial.grouped is None else flat(standard_error(trial.grouped)),
     )
-    return found, Verdict(ok, tally.failed, unstable, carried)
+    return found, Verdict(ok, tally.failed, unstable, carried, trial.events)
 
 
 class _Tally(NamedTuple):
@@ -181,10 +182,10 @@ def _tally(job: Job, work: Work, points: Array, firsts: Array, center: Array, un
     return jax.lax.fori_loop(0, (total + work.size - 1) // work.size, add_chunk, jax.tree.map(jnp.zeros_like, shapes))
 
 
-def explain(verdict: Verdict, paths: int) -> str:
+def explain(job: Job, verdict: Verdict, paths: int) -> str:
     """Why a mean was refused, and what to do."""
     if failed := int(np.sum(verdict.failed)):
-        message = blow_up_message(failed, paths * verdict.ok.size)
+        message = blow_up_message(job.sde, failed, paths * verdict.ok.size)
         return f"{message} Paths on which `f` or the discount is not finite count too."
     if np.any(verdict.unstable):
         return (

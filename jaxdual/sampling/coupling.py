@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from ..arrays import AnyArray
 from ..model.dynamics import State
+from .exact import exact_paths
 from .faces import ends, has_faces, inside, ito_drift, without_artefacts
 from .job import Job
 from .layout import Parts, join, split
@@ -42,6 +43,7 @@ class Pairs(NamedTuple):
     alternatives: Float[Array, "points paths times dim"]
     motion: Float[Array, "points paths dim"]
     bending: Float[Array, "points paths dim"]
+    events: Float[Array, "points paths"]  # the jumps of an exact path
 
 
 class _Pair(NamedTuple):
@@ -64,7 +66,13 @@ def delays(count: int) -> Float[np.ndarray, " paths"]:
 def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, " points*paths"]) -> Pairs:
     """The same number of pairs from each point, on noise that is independent of the paths of the mean."""
     sde, grid, count = job.sde, job.grid, len(streams) // len(points)
-    starts = jnp.repeat(points, count, 0)
+    starts, seed = jnp.repeat(points, count, 0), other_seed(job.seed)
+    by_point = lambda array: array.reshape(len(points), count, *array.shape[1:])
+    if sde.is_pure_jump:  # Exact paths are their own refinement.
+        states, integrals, events = jax.tree.map(by_point, exact_paths(sde, grid, seed, starts, streams, job.rate))
+        weights = jnp.ones_like(states[..., :1]) if integrals is None else jnp.exp(-integrals)[..., None]
+        exact = Paths(states, weights, abs(states - points[:, None, None]).max(2, keepdims=True))
+        return Pairs(exact, exact, states, *[jnp.zeros_like(states[:, :, 0])] * 2, events.astype(points.dtype))
     delay = np.tile(delays(count), len(points)).astype(points.dtype) if job.reads_time else None
     # No clock may pass the end, where a model may stop being defined. Euler's step reads only the time at its start.
     end, last_lead = grid.times[-1], _LAST_LEAD if job.scheme.step is EULER.step else 1
@@ -76,10 +84,10 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
         def step_fine(i: Array, walker: Walker) -> Walker:
             time = t + short * jnp.asarray(i, t.dtype)
             time = time if delay is None else jnp.minimum(time + delay * short, end - last_lead * short)
-            return walker.step(sde, job.scheme, rate, time, short, normals[i])
+            return walker.step(sde, seed, job.scheme, rate, time, short, normals[i])
 
         fine = jax.lax.fori_loop(0, REFINEMENT, step_fine, pair.fine)
-        coarse = pair.coarse.step(sde, job.scheme, job.rate, t, h, normals)
+        coarse = pair.coarse.step(sde, seed, job.scheme, job.rate, t, h, normals)
         x = inside(sde, fine.free.total)
         drift = ito_drift(sde, t, x)
         change = ito_drift(sde, t, jnp.clip(x + short * drift, *ends(sde))) - drift
@@ -94,17 +102,16 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
             bending=plus_square(pair.bending, change),
         )
 
-    def first_pair(start: State) -> _Pair:
-        walker, zeros = Walker.at(start, job.rate), split(jnp.zeros_like(start))
+    def first_pair(start: State, stream: Array) -> _Pair:
+        walker, zeros = Walker.at(sde, seed, start, stream, job.rate), split(jnp.zeros_like(start))
         return _Pair(walker, walker, zeros, zeros, zeros, zeros)
 
     step = lambda t, h, pairs, normals: jax.vmap(step_pair, (None, None, 0, 1, 0, 0))(
         t, h, pairs, normals, starts, delay
     )
     record = lambda pair: (pair.coarse.record(), pair.fine.record())
-    source = Source(other_seed(job.seed), streams, REFINEMENT * job.scheme.width(sde), job.strata)
-    last, (coarse, fine) = march(grid, source, step, jax.vmap(first_pair)(starts), record)
-    by_point = lambda array: array.reshape(len(points), count, *array.shape[1:])
+    source = Source(seed, streams, REFINEMENT * job.scheme.width(sde), job.strata)
+    last, (coarse, fine) = march(grid, source, step, jax.vmap(first_pair)(starts, streams), record)
     by_time = lambda array: by_point(jnp.swapaxes(array, 0, 1))
 
     def paths(records: tuple[Parts, Array | None], excursions: Parts) -> Paths:
@@ -119,4 +126,5 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
         shorts = grid.steps(grid.taken[:-1])[2] / REFINEMENT
         undo = jax.vmap(lambda t, h, free: without_artefacts(sde, t, h, free), (None, None, 0))
         alternatives = by_time(jax.vmap(undo)(grid.times[1:], shorts, fine[0]))
-    return Pairs(coarse_paths, fine_paths, alternatives, by_point(join(last.motion)), by_point(join(last.bending)))
+    motion, bending = by_point(join(last.motion)), by_point(join(last.bending))
+    return Pairs(coarse_paths, fine_paths, alternatives, motion, bending, jnp.zeros_like(motion[..., 0]))

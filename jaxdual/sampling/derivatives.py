@@ -9,7 +9,7 @@ which of those are jumps, and which of them move with the variables being differ
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import equinox as eqx
 import jax
@@ -23,6 +23,7 @@ from ..arrays import surely
 from ..errors import AccuracyError
 from ..tracing.program import Program
 from ..tracing.switches import crossings, has_switches, switches
+from ..tracing.tracers import map_tracers
 from .absorption import absorbing_faces
 from .faces import ends, has_faces, just_inside, noise_sizes
 from .job import Job
@@ -47,6 +48,10 @@ _ABSORBED = (
     "This derivative can't be sampled: the derivative of each path leaves out the paths that a face absorbs, or no "
     "longer absorbs. Differentiate jd.expectation or jd.first_passage, or take a finite difference with one key."
 )
+_WITH_JUMPS = (
+    "This derivative can't be sampled: the derivative of each path leaves out the jumps that appear or vanish. "
+    "Differentiate jd.expectation, or take a finite difference with one key."
+)
 _KINK = (
     "This second derivative can't be sampled: paths cross a kink or meet a face of the domain, and the derivatives of "
     "each path leave out the paths that change sides. Smooth the kink, as with jax.nn.softplus, or take a finite "
@@ -61,11 +66,25 @@ class _Findings(NamedTuple):
 
 def guard_derivatives[Tree](job: Job, paths: int, results: Tree) -> Tree:
     """The `results` of a traced job, whose derivatives raise if they would miss a term, or are NaN under `jit`."""
-    if not (has_faces(job.sde) or _can_jump(job)):
+    if job.sde.jumps is not None or not (has_faces(job.sde) or _can_jump(job)):
         return results
     count = int(np.clip(paths * len(job.starts), _FEWEST_PATHS, _MOST_PATHS))
     zero = _zero(job, count, ())
     return jax.tree.map(lambda result: result + zero, results)
+
+
+def refusing_derivatives(job: Job) -> Job:
+    """A job with jumps, which raises as soon as it is differentiated."""
+
+    @jax.custom_jvp
+    def same(leaf: Array) -> Array:
+        return leaf
+
+    @same.defjvp
+    def refuse(primals: PyTree, tangents: PyTree) -> NoReturn:
+        raise AccuracyError(_WITH_JUMPS)
+
+    return map_tracers(lambda leaf: same(leaf) if eqx.is_inexact_array(leaf) else leaf, job)
 
 
 def _zero(job: Job, count: int, earlier: tuple[Variables, ...]) -> Float[Array, ""]:

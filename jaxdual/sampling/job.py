@@ -36,8 +36,7 @@ class Job(eqx.Module):
 
     @property
     def reads_time(self) -> bool:
-        programs = self.sde.drift, self.sde.diffusion, self.rate
-        return any(isinstance(program, Program) and program.reads_first for program in programs)
+        return self.sde.varies or (self.rate is not None and self.rate.reads_first)
 
     @property
     def has_levels(self) -> bool:

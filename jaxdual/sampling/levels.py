@@ -38,7 +38,7 @@ _BIAS_PER_DIFFERENCE = 1.25
 _MOST_GROWTH = 16  # of a run over the one before. Evenly spread paths gain faster than its figures foretell.
 _FAIR_NUMBER = 400_000  # of paths
 _WORK_PER_STEP, _WORK_PER_ENTRY = 2e-9, 1e-9  # of a path, and for each entry of its noise; see `jaxdual.budget`
-_WORK_PER_PATH = 1e-7
+_WORK_PER_PATH, _WORK_OF_JUMPS = 1e-7, 2e-8  # The second is for each step.
 _AIM = 0.9  # Runs are sized for this share of the tolerance, so that they need not be repeated.
 _STRIDE = 2**0.5  # by which a count grows while the work is shared out
 _MOST_STREAMS = 2e9
@@ -117,7 +117,7 @@ class _Sampler:
             bias = np.maximum(result.bias - 3 * _noise_of_bias(levels), levels[-1].slack)
             if np.any(bias > _BIAS_SHARE * tolerance):
                 if not self.budget.affords(_PILOT_PAIRS * REFINEMENT * levels[-1].cost):
-                    self.refuse(result, tolerance, "the bias of the step falls too slowly")
+                    refuse(result, tolerance, "the bias of the step falls too slowly")
                 levels.append(self.level(len(levels), 0))
                 continue
             wanted = _shared_out(levels, bias, tolerance)
@@ -126,7 +126,7 @@ class _Sampler:
             work = sum(counts[number] * levels[number].cost for number in short)
             is_hopeless = sum(one.size * one.cost for one in wanted) > _MOST_GROWTH * self.budget.left
             if is_hopeless or not self.budget.affords(work) or max(counts) * len(self.job.starts) > _MOST_STREAMS:
-                self.refuse(result, tolerance, f"it needs about {wanted[0].size:.1g} paths of {self.steps(0):,} steps")
+                refuse(result, tolerance, f"it needs about {wanted[0].size:.1g} paths of {self.steps(0):,} steps")
             for number in short:
                 levels[number] = self.level(number, math.ceil(counts[number]))
 
@@ -142,6 +142,7 @@ class _Sampler:
         """The work of one path from each start, with the step of level 0 quartered so often."""
         sde, steps = self.job.sde, self.steps(quarterings)
         per_step = _WORK_PER_STEP + _WORK_PER_ENTRY * (sde.dim + 2 * sde.programs[1].output_shapes.size)
+        per_step += 0 if sde.jumps is None else _WORK_OF_JUMPS
         return (
             len(self.job.starts) * (steps * per_step + _WORK_PER_PATH)
             if steps * REFINEMENT**2 < MAX_STEPS
@@ -167,7 +168,7 @@ class _Sampler:
         cost = self.cost(quarterings)
         self.budget.spend(cost * (paths + _PAIR_COST * chunks * _PILOT_PAIRS))
         if not np.all(verdict.ok):
-            raise _Unsound(explain(verdict, paths))
+            raise _Unsound(explain(job, verdict, paths))
         assert found.stratified_stderr is not None and found.stratified_change_stderr is not None
         if number == 0:
             scatter, stderr = found.stderr * paths**0.5, found.stratified_stderr
@@ -200,13 +201,15 @@ class _Sampler:
         numbers = (np.asarray(number) for number in (value, error, stderr, bias))
         return MonteCarlo(*numbers, np.zeros(self.axes[1], np.int32), np.ones(self.axes[1], bool), int(levels[0].size))  # type: ignore[arg-type, call-arg]
 
-    def refuse(self, result: MonteCarlo, tolerance: Values, cause: str) -> NoReturn:
-        is_zero = np.any((np.abs(result.value) < result.error) & (result.error > tolerance))
-        mend = "Give an `atol`, since a value is near 0" if is_zero else "Loosen `rtol`, or pass `effort=4` or more"
-        raise AccuracyError(
-            f"The tolerance takes too much work: {cause}. {mend}. This error's `best` is {result}.",
-            best=dataclasses.replace(result, ok=~result.ok),
-        )
+
+def refuse(result: MonteCarlo, tolerance: Values, cause: str) -> NoReturn:
+    """Raise for a tolerance that is out of reach."""
+    is_zero = np.any((np.abs(result.value) < result.error) & (result.error > tolerance))
+    mend = "Give an `atol`, since a value is near 0" if is_zero else "Loosen `rtol`, or pass `effort=4` or more"
+    raise AccuracyError(
+        f"The tolerance takes too much work: {cause}. {mend}. This error's `best` is {result}.",
+        best=dataclasses.replace(result, ok=~result.ok),
+    )
 
 
 def _shared_out(levels: list[_Level], bias: Values, tolerance: Values) -> list[_Level]:

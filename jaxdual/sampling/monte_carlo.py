@@ -17,12 +17,12 @@ from ..tracing import tracers
 from ..tracing.program import trace
 from ..tracing.tracers import is_eager
 from .averages import average, explain, share_out
-from .derivatives import guard_derivatives
-from .grid import make_grid
+from .derivatives import guard_derivatives, refusing_derivatives
+from .exact_mean import exact_to_tolerance
 from .job import Job, with_fine_clock
-from .levels import Target, first_step, to_tolerance
+from .levels import Target, to_tolerance
 from .noise import seed_of
-from .paths import as_scheme
+from .paths import as_scheme, grid_for
 from .result import MonteCarlo
 from .stepper import as_starts, check_streams
 from .tally import FEWEST_PATHS
@@ -54,6 +54,7 @@ def monte_carlo(
     The bound covers the noise and the bias of the step. Without `dt`, steps and paths are chosen so that it is within
     `atol + rtol * |value|`, by several levels of steps and an extrapolation. With `dt`, the bias is measured on extra
     paths that are stepped with both `dt` and `dt / 4`. Memory does not grow with the paths or with the steps.
+    A model that only jumps has exact paths: it needs no `dt`, and its mean has no bias.
 
     Args:
         f: a function of one state `(dim,)` that returns an array of any shape. It need not be smooth.
@@ -78,30 +79,33 @@ def monte_carlo(
         True
     """
     sde, scheme, seed = as_model(sde).for_paths(), as_scheme(solver), seed_of(key)
-    starts, count = as_starts(sde, x0), as_count(_DEFAULT_PATHS if paths is None else paths, "paths", 2)
+    (start, ends), (observable, shape) = start_and_ends(t0, t, finite=True), trace_observable(f, sde.dim)
+    starts, count = as_starts(sde, x0, start), as_count(_DEFAULT_PATHS if paths is None else paths, "paths", 2)
     batch, points = starts.shape[:-1], starts.reshape(-1, sde.dim)
     check_streams(len(points) * count)
-    (start, ends), (observable, shape) = start_and_ends(t0, t, finite=True), trace_observable(f, sde.dim)
     rate = discount_rate(discount)
     rate = rate and trace(rate, np.zeros((), real_dtype()), np.zeros(sde.dim, real_dtype()), sde.params)
     traced = tracers.is_traced(sde, starts, seed, observable, rate, start, ends, dt)
-    target = _target(dt, paths, rtol, atol, is_known=not traced and is_eager())
+    is_known = not traced and is_eager()
+    is_counted = sde.is_pure_jump and rtol is None and atol is None and (paths is not None or not is_known)
+    target = None if is_counted else _target(dt, paths, rtol, atol, is_known)
 
     xp = namespace(start, ends)
     order = xp.argsort(ends.reshape(-1))
     times = xp.concatenate([start[None], ends.reshape(-1)[order]])
-    grid = make_grid(times, first_step(times) if dt is None else dt, fixed=traced)
+    grid = grid_for(sde, times, dt, traced)
     job = Job(sde, scheme, grid, seed, points, np.asarray(bool(shared)), observable, rate)  # type: ignore[arg-type]
+    job = refusing_derivatives(job) if sde.jumps and traced else job
     job.check_clock()
 
     slots = xp.argsort(order).reshape(ends.shape)
     if target is not None:
         budget = Budget.of(_WORK, effort)
         with budget.shown():
-            return to_tolerance(job, target, budget, slots, batch, shape)
+            return (exact_to_tolerance if sde.is_pure_jump else to_tolerance)(job, target, budget, slots, batch, shape)
     found, verdict = average(job, share_out(job, count, math.prod(shape), traced), slots, batch, shape)
     if surely(~fetched(verdict.ok)).any():
-        raise AccuracyError(explain(verdict, max(count, FEWEST_PATHS)))
+        raise AccuracyError(explain(job, verdict, max(count, FEWEST_PATHS)))
     value, stderr = (
         guard_derivatives(job, count, (found.value, found.stderr)) if traced else (found.value, found.stderr)
     )
@@ -117,7 +121,9 @@ def _target(
             raise ValueError("Give either `dt` or a tolerance: with `rtol` or `atol` the steps are chosen for you.")
         return None
     if paths is not None:
-        raise ValueError("`paths` needs `dt`. Leave both out to have them chosen for `rtol` and `atol`.")
+        raise ValueError(
+            "`paths` needs `dt`, and no tolerance. Leave both out to have them chosen for `rtol` and `atol`."
+        )
     if not is_known:
         raise ValueError("Under `jit`, `vmap` or a derivative, steps can't be tried out: give `dt` and `paths`.")
     relative = _DEFAULT_RTOL if rtol is None and atol is None else rtol or 0.0

@@ -21,6 +21,8 @@ from ..model.dynamics import Noise, State
 from ..model.region import Vector
 from ..model.sde import SDE
 from .absorption import absorbing_faces, landing
+from .events import Events, Seed, over_a_step
+from .exact import exact_paths
 from .faces import in_domain, inside, ito_drift, meet_faces
 from .grid import Grid
 from .layout import FEW_AXES, Parts, budget, join, split
@@ -85,13 +87,20 @@ class Walker(NamedTuple):
 
     free: Sum
     integral: Sum | None
+    events: Events | None  # if the model has jumps
 
     @staticmethod
-    def at(start: Vector, rate: Rate | None) -> Walker:
-        return Walker(Sum.of(split(start)), None if rate is None else Sum.of(jnp.zeros((), start.dtype)))
+    def at(sde: SDE, seed: Seed, start: Vector, stream: Int[AnyArray, ""], rate: Rate | None) -> Walker:
+        integral = None if rate is None else Sum.of(jnp.zeros((), start.dtype))
+        return Walker(Sum.of(split(start)), integral, sde.jumps and Events.first(seed, stream))
 
-    def step(self, sde: SDE, scheme: Scheme, rate: Rate | None, t: Array, h: Array, normals: Array) -> Walker:
-        """With several rows of `normals`, it takes one step on the Wiener path of so many shorter ones."""
+    def step(
+        self, sde: SDE, seed: Seed, scheme: Scheme, rate: Rate | None, t: Array, h: Array, normals: Array
+    ) -> Walker:
+        """With several rows of `normals`, it takes one step on the Wiener path of so many shorter ones.
+
+        The jumps of the step follow its diffusion.
+        """
         pieces = normals.reshape(-1, normals.shape[-1])
         normals = normals if normals.ndim == 1 else sum(pieces) / len(pieces) ** 0.5
         x = inside(sde, self.free.total)
@@ -101,10 +110,14 @@ class Walker(NamedTuple):
             is_stopped, state, share = landing(sde, t, h, x, join(moved.total), pieces)
             total = jax.tree.map(lambda stopped, going: jnp.where(is_stopped, stopped, going), split(state), free.total)
             free, h = free._replace(total=total), share * h
+        events = self.events
+        if events is not None:
+            total, events = over_a_step(sde, seed, t, h, free.total, events)
+            free = free._replace(total=total)
         if rate is None or self.integral is None:
-            return Walker(free, None)
+            return Walker(free, None, events)
         trapezoid = h / 2 * (rate(t, x, sde.params) + rate(t + h, inside(sde, free.total), sde.params))
-        return Walker(free, self.integral.plus(trapezoid))
+        return Walker(free, self.integral.plus(trapezoid), events)
 
     def record(self) -> tuple[Parts, Parts | None]:
         """What is saved at the end of an interval."""
@@ -128,14 +141,16 @@ def integrate(
     Path i leaves from `starts[i]` and is driven by the Wiener path numbered `streams[i]`, however the work is cut up.
     `vary` is a callable pytree whose leaves have one row for each path; it gives that path its own model.
     """
+    if sde.is_pure_jump:
+        return exact_paths(sde, grid, seed, starts, streams, rate, vary)[:2]
 
     def step(t: Array, h: Array, walkers: Walker, normals: Array) -> Walker:
         def one(walker: Walker, normals: Array, vary: Callable[[SDE], SDE] | None) -> Walker:
-            return walker.step(sde if vary is None else vary(sde), scheme, rate, t, h, normals)
+            return walker.step(sde if vary is None else vary(sde), seed, scheme, rate, t, h, normals)
 
         return jax.vmap(one, (0, 1, 0))(walkers, normals, vary)
 
-    walkers = jax.vmap(lambda start: Walker.at(start, rate))(starts)
+    walkers = jax.vmap(lambda start, stream: Walker.at(sde, seed, start, stream, rate))(starts, streams)
     noise = Source(seed, streams, scheme.width(sde), strata)
     _, (free, integral) = march(grid, noise, step, walkers, Walker.record)
     return jnp.swapaxes(states_of(sde, free), 0, 1), None if integral is None else integral.T
@@ -215,13 +230,14 @@ def noise_width(sde: SDE) -> int:
     return jax.eval_shape(sde.noise_at, *(jax.ShapeDtypeStruct(s, real_dtype()) for s in ((), (sde.dim,)))).shape[-1]
 
 
-def as_starts(sde: SDE, x0: ArrayLike) -> Float[AnyArray, "... dim"]:
+def as_starts(sde: SDE, x0: ArrayLike, t0: AnyArray) -> Float[AnyArray, "... dim"]:
     """Starting points `(..., dim)`, checked to lie in the domain."""
     points = as_points(x0, sde.dim, "x0")
     if points.size == 0:
         raise ValueError(f"`x0` holds no point: its shape is {points.shape}.")
     if surely(~in_domain(sde, points)).any():
         raise ValueError(f"`x0` must lie in the model's domain, between {sde.domain[0]} and {sde.domain[1]}.")
+    sde.check_starts(t0, points)
     return sde.rim.wrapped(points)
 
 

@@ -9,8 +9,9 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ..arrays import AnyArray
+from ..model.jumps import MarkRule
 from ..tracing.switches import has_switches
-from .coupling import REFINEMENT, Pairs, delays, run_pairs
+from .coupling import REFINEMENT, Pairs, Paths, delays, run_pairs
 from .faces import clearance, ends
 from .job import Job
 from .strata import group_means
@@ -35,6 +36,7 @@ _CENTRAL_PATHS = 15  # The median of this many values is typical, and is the usu
 _LEVEL = 1.01  # An observable is bounded if the furthest probes exceed the nearer ones by no more than this factor.
 _FEW_HITS = 4  # With fewer paths than this off the usual value, the size of a hit is found by probing.
 _STRETCHES = np.array([1, 1.5, 2.25, 3.5, 6, 16, 64])  # Probes lie at these multiples of each path's excursion.
+_JUMPED_PATHS, _JUMP_TIMES, _RARE_MARK = 8, 9, 2.0  # from which a jump is tried; when; and with what marks
 _NEAR_STRETCHES = 3  # A Gaussian path goes beyond the first three less often than once in 10⁸ times.
 
 
@@ -53,7 +55,7 @@ class Trial(NamedTuple):
         deviation: the largest distance of a value from `center`.
         hit: the size of a deviation that no path, or almost none, has shown.
         ceiling: a bound on every deviation, which is infinite if the observable or the discount factor can grow.
-        coarse_excursion, fine_excursion, motion, bending: as in `Pairs`.
+        coarse_excursion, fine_excursion, motion, bending, events: as in `Pairs`.
     """
 
     change: Values
@@ -71,6 +73,7 @@ class Trial(NamedTuple):
     fine_excursion: Float[Array, "points dim"]
     motion: Float[Array, "points dim"]
     bending: Float[Array, "points dim"]
+    events: Float[Array, " points"]
 
     def bias(self, pairs: Array) -> tuple[Values, Values]:
         """A bound on the bias of the step, and the noise in that bound, from this many pairs."""
@@ -134,7 +137,10 @@ def _summarise(job: Job, points: Float[Array, "points dim"], pairs: Pairs) -> Tr
     mismatch = _ratio(_root_mean_square(fine.states - coarse.states), jnp.std(fine.states, 1), otherwise=1)
     mismatch = jnp.minimum(jnp.where(random, mismatch, 0).max(-1, keepdims=True), 1)
 
-    further, slack = _sensitivity(job, pairs)
+    if job.sde.jumps is not None:
+        hit = jnp.maximum(hit, _after_a_jump(job, coarse))
+        ceiling = jnp.maximum(ceiling, hit)
+    further, slack = (0 * center, 0 * center) if job.sde.is_pure_jump else _sensitivity(job, pairs)
     return Trial(
         change=change.mean(1),
         spread=_root_mean_square(change - change.mean(1, keepdims=True)),
@@ -151,6 +157,7 @@ def _summarise(job: Job, points: Float[Array, "points dim"], pairs: Pairs) -> Tr
         fine_excursion=fine.excursions.mean((1, 2)),
         motion=pairs.motion.mean(1),
         bending=pairs.bending.mean(1),
+        events=pairs.events.mean(1),
     )
 
 
@@ -210,6 +217,25 @@ def _probe(job: Job, points: Array, pairs: Pairs, observed: Array) -> tuple[Valu
     beyond = jnp.max(deviations[:_NEAR_STRETCHES] / stretches[:_NEAR_STRETCHES, None, None, None] ** 2, 0)
     size = jnp.where(few, size, beyond if has_switches(job.observable) else 0)
     return size * weights.max(1), jnp.where(bounded, _LEVEL * nearer, jnp.inf)
+
+
+def _after_a_jump(job: Job, paths: Paths) -> Values:
+    """The most that one jump changes the value by, on a few paths. It may be too rare for any path to have shown it."""
+    sde, states = job.sde, paths.states[:, :_JUMPED_PATHS]
+    assert (jumps := sde.jumps) is not None
+    marks = np.concatenate([np.zeros((1, jumps.marks)), np.eye(jumps.marks), -np.eye(jumps.marks)]) * _RARE_MARK
+    rule = MarkRule(marks, np.ones(len(marks)))
+    times = job.grid.times[0] + job.grid.gaps.sum() * np.linspace(0, 1, _JUMP_TIMES, dtype=states.dtype)
+
+    def largest_change(x: Array) -> Float[Array, " outputs"]:
+        sizes = jumps.at(times[-1], x, sde.params, rule).sizes
+        can_happen = (jax.vmap(lambda t: sde.jump_rates_at(t, x))(times) > 0).any(0)
+        landings = jnp.clip(x[None, None] + sizes, *ends(sde)[:, None, None])
+        changes = jnp.abs(job.observe(landings) - job.observe(x)[None, None])
+        return jnp.where(can_happen[None, :, None] & jnp.isfinite(changes), changes, 0).max((0, 1))
+
+    changes = jax.vmap(largest_change)(states.reshape(-1, sde.dim)).reshape(*states.shape[:-1], -1)
+    return (changes * paths.weights[:, :_JUMPED_PATHS]).max(1)
 
 
 def _signs(states: Float[Array, "points paths times dim"]) -> Float[np.ndarray, "1 paths 1 dim"]:

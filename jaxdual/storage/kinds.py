@@ -12,12 +12,14 @@ from ..bases.chart import Chart
 from ..bases.elements import Elements
 from ..bases.generator import Generator
 from ..bases.hermite import monic_hermite
+from ..bases.on_counts import CountPlan, Window
 from ..bases.on_mesh import MeshPlan
 from ..bases.patch import SteppedPlan
 from ..bases.piecewise import Mesh, Piecewise
 from ..bases.plan import Plan
 from ..bases.series import Frame, Series
 from ..bases.spacing import Spacing
+from ..bases.states import Cells, Layout, Table
 from ..bases.walls import Walls
 from ..embedding.network import Fit, Network
 from ..errors import Attempt
@@ -28,6 +30,7 @@ from ..estimation.result import Estimate, StoredModel
 from ..filtering import LogLikelihood, States
 from ..filtering.axes import Axis, Stretch
 from ..filtering.bounded import BoundedPlan
+from ..filtering.counts import CountFilterPlan
 from ..filtering.gaussian import GaussianPlan
 from ..filtering.grid import GridPlan
 from ..filtering.kalman import KalmanPlan
@@ -40,6 +43,8 @@ from ..neural.familiarity import Familiar
 from ..neural.features import Scaling, Summary, Values
 from ..neural.network import ShortcutNetwork
 from ..quantities import Correlation, Density, FirstPassage, Spectrum
+from ..quantities.count_laws import CountLaw
+from ..quantities.density import CountDensity
 from ..quantities.expectation import Expectation
 from ..quantities.first_passage import Exits, NonNegative
 from ..quantities.laws import Law
@@ -81,6 +86,7 @@ RESULTS = {
     "moments": _kind(Moments, _EXPANSION),
     "first passage": _kind(FirstPassage, "times exits posed stored_mean refusal effort"),
     "density": _kind(Density, "times law"),
+    "density of counts": _kind(CountDensity, "times law"),
     "correlation": _kind(Correlation, _CURVE),
     "spectrum": _kind(Spectrum, _CURVE),
     "network": _kind(Network, "weights biases center radius parameters names shape activation"),
@@ -109,6 +115,12 @@ _PARTS = {
     "elements": _kind(Elements, "edges bends"),
     "spacing": _kind(Spacing, "knots check_knots need origin scale rate"),
     "mesh plan": _kind(MeshPlan, f"{_PLAN} elements steps phases"),
+    "law of counts": _kind(CountLaw, _EXPANSION),
+    "table": _kind(Table, "coefficients frame basis lattice"),
+    "cells": _kind(Cells, "axes inverse origin scale"),
+    "layout of counts": _kind(Layout, "axes sizes"),
+    "window": _kind(Window, "origin walls check_walls scale rate escapes"),
+    "count plan": _kind(CountPlan, f"{_PLAN} layout starts is_stiff steps phases products"),
     "bounded plan": _kind(BoundedPlan, "start walls inset unit digits elements stretch is_check"),
     "lattice": _kind(Lattice, "dim order truncation support"),
     "region": _kind(Region, "center radius lower upper"),
@@ -125,7 +137,8 @@ _PARTS = {
     "Kalman plan": _kind(KalmanPlan, "origin steps"),
     "Gaussian plan": _kind(GaussianPlan, "start steps"),
     "grid plan": _kind(GridPlan, "start axes unit path_steps inset digits steps sharp starts_narrow is_check memory"),
-    "particle plan": _kind(ParticlePlan, "start steps particles is_guided is_check"),
+    "particle plan": _kind(ParticlePlan, "start steps particles is_guided is_check events"),
+    "master equation plan": _kind(CountFilterPlan, "start origin walls check_walls pace layout terms"),
     "first law": _kind(Start, "origin mean covariance settling step"),
     "axis": _kind(Axis, "walls is_free size stretch"),
     "stretch": _kind(Stretch, "map origin length"),
@@ -141,7 +154,7 @@ _PARTS = {
 KINDS = RESULTS | _PARTS
 NAMES = {kind.cls: name for name, kind in KINDS.items()}
 # The fields that format 3 added, with what they are in older files.
-_ADDED: dict[str, Fields] = {"estimate": {"profiler": None, "residuals_of": "states"}}
+_ADDED: dict[str, Fields] = {"estimate": {"profiler": None, "residuals_of": "states"}, "particle plan": {"events": 0.0}}
 # Objects without any data, which a file only names.
 CONSTANTS: dict[str, object] = {f"{name} basis": basis for name, basis in BASES.items()}
 CONSTANTS |= {"powers": powers_of_z, "monic hermite polynomials": monic_hermite}

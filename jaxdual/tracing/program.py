@@ -78,6 +78,12 @@ class Program(eqx.Module):
         has_body = any(eqn.primitive.name in BODIES for eqn in jaxpr.eqns)
         return not has_body or dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][place]
 
+    @property
+    def reads(self) -> list[bool]:
+        """For each number among the arguments, whether the result depends on it."""
+        jaxpr = self.code.jaxpr
+        return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][len(self.constants) :]
+
     def without_assertions(self, on: slice) -> Program:
         """The same function, less each `equinox.error_if` that tests one of these of its arguments.
 
