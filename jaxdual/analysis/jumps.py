@@ -37,12 +37,12 @@ def _moment_error(equation: BackwardEquation, order: int) -> Float[Array, ""]:
     dynamics, dtype = equation.dynamics, equation.t0.dtype
     assert (jumps := dynamics.jumps) is not None
 
-    def moments(t: AnyArray, x: Array, rule: MarkRule) -> Float[Array, "2 order jumps dim"]:
+    def moments(t: AnyArray, x: AnyArray, rule: MarkRule) -> Float[Array, "2 order jumps dim"]:
         sizes = jumps.at(t, x, dynamics.params, rule).sizes
         powers = jnp.stack([jnp.where(jnp.isinf(sizes), 0, sizes) ** power for power in range(1, order + 1)])
         return (jnp.stack([powers, abs(powers)]) * rule.weights.astype(dtype)[None, None, :, None, None]).sum(2)
 
-    def error(t: AnyArray, x: Array) -> Array:
+    def error(t: AnyArray, x: AnyArray) -> Array:
         (found, scale), (check, _) = (moments(t, x, jumps.rule(is_check)) for is_check in (False, True))
         rounding = 64 * np.finfo(dtype).eps
         return jnp.where(scale == 0, 0, abs(found - check) / scale - rounding).max()
@@ -60,7 +60,7 @@ def with_rare_jumps(equation: BackwardEquation, survey: Survey, loudness: Array)
     starts = jnp.stack([survey.quantiles[0], survey.quantiles[2], *region.corners])
     rates = jax.vmap(jax.vmap(jumps.rates, (None, 0, None)), (0, None, None))(times, starts, dynamics.params)
     # Over an infinite time, the jumps that count are those within the memory of the drift.
-    memory = 1 / abs(jnp.diag(equation.drift_jacobian(equation.t0, survey.median))).min()
+    memory = 1 / abs(jnp.diag(equation.drift_jacobian(equation.t0, jnp.asarray(survey.median)))).min()
     expected = jnp.minimum(jnp.maximum(rates.max((0, 1)), 0) * jnp.minimum(equation.horizon, 3 * memory), counts[-1])
     run_surprise = -jnp.log(jax.scipy.special.gammainc(counts[:, None], expected[None]))
     spare = loudness**2 * _SURPRISES.astype(dtype)[:, None, None] - run_surprise[None]
@@ -141,7 +141,7 @@ def walk(equation: BackwardEquation, starts: Float[Array, "2 dim"], horizon: Arr
     def step(state: tuple[Array, Walks]) -> tuple[Array, Walks]:
         count, old = state
         choice, chance = jnp.asarray(numbers)[:, (count + 1) * strides % numbers.shape[1]]
-        totals = jnp.cumsum(jax.vmap(dynamics.rates_of_counts)(equation.t0 + old.elapsed, old.x), 1)
+        totals = jnp.cumsum(jax.vmap(dynamics.rates_of_counts)(equation.t0 + old.elapsed, jnp.asarray(old.x)), 1)
         wait = -jnp.log1p(-chance) / totals[:, -1]
         happens = wait < jnp.minimum(longest, horizon - old.elapsed)
         chosen = jnp.where(happens, (totals <= (choice * totals[:, -1])[:, None]).sum(1), len(steps) - 1)
@@ -150,4 +150,4 @@ def walk(equation: BackwardEquation, starts: Float[Array, "2 dim"], horizon: Arr
 
     is_running = lambda state: (state[0] < _MOST_EVENTS[equation.stationary]) & (state[1].elapsed < horizon).any()
     x = jnp.tile(starts, (_WALKERS // 2, 1))
-    return jax.lax.while_loop(is_running, step, (np.int32(0), Walks(x, x, x, jnp.zeros(_WALKERS, dtype))))[1]
+    return jax.lax.while_loop(is_running, step, (jnp.int32(0), Walks(x, x, x, jnp.zeros(_WALKERS, dtype))))[1]

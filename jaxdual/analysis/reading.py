@@ -172,7 +172,7 @@ def read(
 def form_of(model: Program, dim: int, params: Sequence[AnyArray], jumps: Jumps | None) -> Hashable:
     """All that a plan takes from the reading of a model: its terms without their values, and what else it met."""
     interpreter = Interpreter(dim)
-    expanded = jumps and Expanded.for_degree(jumps, 2)
+    expanded = None if jumps is None else Expanded.for_degree(jumps, 2)
     generator = _read_model(interpreter, model, np.zeros((), real_dtype()), None, params, expanded)
     stencil = generator.stencil if isinstance(generator, Terms) else None
     return stencil, interpreter.branch, interpreter.rooted, interpreter.rough, len(interpreter.intervals)

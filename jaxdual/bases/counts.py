@@ -260,10 +260,10 @@ def _outline(facts: Facts) -> _Outline:
         return outline
 
     # The walkers fell short, or may have missed a well. The diffusion that matches the jumps goes further.
-    survey, wells = facts.sight.survey(), facts.sight.wells()
+    survey, wells = facts.sight.survey(), np.asarray(facts.sight.wells())
     including = lambda core, other: np.stack([np.fmin(core[0], other[0]), np.fmax(core[1], other[1])]).clip(*limits)
     has_wells = np.isfinite(wells).all()
-    about_wells = wells + np.array([[-1], [1]]) * _WELL_DEVIATIONS * abs(wells) ** 0.5 if has_wells else starts
+    about_wells = wells + np.array([[-1], [1]]) * _WELL_DEVIATIONS * np.sqrt(np.abs(wells)) if has_wells else starts
     marks, reach = including(starts, about_wells), np.stack([survey.lowest[PLAIN], survey.highest[PLAIN]])
     if not equation.stationary:
         return outline._replace(

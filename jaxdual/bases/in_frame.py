@@ -232,8 +232,8 @@ def _rate(equation: BackwardEquation, chart: Chart, carrier: Carrier, t: Array, 
     drift = drift / slope - bend * jnp.diagonal(covariance).T / 2
 
     rates, sizes = None, None
-    if dynamics.jumps is not None:  # Their sizes are fixed, and y is linear in x.
-        rates = defined(jax.vmap(lambda x: dynamics.jumps.rates(t, x, dynamics.params), 1, -1)(x))
+    if (jumps := dynamics.jumps) is not None:  # Their sizes are fixed, and y is linear in x.
+        rates = defined(jax.vmap(lambda x: jumps.rates(t, x, dynamics.params), 1, -1)(x))
         sizes = _jump_sizes(equation, chart, t)
         drift, covariance = drift + sizes.T @ rates, covariance + jnp.einsum("ki,kj,kn->ijn", sizes, sizes, rates)
 

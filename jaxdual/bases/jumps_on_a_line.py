@@ -26,7 +26,9 @@ def jump_matrix(line: Line, jumps: Jumps, t: Scalar, params: PyTree, keeps: Pair
 
     def law_after(x: Array, jump: Array) -> Float[Array, " values"]:
         end_at = lambda z: x + jumps.sizes(t, x[None], params, z[None][: jumps.marks])[jump, 0]
-        z, weights = _marks(jax.vmap(end_at), elements.edges) if jumps.marks else (0 * x[None], 1 + 0 * x[None])
+        z, weights = (
+            _marks(jax.vmap(end_at), jnp.asarray(elements.edges)) if jumps.marks else (0 * x[None], 1 + 0 * x[None])
+        )
         ends = jax.vmap(end_at)(z)
         on_walls = jnp.stack([ends <= elements.edges[0], ends >= elements.edges[-1]]) & keeps[:, None]
         own, local = elements.local_reading(line.size, ends)

@@ -109,7 +109,7 @@ class Modes(Carrier):
             term = (term[..., lowered] * factors).sum(2) / k
             return term, term.sum(0)
 
-        return jax.lax.scan(differentiated, weighted, np.arange(1, self.order + 1, dtype=sizes.dtype))[1][2:].sum(0)
+        return jax.lax.scan(differentiated, weighted, jnp.arange(1, self.order + 1, dtype=sizes.dtype))[1][2:].sum(0)
 
     def read(
         self, f: Callable[[Nodes], Float[Array, "outputs nodes"]], vectors: Vectors

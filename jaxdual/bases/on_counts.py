@@ -256,7 +256,7 @@ class CountMotion(Motion):
 
     @property
     def _start(self) -> Float[Array, "1 dim"]:
-        return self.nodes.starts.states(1)
+        return jnp.asarray(self.nodes.starts.states(1))
 
     @property
     def _is_exit(self) -> States:
@@ -307,7 +307,8 @@ def _fastest(chain: CountChain) -> Float[Array, ""]:
 
 
 def _products(chain: CountChain, spans: Float[AnyArray, " times"]) -> Float[Array, ""]:
-    return terms_for(_fastest(chain) * jnp.diff(jnp.sort(jax.lax.stop_gradient(spans)), prepend=0)).sum()
+    gaps = jnp.diff(jnp.sort(jax.lax.stop_gradient(spans)), prepend=0)
+    return jnp.sum(terms_for(_fastest(chain) * gaps))
 
 
 def lowest_start(equation: BackwardEquation) -> Vector:
@@ -351,7 +352,7 @@ def _expand(
         schedule = Schedule(steps, plan.steps, plan.phases)
         most = jnp.minimum(allowance / work, 1e8).astype(x.dtype)
         return CountMotion(
-            equation, nodes, window, clock, schedule, window.check_walls, window.rate, is_check, plan, most
+            equation, nodes, window, clock, schedule, window.check_walls, jnp.asarray(window.rate), is_check, plan, most
         )
 
     # What doesn't depend on being the check is computed once for both.

@@ -117,7 +117,7 @@ def _form(sde: SDE, pins: Pins) -> Hashable:
 
     def model(t: Array, x: Array, sde: SDE) -> tuple[Coefficients, Leaps | None]:
         sde = pinned(sde, pins)
-        leaps = sde.jumps and sde.jumps.at(t, x, sde.params, sde.jumps.rule())
+        leaps = None if sde.jumps is None else sde.jumps.at(t, x, sde.params, sde.jumps.rule())
         return Coefficients(sde.ito_drift_at(t, x), sde.noise_at(t, x), jnp.zeros((), x.dtype)), leaps
 
     # The form doesn't depend on the parameters, so ones do for those that are traced.

@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from .. import linalg
-from ..arrays import real_dtype
+from ..arrays import AnyArray, real_dtype
 from ..bases.count_chain import CountChain
 from ..bases.states import Layout
 from ..data.record import Record, Row
@@ -57,7 +57,7 @@ class CountFilter(Filter[Masses]):
         masses = law * tilt.factors(self.points(law))
         return masses / masses.sum(), jnp.log(masses.sum())
 
-    def _moved(self, masses: Masses, gap: Array) -> Masses:
+    def _moved(self, masses: Masses, gap: AnyArray) -> Masses:
         """Uniformisation with a fixed number of terms, which a gradient can run back through."""
         pace, product = self.plan.pace, self.chain.product(is_forward=True)
         weights = jax.scipy.stats.poisson.pmf(np.arange(self.plan.terms, dtype=masses.dtype), pace * gap)
@@ -107,21 +107,17 @@ class CountFilterPlan(StartedPlan):
         chain_that = functools.partial(CountChain.between, walls, self.layout, cells, sde.jumps.table, rates)
 
         if self.start.origin == Origin.STATIONARY:
-            forward = chain_that(leaks=False).product(is_forward=True)(jnp.eye(len(x), dtype=x.dtype)).T
-            masses = stationary_masses(
-                jnp.where(
-                    is_live[None],
-                    forward,
-                    -jnp.eye(len(x), dtype=x.dtype) + is_live[:, None] / is_live.sum().astype(x.dtype),
-                )
-            )
+            eye = jnp.eye(len(x), dtype=x.dtype)
+            forward = chain_that(leaks=False).product(is_forward=True)(eye).T
+            to_live = eye[jnp.argmax(is_live)][:, None] - eye  # The other states must not keep any mass.
+            masses = stationary_masses(jnp.where(is_live[None], forward, to_live))
         else:
             masses = self._given(space, x, is_live) if self.start.origin == Origin.GIVEN else jnp.ones_like(x[:, 0])
         return CountFilter(space, self, chain_that(leaks=True), x, is_live, jnp.where(is_live, masses, 0))
 
     def _given(self, space: StateSpace, x: Array, is_live: Array) -> Masses:
         """A normal law is read at the counts. A point that lies between two is shared among them."""
-        mean, covariance = self.start.belief(space)
+        mean, covariance, *_ = self.start.belief(space)
         is_point, offsets = jnp.diag(covariance) == 0, x - mean[None]
         shares = jnp.where(is_point[None], jnp.maximum(1 - abs(offsets), 0), 1).prod(1)
         offsets = jnp.where(is_point[None], 0, offsets)

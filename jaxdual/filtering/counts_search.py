@@ -117,7 +117,7 @@ def _plan(
     if not math.isfinite(pace):
         return None
     is_total = ~box.layout.moves(sde.jumps.table).any(0)
-    as_rows = lambda walls: tuple(map(tuple, walls.tolist()))
+    as_rows = lambda walls: (tuple(walls[0].tolist()), tuple(walls[1].tolist()))
     return CountFilterPlan(
         start=start,
         origin=tuple(box.origin.tolist()),

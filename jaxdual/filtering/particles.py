@@ -65,11 +65,11 @@ def legs_for(time: Scalar, step: Scalar) -> Int[Array, ""]:
 
 def with_jumps(sde: SDE, t: Scalar, span: Scalar, steps: Int[AnyArray, ""] | int, states: Array, seed: Seed) -> Array:
     """Where paths of a model with jumps end, that leave `states` at the time t."""
-    gaps, yes = jnp.asarray(span, states.dtype)[None], np.True_
+    gaps, yes = jnp.asarray(span, states.dtype)[None], jnp.asarray(True)
     taken = jnp.stack([jnp.int32(0), jnp.asarray(steps, jnp.int32)])
     grid = Grid(t + jnp.append(0, gaps), gaps, taken, taken[1], 0 * gaps[0], yes, yes)
     starts = states.round() if sde.has_counts else states
-    return integrate(sde, EULER, grid, seed, starts, np.arange(len(states), dtype=np.int32))[0][:, 0]
+    return integrate(sde, EULER, grid, jnp.asarray(seed), starts, np.arange(len(states), dtype=np.int32))[0][:, 0]
 
 
 class _Weighed(NamedTuple):

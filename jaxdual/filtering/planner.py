@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -203,7 +204,7 @@ def _search_particles(search: Search) -> Trial:
 
 @eqx.filter_jit
 def _total_rates(sde: SDE, states: Float[AnyArray, "points dim"], times: Float[AnyArray, " points"]) -> Array:
-    return jax.vmap(sde.jump_rates_at)(times, states).sum(1)
+    return jax.vmap(sde.jump_rates_at)(times, jnp.asarray(states)).sum(1)
 
 
 def _needs_a_guide(search: Search) -> bool:

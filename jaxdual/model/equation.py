@@ -81,10 +81,6 @@ class BackwardEquation(eqx.Module):
         last = namespace(self.times).max(self.times, keepdims=True)
         return dataclasses.replace(self, observable=None, task=None, times=last, finite=(not self.stationary,))
 
-    def between_jumps(self) -> BackwardEquation:
-        """With the continuous part of the model alone."""
-        return dataclasses.replace(self, dynamics=self.dynamics.continuous)
-
     def sample_times(self) -> Float[AnyArray, " samples"]:
         """Times at which to read the model."""
         return self.t0 + _SAMPLE_TIMES.astype(self.t0.dtype) * self.horizon if self.varies else self.t0[None]

@@ -49,8 +49,8 @@ class Jump(eqx.Module):
         4.9375
     """
 
-    rate: Callable[[Any, Any, PyTree], Any] | ArrayLike
-    size: Callable[[Any, Any, PyTree, Any], Any] | ArrayLike
+    rate: Callable[[Any, Any, PyTree], Any] | AnyArray
+    size: Callable[[Any, Any, PyTree, Any], Any] | AnyArray
     marks: int = eqx.field(static=True)
 
     def __init__(
@@ -63,7 +63,7 @@ class Jump(eqx.Module):
         self.size = as_pytree(size) if callable(size) else as_real(size, "size")
         self.marks = as_count(marks, "marks", 0)
         if not callable(self.rate) and surely(self.rate < 0).any():
-            raise ValueError(f"A jump's `rate` must not be negative, got {rate}.")
+            raise ValueError(f"A jump's `rate` must not be negative, got {self.rate}.")
 
 
 def as_pytree[Function: Callable[..., Any]](function: Function) -> Function | jax.tree_util.Partial:
@@ -215,10 +215,13 @@ class _Rates(eqx.Module):
 
     def __call__(self, t: Scalar, x: State, params: PyTree) -> Rates:
         with explained("A jump's `rate`"):
-            rates = [jump.rate(t, x, params) if callable(jump.rate) else jump.rate for jump in self.jumps]
-        if shapes := [jnp.shape(rate) for rate in rates if jnp.size(rate) != 1]:
+            rates = [
+                jnp.asarray(jump.rate(t, x, params) if callable(jump.rate) else jump.rate, x.dtype)
+                for jump in self.jumps
+            ]
+        if shapes := [rate.shape for rate in rates if rate.size != 1]:
             raise ValueError(f"A jump's `rate` must be one number, got shape {shapes[0]}.")
-        return jnp.stack([jnp.asarray(rate, x.dtype).reshape(()) for rate in rates])
+        return jnp.stack([rate.reshape(()) for rate in rates])
 
 
 class _Sizes(eqx.Module):

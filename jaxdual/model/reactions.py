@@ -13,7 +13,7 @@ from jaxtyping import Float, Int, PyTree
 from numpy.typing import ArrayLike
 
 from ..arguments import as_real
-from ..arrays import Scalar, matmul, surely
+from ..arrays import AnyArray, Scalar, matmul, surely
 from .boundary import Words
 from .dynamics import State
 from .jumps import Jump, as_pytree
@@ -37,17 +37,17 @@ class _Reaction(NamedTuple):
 class _MassAction(eqx.Module):
     """A constant, or the parameter of that `name`, times the number of ways to choose the reactants."""
 
-    constant: ArrayLike | None
+    constant: AnyArray | None
     name: str | None = eqx.field(static=True)
     used: tuple[int, ...] = eqx.field(static=True)
 
     def __call__(self, t: Scalar, x: State, params: PyTree) -> Array:
-        propensity = self.constant if self.name is None else params[self.name]
+        propensity = jnp.asarray(self.constant if self.name is None else params[self.name], x.dtype)
         for species, count in enumerate(self.used):
             for taken in range(count):
                 propensity = propensity * (x[species] - taken if taken else x[species])
         ways = math.prod(map(math.factorial, self.used))
-        return jnp.asarray(propensity if ways == 1 else propensity / ways)
+        return propensity if ways == 1 else propensity / ways
 
 
 class _Langevin(eqx.Module):
@@ -57,7 +57,7 @@ class _Langevin(eqx.Module):
     steps: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     is_noise: bool = eqx.field(static=True)
 
-    def __call__(self, t: Scalar, x: State, params: PyTree) -> Float[Array, " dim *reactions"]:
+    def __call__(self, t: Scalar, x: State, params: PyTree) -> Float[AnyArray, " dim *reactions"]:
         rates = [jnp.asarray(propensity(t, x, params), x.dtype).reshape(()) for propensity in self.propensities]
         table = np.array(self.steps, x.dtype).T
         return table * jnp.stack(list(map(jnp.sqrt, rates)))[None] if self.is_noise else matmul(table, jnp.stack(rates))

@@ -219,7 +219,7 @@ class SDE(eqx.Module):
         def coefficients(t: Float[Array, ""], x: State, params: PyTree) -> tuple[Coefficients, Leaps | None]:
             model = self._with(params=params)
             rate = jnp.zeros((), x.dtype) if discount is None else discount(t, x, params)
-            leaps = jumps and jumps.at(t, x, params, jumps.rule())
+            leaps = None if jumps is None else jumps.at(t, x, params, jumps.rule())
             return Coefficients(model.ito_drift_at(t, x), model.noise_at(t, x), rate), leaps
 
         program = trace(coefficients, np.zeros((), real_dtype()), np.zeros(self.dim, real_dtype()), params)

@@ -136,9 +136,12 @@ def _grid(function: Function, axes: tuple[int, ...], at: ArrayLike | None, count
     if len({as_count(axis, "axis", 0) for axis in axes} & set(range(function.dim))) != len(axes):
         raise ValueError(f"Axes {axes} must be different, and below the dimension, which is {function.dim}.")
     center, radius = _extent(function)
-    points = np.tile(center if at is None else per_axis(at, function.dim, "at"), (*[count] * len(axes), 1))
-    for axis, steps in zip(axes, np.meshgrid(*[np.linspace(-1, 1, count)] * len(axes)), strict=True):
-        points[..., axis] = center[axis] + radius[axis] * steps
+    lines = [center[axis] + radius[axis] * np.linspace(-1, 1, count) for axis in axes]
+    if isinstance(function, Expectation) and function.series.basis.is_discrete:
+        center, lines = center.round(), [np.unique(line.round()) for line in lines]
+    points = np.tile(center if at is None else per_axis(at, function.dim, "at"), (*map(len, lines[::-1]), 1))
+    for axis, values in zip(axes, np.meshgrid(*lines), strict=True):
+        points[..., axis] = values
     return points
 
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from ..arguments import per_axis
 from ..quantities import Correlation, Density, FirstPassage, Spectrum
 from ..quantities.correlation import Curve
+from ..quantities.density import CountDensity
 from .functions import curve
 
 _TAIL = 1e-3  # of a law, which its picture leaves out on each side
@@ -45,26 +46,29 @@ def first_passage(exit: FirstPassage, ax: Axes | None = None, *, x: ArrayLike | 
 def density(p: Density, ax: Axes | None = None, *, axis: int | tuple[int, int] = 0, **style: Any) -> Axes:
     """Draw the density of one variable, with a line for each time; or in 2 dimensions, with `axis=(0, 1)`, a map.
 
+    For counts it draws the chance of each.
+
     Example:
         >>> jd.plot.density(jd.density(jd.models.ornstein_uhlenbeck(sigma=2**0.5), jnp.inf)).get_ylabel()
         'density'
     """
     _check(p, Density, "density")
     ax, times = ax or plt.subplots(layout="constrained")[1], np.asarray(p.times).ravel()
+    label, look = ("probability", {"drawstyle": "steps-mid"}) if isinstance(p, CountDensity) else ("density", {})
     if isinstance(axis, tuple):
         if p.dim != 2 or sorted(axis) != [0, 1] or times.size != 1:
             raise ValueError("A map needs a law in 2 dimensions at one time, and `axis=(0, 1)`.")
         points = np.stack(np.meshgrid(_values(p, 0, 151), _values(p, 1, 151)), -1)
         values = np.asarray(p(points)).reshape(points.shape[:-1])
         mesh = ax.pcolormesh(points[..., axis[0]], points[..., axis[1]], values, rasterized=True, **style)
-        ax.figure.colorbar(mesh, ax=ax, label="density")
+        ax.figure.colorbar(mesh, ax=ax, label=label)
         ax.set(xlabel=f"$x_{{{axis[0] + 1}}}$", ylabel=f"$x_{{{axis[1] + 1}}}$")
         return ax
     y = _values(p, axis, 401)
-    lines = ax.plot(y, np.asarray(p.marginal(axis)(y)).reshape(len(y), -1), **style)
+    lines = ax.plot(y, np.asarray(p.marginal(axis)(y)).reshape(len(y), -1), **look | style)
     if 1 < times.size <= _MOST_LABELLED:
         ax.legend(lines, [f"t = {t:.3g}" for t in times], frameon=False)
-    ax.set(xlabel=f"$x_{{{axis + 1}}}$", ylabel="density")
+    ax.set(xlabel=f"$x_{{{axis + 1}}}$", ylabel=label)
     return ax
 
 
@@ -93,11 +97,13 @@ def _curve(found: Curve, ax: Axes | None, style: dict[str, Any], **labels: str) 
 def _values(p: Density, axis: int, count: int) -> np.ndarray:
     """Where the law lies at any of its times. The ends are left out, since the density may be infinite there."""
     ends = np.asarray(p.quantile([_TAIL, 1 - _TAIL], axis))
+    if isinstance(p, CountDensity):
+        return np.arange(ends.min(), ends.max() + 1)
     return np.linspace(ends.min(), ends.max(), 2 * count + 1)[1::2]
 
 
 def _check(result: Any, kind: Any, verb: str) -> None:
-    if type(result) is not kind:
+    if not isinstance(result, kind):
         raise TypeError(f"Expected a result of `jd.{verb}`, got {type(result).__name__}.")
     if np.ndim(cast(Curve, result).ok):
         raise ValueError("The result is a batch. Take one member: jax.tree.map(lambda a: a[0], result).")

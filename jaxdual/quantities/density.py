@@ -137,7 +137,7 @@ class Density(eqx.Module):
         return self._read(lambda law, y: reader(law, y, axis), values.ravel(), values.shape)
 
     @in_float64
-    def _read(self, reader: Callable[[Law, AnyArray], Read], x: AnyArray, points: tuple[int, ...]) -> Array:
+    def _read(self, reader: Callable[..., Read], x: AnyArray, points: tuple[int, ...]) -> Array:
         """Known values are read in NumPy. A batch from `vmap` gives leading axes."""
 
         def read(law: Law) -> Array:
@@ -265,7 +265,7 @@ class CountDensity(Density):
     @property
     def absorbed(self) -> Float[Array, " *times"]:
         """The chance of being on a face that is never left."""
-        return self._read(lambda law, _: law.absorbed()[None], np.zeros(1, np.float32), ())
+        return self._read(lambda law, _: CountLaw.absorbed(law)[None], np.zeros(1, np.float32), ())
 
     @property
     def _readers(self) -> _Readers:

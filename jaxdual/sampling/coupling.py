@@ -72,7 +72,8 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
         states, integrals, events = jax.tree.map(by_point, exact_paths(sde, grid, seed, starts, streams, job.rate))
         weights = jnp.ones_like(states[..., :1]) if integrals is None else jnp.exp(-integrals)[..., None]
         exact = Paths(states, weights, abs(states - points[:, None, None]).max(2, keepdims=True))
-        return Pairs(exact, exact, states, *[jnp.zeros_like(states[:, :, 0])] * 2, events.astype(points.dtype))
+        no_drift = jnp.zeros_like(states[:, :, 0])
+        return Pairs(exact, exact, states, no_drift, no_drift, events.astype(points.dtype))
     delay = np.tile(delays(count), len(points)).astype(points.dtype) if job.reads_time else None
     # No clock may pass the end, where a model may stop being defined. Euler's step reads only the time at its start.
     end, last_lead = grid.times[-1], _LAST_LEAD if job.scheme.step is EULER.step else 1

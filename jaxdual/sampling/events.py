@@ -35,7 +35,7 @@ class Events(NamedTuple):
     """Where one path is in its stream of jumps."""
 
     stream: Int[Array, ""]
-    count: Int[Array, ""]
+    number: Int[Array, ""]  # of the next jump
     hazard: Float[Array, ""]  # what is left of it
 
     @staticmethod
@@ -66,7 +66,7 @@ def jumped(
     if jumps.steps is None:
         numbers = np.arange(-(-jumps.marks // 2), dtype=np.uint32)
         pairs = normal_pairs(
-            (seed[0] ^ _MARKS[0] + numbers, seed[1] ^ _MARKS[1] + 0 * numbers), events.stream[None], events.count[None]
+            (seed[0] ^ _MARKS[0] + numbers, seed[1] ^ _MARKS[1] + 0 * numbers), events.stream[None], events.number[None]
         )
         z = jnp.concatenate([pairs.real, pairs.imag])[: jumps.marks].astype(state.dtype)
         sizes = jumps.sizes(t, state, sde.params, z)
@@ -79,7 +79,7 @@ def jumped(
     moved = jax.tree.map(jnp.add, split(state), size)
     is_kept_inside = jumps.steps is not None and not sde.rim.absorbing.any()
     moved = moved if is_kept_inside else split(inside(sde, moved))
-    following = Events(events.stream, events.count + 1, draw.imag)
+    following = Events(events.stream, events.number + 1, draw.imag)
     return jax.tree.map(functools.partial(jnp.where, happens), (moved, following), (x, events))
 
 
@@ -98,6 +98,10 @@ class Mover(NamedTuple):
     left: Float[Array, ""]  # of the stretch
     integral: Float[Array, ""] | None = None  # of a discount rate
 
+    def after(self, passed: Array, gained: Array | int, x: Parts, events: Events) -> Mover:
+        """When so much time has `passed`, and the integral has `gained` so much."""
+        return Mover(x, events, self.left - passed, None if self.integral is None else self.integral + gained)
+
 
 def to_next_jump(
     sde: SDE, seed: Seed, t: Array, path: Mover, draw: Draw, discount: Callable[..., Array] | None = None
@@ -109,8 +113,8 @@ def to_next_jump(
     happens = wait < path.left
     events = path.events._replace(hazard=path.events.hazard - jnp.where(happens, 0, totals[-1] * path.left))
     passed = jnp.where(happens, wait, path.left)
-    integral = None if discount is None else path.integral + passed * discount(t, x, sde.params)
-    return Mover(*jumped(sde, seed, t, path.x, events, totals, draw, happens), path.left - passed, integral)
+    gained = 0 if discount is None else passed * discount(t, x, sde.params)
+    return path.after(passed, gained, *jumped(sde, seed, t, path.x, events, totals, draw, happens))
 
 
 def given_up(path: Mover, is_lost: Array) -> Mover:
@@ -126,8 +130,8 @@ def over_a_step(sde: SDE, seed: Seed, t: Array, h: Array, x: Parts, events: Even
     first_rate = rate_at(x)
 
     def jump(path: Mover) -> Mover:
-        path = to_next_jump(sde, seed, t, path, draws(seed, path.events.stream, path.events.count))
-        return given_up(path, is_runaway(rate_at(path.x), first_rate, h, path.events.count - events.count))
+        path = to_next_jump(sde, seed, t, path, draws(seed, path.events.stream, path.events.number))
+        return given_up(path, is_runaway(rate_at(path.x), first_rate, h, path.events.number - events.number))
 
     # The loop runs only while a jump is due, so a step without any is cheap.
     path = jax.lax.while_loop(lambda path: path.events.hazard < rate_at(path.x) * path.left, jump, Mover(x, events, h))

@@ -52,7 +52,7 @@ def exact_paths(
     def block(end: Array, paths: Mover, trials: Array) -> tuple[Mover, Array]:
         """A path that is still moving has jumped at every turn, so its numbers can be drawn beforehand."""
         events = paths.events
-        drawn = draws(seed, events.stream[None], events.count[None] + np.arange(_BLOCK, dtype=np.int32)[:, None])
+        drawn = draws(seed, events.stream[None], events.number[None] + np.arange(_BLOCK, dtype=np.int32)[:, None])
         step = jax.vmap(lambda path, draw, vary: to_next_jump(model_of(vary), seed, end, path, draw, discount))
         return jax.lax.scan(lambda paths, draw: (step(paths, draw, vary), None), paths, drawn)[0], trials
 
@@ -62,12 +62,12 @@ def exact_paths(
             0, _BLOCK, lambda _, both: step(both[0], jnp.minimum(both[1], longest), vary), (paths, trials)
         )
 
-    def interval(paths: Mover, own: tuple[Array, Array]) -> tuple[Mover, tuple[Array, Array | None]]:
-        (end, gap), counted = own, paths.events.count
+    def interval(paths: Mover, own: tuple[AnyArray, AnyArray]) -> tuple[Mover, tuple[Array, Array | None]]:
+        (end, gap), counted = map(jnp.asarray, own), paths.events.number
 
         def onward(both: tuple[Mover, Array]) -> tuple[Mover, Array]:
             paths, trials = (varying_block if reads_time else block)(end, *both)
-            is_lost = is_runaway(total_rates(end - gap / 2, paths), first_rates, gap, paths.events.count - counted)
+            is_lost = is_runaway(total_rates(end - gap / 2, paths), first_rates, gap, paths.events.number - counted)
             return jax.vmap(given_up)(paths, is_lost), trials
 
         paths = paths._replace(left=gap + paths.left)
@@ -79,7 +79,7 @@ def exact_paths(
     paths = Mover(jax.vmap(split)(starts), events, zeros, None if discount is None else zeros)
     first_rates = total_rates(jnp.asarray(grid.times[0]), paths)
     paths, (states, integrals) = jax.lax.scan(interval, paths, (grid.times[1:], grid.gaps))
-    return ExactPaths(states.swapaxes(0, 1), None if integrals is None else integrals.T, paths.events.count)
+    return ExactPaths(states.swapaxes(0, 1), None if integrals is None else integrals.T, paths.events.number)
 
 
 def _through_time(
@@ -108,5 +108,5 @@ def _through_time(
         path.events._replace(hazard=jnp.maximum(hazard - used, tolerance / 2)),
     )
     happens = is_taken & (path.left > 0) & (hazard - used <= tolerance) & (totals[-1] > 0)
-    found = jumped(sde, seed, t + h, path.x, events, totals, draws(seed, events.stream, events.count), happens)
-    return Mover(*found, path.left - passed, None if discount is None else path.integral + gained), trial
+    found = jumped(sde, seed, t + h, path.x, events, totals, draws(seed, events.stream, events.number), happens)
+    return path.after(passed, gained, *found), trial

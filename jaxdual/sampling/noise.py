@@ -17,7 +17,7 @@ from ..arguments import as_key
 from ..arrays import AnyArray, fetched
 from .grid import MAX_STEPS
 
-Seed = UInt32[Array, "2"] | tuple[Array, Array]  # two words, which may differ from counter to counter
+Seed = UInt32[AnyArray, "2"] | tuple[Array, Array]  # two words, which may differ from counter to counter
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)

@@ -92,7 +92,7 @@ class Walker(NamedTuple):
     @staticmethod
     def at(sde: SDE, seed: Seed, start: Vector, stream: Int[AnyArray, ""], rate: Rate | None) -> Walker:
         integral = None if rate is None else Sum.of(jnp.zeros((), start.dtype))
-        return Walker(Sum.of(split(start)), integral, sde.jumps and Events.first(seed, stream))
+        return Walker(Sum.of(split(start)), integral, None if sde.jumps is None else Events.first(seed, stream))
 
     def step(
         self, sde: SDE, seed: Seed, scheme: Scheme, rate: Rate | None, t: Array, h: Array, normals: Array
