@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import expm
 from scipy.sparse import linalg
 
 
@@ -29,13 +30,12 @@ class MasterEquation:
         """The chance of each state."""
         first = 1.0 * (np.arange(len(self.states)) == 0)
         if np.isfinite(t):
-            return linalg.expm_multiply(t * self.generator.T, first)
+            is_small = len(self.states) < 1000  # A dense exponential doesn't mind stiffness.
+            return (
+                expm(t * self.generator.toarray())[0] if is_small else linalg.expm_multiply(t * self.generator.T, first)
+            )
         weights = linalg.spsolve(self.generator.T[1:, 1:].tocsc(), -self.generator[[0], 1:].toarray()[0])
         return np.append(1, weights) / (1 + weights.sum())
 
     def mean(self, f, t):
         return self.law(t) @ f(*self.states.T)
-
-    def until(self, is_end, source):
-        """The mean integral of `source` before a path first reaches a state that `is_end`."""
-        return linalg.spsolve(-self.generator[~is_end][:, ~is_end].tocsc(), source[~is_end])[0]

@@ -5,7 +5,7 @@
 `format_1_full.npz` has `results` from the library of commit 7b97b06, and `format_1_last.npz` has `later_results` from
 903b3a4, the last to write format 1. `format_2.npz` holds both, loaded and saved again, and
 `format_2_moving.npz` holds `moving_results`. `format_3.npz` holds `hidden_results`, and
-`format_3_mesh.npz` holds `mesh_results`.
+`format_3_mesh.npz` holds `mesh_results` and `format_3_counts.npz` holds `count_results`.
 A fixture is never rewritten: a new format gets a new one.
 """
 
@@ -19,6 +19,7 @@ import optax
 
 import jaxdual as jd
 from jaxdual import models
+from jaxdual.quantities.density import CountDensity
 from jaxdual.training import train
 
 KEY, TIMES = jax.random.key(0), np.linspace(0, 1, 11)
@@ -47,13 +48,16 @@ def answers(result):
     if isinstance(result, jd.FirstPassage):
         return [read(0.3) for read in (result.survival, result.probability, result.density, result.mean)]
     if isinstance(result, jd.Density):
-        return [result(0.3), result.cdf(0.3), result.quantile(0.5), result.absorbed, result.error]
+        y = 2.0 if isinstance(result, CountDensity) else 0.3
+        return [result(y), result.cdf(y), result.quantile(0.5), result.absorbed, result.error]
     if isinstance(result, jd.Generator):
         return [result.dense(), result.indices]
     if not isinstance(result, jd.Fit | jd.Network | jd.Expectation | jd.Moments):
         return [leaf for leaf in jax.tree.leaves(result) if not isinstance(leaf, str)]
     function = result.network if isinstance(result, jd.Fit) else result
     x = np.linspace(0.05, 0.35, 3 * function.dim).reshape(3, -1)
+    if isinstance(function, jd.Expectation) and function.series.basis.is_discrete:
+        x = np.ones_like(x).cumsum(0)
     if isinstance(function, jd.Network):
         return [function(x), function(x, **dict.fromkeys(function.names, 0.7))]
     return jax.tree.leaves((function(x), function.error(x), function.ok))
@@ -130,6 +134,16 @@ def mesh_results():
         "correlation": jd.correlation(ou, square, [0.0, 1.0]),
         "spectrum": jd.spectrum(ou, square, [0.0, 1.0]),
         "likelihood with an absorbing face": jd.log_likelihood(walk, 0.3, [0.0, 0.4, 0.2, 1.0]),
+    }
+
+
+def count_results():
+    """The kinds that came with counts."""
+    sde = jd.reactions("X", {"-> X": 3.0, "2 X -> X": 0.5})
+    return {
+        "table": jd.expectation(sde, square, [0.5, 1.0], center=2, radius=1),
+        "law of counts": jd.density(sde, [0.5, 1.0], 1),
+        "likelihood of counts": jd.log_likelihood(sde, 0.3, [1, 2, 2, 4, 3]),
     }
 
 

@@ -1,7 +1,19 @@
 """A sample of each kind of case in the contract benchmark: none is wrong, and not all are refused."""
 
 import pytest
-from cases import exits, expectations, faces, gradients, idioms, laws, offsets, one_start, reused_plans, sampled_means
+from cases import (
+    exits,
+    expectations,
+    faces,
+    gradients,
+    idioms,
+    jumps,
+    laws,
+    offsets,
+    one_start,
+    reused_plans,
+    sampled_means,
+)
 
 
 def outcomes(cases):
@@ -29,6 +41,7 @@ def test_expectations():
         (one_start, range(6)),
         (exits, [0, 1, 3]),
         (laws, [0, 2, 6]),
+        (jumps, [1, 2, 10, 11]),
         (idioms, range(0, 43, 6)),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -68,7 +68,8 @@ LONG_OSCILLATION = Doubt(
 )
 ROUGH_MARKS = Doubt(
     "the moments of a jump's size can't be found from its marks: it has a step or a kink in them, or heavy tails",
-    "Write each branch of the size as a jd.Jump of its own, with its share of the rate; or use jd.monte_carlo.",
+    "Give each branch or whole value of the size a jd.Jump of its own, with its share of the rate; or use "
+    "jd.monte_carlo.",
 )
 NEGATIVE_RATE = Doubt(
     "a jump's rate is negative where paths may go, and this basis can't cut it off at 0",

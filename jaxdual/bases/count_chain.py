@@ -18,6 +18,7 @@ from .states import Cells, Layout, Steps, shifted
 
 Rows = Float[Array, "rows states"]
 
+_FEW_JUMPS = 16  # Each of these has code of its own, which runs faster than a gather but is slow to compile.
 _LEFT_OVER = 100  # roundings: the chance of further jumps at which an iteration ends
 
 
@@ -44,8 +45,8 @@ class CountChain(eqx.Module):
         """
         y, moves = cells.coordinates(layout.size), layout.moves(steps).astype(rates.dtype)
         is_within = lambda y, low, high: ((y >= low[None]) & (y <= high[None])).all(1)
-        stays = jnp.stack([is_within(y + move[None], *walls) for move in moves])
-        fits = jnp.stack([is_within(y + move[None], cells.origin, cells.origin + cells.scale - 1) for move in moves])
+        ends_within = lambda low, high: jax.vmap(lambda move: is_within(y + move[None], low, high))(moves)
+        stays, fits = ends_within(*walls), ends_within(cells.origin, cells.origin + cells.scale - 1)
         rates = jnp.where(is_within(y, *walls)[None] & (stays | leaks), rates, 0)
         rates = nan_unless((fits | (rates == 0)).all(), jnp.where(fits, rates, 0))
         return CountChain(rates, jnp.zeros_like(rates[0]), layout.offsets(steps))
@@ -61,9 +62,18 @@ class CountChain(eqx.Module):
 
     def arriving(self, v: Rows, is_forward: bool) -> Rows:
         """The product with the rates alone: for functions, or for masses if `is_forward`."""
+        if len(self.offsets) > _FEW_JUMPS:
+            return self._gathered(v, is_forward)
         pairs = zip(self.rates[:, None], self.offsets, strict=True)
         terms = [shifted(rate * v, -by) if is_forward else rate * shifted(v, by) for rate, by in pairs]
         return functools.reduce(jnp.add, terms)
+
+    def _gathered(self, v: Rows, is_forward: bool) -> Rows:
+        """A jump that would leave the box has the rate 0, so the numbers of the states may wrap around."""
+        offsets, count = np.array(self.offsets, np.int32)[:, None], v.shape[1]
+        others = (jnp.arange(count, dtype=np.int32)[None] + (-offsets if is_forward else offsets)) % count
+        rates = jnp.take_along_axis(self.rates, others, 1) if is_forward else self.rates
+        return (rates[None] * jnp.asarray(v)[:, others]).sum(1)
 
     def product(self, is_forward: bool) -> Callable[[Rows], Rows]:
         """v ↦ G v, or with the transpose of G."""
@@ -96,9 +106,8 @@ class _JumpByJump(Resolvent):
 
     def backward(self, v: Rows, whole: Rows | None = None) -> Rows:
         stay = 1 / (self.shift + self.chain.leaving[None])
-        first = jnp.concatenate(
-            [self.shift * stay * v, jnp.ones_like(v[:1])]
-        )  # The last row is the chance of going on.
+        # The last row is the chance of going on.
+        first = jnp.concatenate([self.shift * stay * v, jnp.ones_like(v[:1])])
         return self._summed(lambda v: stay * self.chain.arriving(v, False), first, lambda term: term[-1].max())[:-1]
 
     def forward(self, masses: Rows, whole: Rows | None = None) -> Rows:

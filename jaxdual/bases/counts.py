@@ -48,6 +48,7 @@ _UNTRIED_STATES = 20_000  # of a box that is placed without knowing the rates
 _SCATTERS, _FURTHER, _CHECK_SHARE = 1.5, 4, 0.6
 _WELL_DEVIATIONS = 4  # of a Poisson law about a well
 _ESCAPE, _ESCAPE_MARGIN = 1e4, 16  # Paths escape if they grow by this factor. The first box then has that margin.
+_SURE_DEVIATIONS = 4  # standard errors, by which walkers must drift outward
 _RUNGS, _MOST_FAILURES = 8, 3  # Each rung doubles the margins. A failure is a solve that shows nothing.
 _FIRST_STEPS, _MOST_STEPS = 16, 256  # implicit ones, in each phase
 _QUICK = 1.0  # A box that takes more work waits for the moving lattice.
@@ -154,7 +155,8 @@ class CountBasis(Basis[Window]):
     def candidates(self, facts: Facts, ladder: Iterable[Plan], is_last: bool) -> Candidates:
         failures = 0
         for plan in ladder:
-            failures += (yield plan).miss == np.inf
+            series = (yield plan).series
+            failures += series is None or not np.isfinite(series.coefficients).all()
             if failures == _MOST_FAILURES or not _fits(facts.given, plan):
                 return
 
@@ -269,9 +271,31 @@ def _outline(facts: Facts) -> _Outline:
         return outline._replace(
             core=including(including(core, marks), np.stack([survey.lowest[LOUD], survey.highest[LOUD]]))
         )
-    if np.any(abs(reach.clip(*limits)) > _ESCAPE * (1 + abs(marks).max())):
+    far = _ESCAPE * (1 + abs(marks).max())
+    if _goes_on_outward(equation, starts, np.round(far) * (abs(reach.clip(*limits)) > far) * np.sign(reach)):
         return outline._replace(core=marks, margins=_ESCAPE_MARGIN + 0 * marks, escapes=True)
     return outline._replace(core=including(core, marks))
+
+
+def _goes_on_outward(equation: BackwardEquation, starts: Corners, shifts: Corners) -> bool:
+    """Whether exact paths drift further out once a start is shifted this far: along one axis, or along all of them.
+
+    The survey can't tell: its long steps bounce far off a face, even where a steady drift would bring a path back.
+    """
+
+    def drifts_out(start: Vector, shift: Vector) -> bool:
+        corners = np.stack([start + shift] * 2).astype(real_dtype())
+        ends = fetched(walk(equation.bare(), corners, np.asarray(equation.horizon))).x
+        gains = ((ends - corners[:1]) * np.sign(shift)[None])[:, shift != 0]
+        return bool(np.all(gains.mean(0) > _SURE_DEVIATIONS * gains.std(0) / len(gains) ** 0.5))
+
+    trials = (
+        (start, own)
+        for start, shift in zip(starts, shifts, strict=True)
+        for own in (shift, *np.diag(shift))
+        if own.any()
+    )
+    return any(itertools.starmap(drifts_out, trials))
 
 
 def _counts(outline: _Outline, factor: float) -> Corners:

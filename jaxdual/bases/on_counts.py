@@ -42,6 +42,7 @@ PRODUCT_WORK, WORK_PER_ENTRY = 1e-6, 8e-10
 _PRODUCTS_PER_STEP = 20  # as dear as one Runge–Kutta step of a model that reads the time
 _STEPS_ADDING_UP = 30  # times the tolerance of one such step
 _CHECK_STEPS = 0.75  # as a share of the solution's implicit ones
+_FAR = 1e12  # counts, which stand for infinity
 _NO_LEAK = 1e-32  # A smaller chance counts as 0, so that an event that can't happen has an answer.
 
 
@@ -163,22 +164,24 @@ class CountMotion(Motion):
         nodes, finite = self.nodes, np.array(self.equation.finite)[:, None, None]
         is_forward, v = nodes.start_count == 1, jnp.asarray(v)
         masses = nodes.masses_at(self._start, np.ones(1, v.dtype))[None]
-        with_unsure = lambda is_unsure: jnp.concatenate([v, is_unsure[None].astype(v.dtype)])
+        # A function that is constant on the box may be anything beyond it, as that of a rare event is.
+        is_flat = ((jnp.ptp(v, 1) == 0) & self._reads_f).astype(v.dtype)
         found = Evolved(*[jnp.zeros((len(finite), len(v) + 1, nodes.start_count), v.dtype)] * 2)
         if finite.any():
-            rows = with_unsure(self._is_rim)
+            rows = jnp.concatenate([v, self._is_rim[None].astype(v.dtype)])
             read = (lambda masses: matmul(rows, masses.T)) if is_forward else nodes.stored
             found = self._in_time(masses if is_forward else rows, read, is_forward)
         if not finite.all():
-            rows = with_unsure(self._is_late)
+            rows = jnp.concatenate(
+                [self._in_the_end(v), jnp.stack([self._is_late, self._is_held_back]).astype(v.dtype)]
+            )
             last = matmul(rows, self.last_masses(masses).T) if is_forward else nodes.stored(self.last_values(rows))
-            found = found._replace(values=jnp.where(finite, found.values, last[None]))
+            doubt = jnp.where(self.is_check, jnp.append(is_flat, 0)[:, None] * _chance(last[-1:]), 0)
+            found = found._replace(values=jnp.where(finite, found.values, (last[:-1] + doubt)[None]))
 
-        # A function that is constant on the box may be anything beyond it, as that of a rare event is.
-        is_flat = (jnp.ptp(v, 1) == 0) & (task_of(self.equation).is_about_f and self.equation.observable.reads_first)
-        sizes = jnp.maximum(abs(v).max(1), is_flat.astype(v.dtype))[None, :, None]
+        sizes = jnp.maximum(abs(v).max(1), is_flat)[None, :, None]
         stepping = _STEPS_ADDING_UP * step_tolerance(FINEST_STEPS) * self.equation.varies
-        errors = (jnp.where(abs(part[:, -1:]) > _NO_LEAK, abs(part[:, -1:]), 0) + stepping for part in found)
+        errors = (_chance(part[:, -1:]) + stepping for part in found)
         return Evolved(
             *(
                 part[:, :-1] + jnp.where(self.is_check, error * sizes, 0)
@@ -199,6 +202,17 @@ class CountMotion(Motion):
         spans = task_of(self.equation).spans(self.equation)
         is_used = not (self.plan.is_stiff or self.equation.varies)
         return float(is_used) * _products(self._chain(self.equation.t0, self.mesh.walls, True), spans)
+
+    def _in_the_end(self, v: Rows) -> Rows:
+        """A path that escapes goes on for ever, so the check reads `f` far beyond the wall where it stopped."""
+        if not self._reads_f:
+            return v
+        cells, (low, high) = self.nodes.cells, self.check_walls[:, None]
+        y = cells.coordinates(len(self.nodes.x))
+        far = (self.nodes.x + _FAR * matmul(y - jnp.clip(y, low, high), cells.inverse.T)).round()
+        has_escaped = (self.is_check & (self.mesh.escapes > 0) & self.outskirts())[:, None]
+        x = jnp.where(has_escaped, jnp.clip(far, *self.nodes.faces[:, None]), self._start)
+        return jnp.where(has_escaped.T, jax.vmap(self.equation.observable)(x).T, v)
 
     def _in_time(self, v: Rows, read: Callable[[Rows], Array], is_forward: bool) -> Evolved:
         chain_at = lambda t: self._chain(t, self.mesh.walls, leaks=True)
@@ -259,6 +273,15 @@ class CountMotion(Motion):
         return jnp.asarray(self.nodes.starts.states(1))
 
     @property
+    def _reads_f(self) -> bool:
+        return task_of(self.equation).is_about_f and self.equation.observable.reads_first
+
+    @property
+    def _is_held_back(self) -> States:
+        """Where a wall stops some jump over a long time."""
+        return self._long_chain(np.True_).leaving > self._long_chain(np.False_).leaving
+
+    @property
     def _is_exit(self) -> States:
         return self.nodes.on_any(self.nodes.roles.is_exit)
 
@@ -288,6 +311,10 @@ class CountMotion(Motion):
 
     def _is_inside(self) -> States:
         return _is_state(self.nodes.x, self.nodes.faces)
+
+
+def _chance(found: Array) -> Array:
+    return jnp.where(abs(found) > _NO_LEAK, abs(found), 0)
 
 
 def _is_state(x: Points, faces: Float[np.ndarray, "2 dim"]) -> States:

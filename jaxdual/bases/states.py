@@ -74,7 +74,7 @@ class Table(Series):
 
     def __call__(self, x: Points, absolute: bool = False) -> Float[Array, "*series points outputs"]:
         numbers = without_derivatives(self.frame).numbers(without_derivatives(x))
-        values = namespace(self, x).take(self.coefficients, numbers, axis=-1).swapaxes(-1, -2)
+        values = namespace(self, x).asarray(self.coefficients)[..., numbers].swapaxes(-1, -2)
         return abs(values) if absolute else values
 
     def admits(self, x: Points) -> Bool[AnyArray, " points"]:

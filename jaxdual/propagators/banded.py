@@ -38,12 +38,11 @@ class Banded(NamedTuple):
         spare = -len(loss) % size
         by_block = jnp.pad(rates, ((0, 0), (0, spare))).reshape(len(rates), -1, size).swapaxes(0, 1)
         losses = jnp.pad(loss, (0, spare), constant_values=1).reshape(-1, size)
+        rows, columns = np.arange(size)[None], np.add.outer(offsets, np.arange(size, 2 * size))
 
         def eliminate(before: tuple[Array, Array], own: tuple[Array, Array]) -> tuple[tuple[Array, Array], Banded]:
             """The carry holds where paths go from the last block: to each state of this one, and for good."""
-            places = (jnp.eye(size, 3 * size, size + offset, loss.dtype) for offset in offsets)
-            row = sum(rate[:, None] * place for rate, place in zip(own[0], places, strict=True))
-            back, within, ahead = jnp.split(jnp.asarray(row), 3, 1)
+            back, within, ahead = jnp.split(jnp.zeros((size, 3 * size), loss.dtype).at[rows, columns].add(own[0]), 3, 1)
             lost = own[1] + back @ before[1]
             inverse = _inverse(within + back @ before[0], lost + ahead.sum(1))
             return (onward := inverse @ ahead, inverse @ lost), Banded(inverse, back, onward)
@@ -72,9 +71,8 @@ class Banded(NamedTuple):
         return found.swapaxes(0, 1).reshape(len(b), -1)[:, : b.shape[1]]
 
 
-Sweep = Callable[
-    [Array, Array, Banded], tuple[Array, ...]
-]  # from what the last block handed on, to the same and a result
+# From what the last block handed on, to the same and a result.
+Sweep = Callable[[Array, Array, Banded], tuple[Array, ...]]
 
 
 def _inverse(rates: Float[Array, "size size"], leaving: Float[Array, " size"]) -> Float[Array, "size size"]:

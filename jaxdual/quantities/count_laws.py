@@ -92,7 +92,7 @@ class CountLaw(Expansion):
 
     def chances(self, x: Points) -> Read:
         xp, cells = namespace(self, x), without_derivatives(self.series.frame)
-        return xp.where(cells.covers(x)[:, None], xp.take(self.masses, cells.numbers(x), axis=1).T, 0)
+        return xp.where(cells.covers(x)[:, None], xp.asarray(self.masses)[:, cells.numbers(x)].T, 0)
 
     def marginal(self, y: Float[AnyArray, " points"], axis: int) -> Read:
         """Each tail is summed from its own end, and so keeps its digits."""

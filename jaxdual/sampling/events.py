@@ -21,6 +21,7 @@ from ..model.sde import SDE
 from .faces import inside
 from .layout import Parts, join, split
 from .noise import normal_pairs, threefry
+from .seldom import seldom
 
 Seed = UInt32[AnyArray, "2"]
 Draw = Complex[Array, "..."]  # a uniform number that chooses the kind, and the next hazard. XLA fuses only one output.
@@ -126,6 +127,11 @@ def given_up(path: Mover, is_lost: Array) -> Mover:
 
 def over_a_step(sde: SDE, seed: Seed, t: Array, h: Array, x: Parts, events: Events) -> tuple[Parts, Events]:
     """All the jumps within one step of a diffusion. Each starts from where the one before ended."""
+    hazard = events.hazard - sde.jump_rates_at(t, inside(sde, x)).sum() * h
+    return seldom(hazard < 0, _until_none_is_due, (sde, seed, t, h, x, events), (x, events._replace(hazard=hazard)))
+
+
+def _until_none_is_due(sde: SDE, seed: Seed, t: Array, h: Array, x: Parts, events: Events) -> tuple[Parts, Events]:
     rate_at = lambda x: sde.jump_rates_at(t, inside(sde, x)).sum()
     first_rate = rate_at(x)
 
@@ -133,6 +139,5 @@ def over_a_step(sde: SDE, seed: Seed, t: Array, h: Array, x: Parts, events: Even
         path = to_next_jump(sde, seed, t, path, draws(seed, path.events.stream, path.events.number))
         return given_up(path, is_runaway(rate_at(path.x), first_rate, h, path.events.number - events.number))
 
-    # The loop runs only while a jump is due, so a step without any is cheap.
     path = jax.lax.while_loop(lambda path: path.events.hazard < rate_at(path.x) * path.left, jump, Mover(x, events, h))
     return path.x, path.events._replace(hazard=path.events.hazard - rate_at(path.x) * path.left)

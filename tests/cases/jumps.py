@@ -102,6 +102,16 @@ def telegraph(rng):
     return judge(lambda: jd.density(sde, np.inf, [1, 0, 0]).marginal(2)(counts), law, 0)
 
 
+def queue(rng):
+    """Erlang's chance of having to wait for one of several servers."""
+    servers, load = int(rng.integers(1, 30)), rng.uniform(0.3, 0.98)
+    waiting = stats.poisson.pmf(servers, load * servers) / (1 - load)
+    truth = waiting / (waiting + stats.poisson.cdf(servers - 1, load * servers))
+    served = lambda t, x, p: jnp.minimum(x[0], p["servers"])
+    sde = jd.reactions("Q", {"-> Q": "calls", "Q ->": served}, dict(calls=load * servers, servers=servers))
+    return judge(lambda: jd.expectation(sde, lambda x: x[0] >= servers, np.inf, radius=0)(0), truth[None], 0)
+
+
 def seasons(rng):
     """Calls that come at a varying rate to unlimited servers: the number being served is Poisson."""
     level, swing, pace, t = log_uniform(rng, 1, 40), rng.uniform(0, 1), log_uniform(rng, 0.5, 20), rng.uniform(0.3, 4)
@@ -213,7 +223,7 @@ def sampled(rng):
     return judge_sample(sample, merton_call(100, 100, 1.0, **params))
 
 
-NETWORKS = immigration, branching, logistic, dimers, enzyme, epidemic, telegraph, seasons
+NETWORKS = immigration, branching, logistic, dimers, enzyme, epidemic, telegraph, queue, seasons
 FAMILIES = [*NETWORKS, merton, shot_noise, hawkes, ruin, jumpy_density, sampled]
 
 
