@@ -156,7 +156,7 @@ class CountBasis(Basis[Window]):
         failures = 0
         for plan in ladder:
             series = (yield plan).series
-            failures += series is None or not np.isfinite(series.coefficients).all()
+            failures += series is None or not np.isfinite(np.asarray(series.coefficients)).all()
             if failures == _MOST_FAILURES or not _fits(facts.given, plan):
                 return
 

@@ -54,7 +54,7 @@ def density(p: Density, ax: Axes | None = None, *, axis: int | tuple[int, int] =
     """
     _check(p, Density, "density")
     ax, times = ax or plt.subplots(layout="constrained")[1], np.asarray(p.times).ravel()
-    label, look = ("probability", {"drawstyle": "steps-mid"}) if isinstance(p, CountDensity) else ("density", {})
+    label, drawstyle = ("probability", "steps-mid") if isinstance(p, CountDensity) else ("density", "default")
     if isinstance(axis, tuple):
         if p.dim != 2 or sorted(axis) != [0, 1] or times.size != 1:
             raise ValueError("A map needs a law in 2 dimensions at one time, and `axis=(0, 1)`.")
@@ -65,7 +65,8 @@ def density(p: Density, ax: Axes | None = None, *, axis: int | tuple[int, int] =
         ax.set(xlabel=f"$x_{{{axis[0] + 1}}}$", ylabel=f"$x_{{{axis[1] + 1}}}$")
         return ax
     y = _values(p, axis, 401)
-    lines = ax.plot(y, np.asarray(p.marginal(axis)(y)).reshape(len(y), -1), **look | style)
+    style.setdefault("drawstyle", drawstyle)
+    lines = ax.plot(y, np.asarray(p.marginal(axis)(y)).reshape(len(y), -1), **style)
     if 1 < times.size <= _MOST_LABELLED:
         ax.legend(lines, [f"t = {t:.3g}" for t in times], frameon=False)
     ax.set(xlabel=f"$x_{{{axis + 1}}}$", ylabel=label)

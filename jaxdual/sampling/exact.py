@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
 from ..arrays import AnyArray
 from ..model.sde import SDE
@@ -62,7 +62,7 @@ def exact_paths(
             0, _BLOCK, lambda _, both: step(both[0], jnp.minimum(both[1], longest), vary), (paths, trials)
         )
 
-    def interval(paths: Mover, own: tuple[AnyArray, AnyArray]) -> tuple[Mover, tuple[Array, Array | None]]:
+    def interval(paths: Mover, own: tuple[AnyArray, AnyArray]) -> tuple[Mover, PyTree]:
         (end, gap), counted = map(jnp.asarray, own), paths.events.number
 
         def onward(both: tuple[Mover, Array]) -> tuple[Mover, Array]:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 jax.config.update("jax_enable_x64", True)  # for the references; a case in float32 turns it off for its own call
 
 CASES = dict(expectations=520, gradients=240, reused_plans=180, faces=130, sampled_means=270, offsets=150, idioms=129)
-CASES |= dict(one_start=200, exits=170, laws=156, jumps=210)
+CASES |= dict(one_start=200, exits=170, laws=156, jumps=225)
 
 
 def case_of(kind, seed):

@@ -58,13 +58,13 @@ def test_a_path_does_not_depend_on_the_others_or_on_a_sweep():
     np.testing.assert_allclose(swept[:, :3], [paths(1.0, 3), paths(30.0, 3)], atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_jump_across_a_face_is_an_exit():
     """Cramér and Lundberg's chance of ruin."""
     claim = jd.Jump(1.0, lambda t, x, p, z: -exponential(z))
     sde = jd.SDE(lambda t, x, p: 2.0, None, 1, domain=(0, None), boundary="absorbing", jumps=[claim])
     sampled = jd.monte_carlo(sde, lambda x: x[0] <= 0, 30.0, 1.0, key=KEY, dt=0.02, paths=10_000)
-    assert abs(sampled.value - 0.5 * np.exp(-0.5)) < sampled.error < 0.05
+    assert abs(sampled.value - 0.5 * np.exp(-0.5)) < 4 * sampled.stderr < 0.02
 
 
 @pytest.mark.slow
