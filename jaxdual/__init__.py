@@ -1,17 +1,13 @@
 """Expectations, networks and parameter estimates for stochastic differential equations."""
 
-from . import metrics, models, observe
+from . import models, observe
 from .bases.generator import Generator
 from .bases.plan import Plan
-from .embedding import Fit, Network, embed, finetune
 from .errors import AccuracyError
-from .estimation import Estimate, estimate
-from .filtering import LogLikelihood, States, log_likelihood, smooth
 from .model.jumps import Jump
 from .model.normal import Normal
 from .model.reactions import reactions
 from .model.sde import SDE
-from .neural import Estimator, Posterior, train_estimator
 from .quantities import (
     Correlation,
     Density,
@@ -27,10 +23,18 @@ from .quantities import (
     moments,
     spectrum,
 )
-from .sampling import MonteCarlo, monte_carlo, simulate
-from .storage import load, save
-from .sweeping import sweep
-lazy from . import plot as plot  # It imports matplotlib.
+
+# These load on first use, with the libraries that only they need.
+lazy from . import metrics
+lazy from . import plot as plot
+lazy from . import training as training
+lazy from .embedding import Fit, Network, embed, finetune
+lazy from .estimation import Estimate, estimate
+lazy from .filtering import LogLikelihood, States, log_likelihood, smooth
+lazy from .neural import Estimator, Posterior, train_estimator
+lazy from .sampling import MonteCarlo, monte_carlo, simulate
+lazy from .storage import load, save
+lazy from .sweeping import sweep
 
 __all__ = [
     "SDE",

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Hashable, Iterator
 
-from tqdm.auto import tqdm
+lazy from tqdm.auto import tqdm
 
 from .arguments import non_negative, require_known
 

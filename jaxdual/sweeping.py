@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 from numpy.typing import ArrayLike
-from tqdm.auto import tqdm
+lazy from tqdm.auto import tqdm
 
 from .arguments import as_count
 from .arrays import AnyArray

@@ -7,10 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray, PyTree
-from tqdm.auto import tqdm
+lazy import optax
+lazy from tqdm.auto import tqdm
 
 from .arguments import as_count
 from .arrays import AnyArray, real_dtype

@@ -16,7 +16,7 @@ import jaxdual as jd
 
 ROOT = pathlib.Path(__file__).parents[1]
 blocks = lambda page: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if blocks(page)]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if blocks(page)]
 MODULES = [importlib.import_module(found.name) for found in pkgutil.walk_packages(jd.__path__, "jaxdual.")]
 DOCTESTS = [test for module in MODULES for test in doctest.DocTestFinder().find(module) if test.examples]
 
@@ -45,6 +45,10 @@ def test_docstring(test):
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+\.(?:md|png))", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_reference_lists_every_public_name():
+    assert set(jd.__all__) <= set(re.findall(r"(?m)^::: .*\.(\w+)$", (ROOT / "docs/reference.md").read_text()))

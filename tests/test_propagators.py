@@ -7,7 +7,8 @@ import pytest
 from scipy import integrate, linalg
 
 from jaxdual.propagators.constant import averaged, rational, squaring, taylor
-from jaxdual.propagators.varying import Clock, Stepping, backward, forward
+from jaxdual.propagators.stepping import Stepping
+from jaxdual.propagators.varying import Clock, backward, forward
 
 RNG = np.random.default_rng(0)
 RATES = RNG.uniform(0, 1, (6, 6))

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jax import Array
 from jaxtyping import Bool, Float, Int
+lazy import scipy.linalg
 
 from .. import linalg
 from ..arrays import AnyArray, Scalar, namespace

@@ -27,7 +27,7 @@ from ..model.equation import BackwardEquation
 from ..model.region import Points, Region, Vector
 from ..propagators.banded import block_size
 from ..propagators.implicit import phases_for
-from ..propagators.solvers import STAGES
+from ..propagators.series import STAGES
 from ..propagators.uniformisation import terms_for
 from ..tracing.tracers import Mode, without_derivatives
 from .basis import MAX_NUMBERS, Basis, Candidates, Expansions, Setup, Turn

@@ -18,8 +18,8 @@ from ..arrays import Flag, Scalar, matmul, namespace, on_host, take
 from ..model.box import WALL_ROUNDINGS, Box
 from ..model.equation import BackwardEquation
 from ..propagators.constant import averaged, rational, squaring, taylor
-from ..propagators.stepping import STEP_WORK, Stepped, step_tolerance
-from ..propagators.varying import Clock, Stepping, backward
+from ..propagators.stepping import STEP_WORK, Stepped, Stepping, step_tolerance
+from ..propagators.varying import Clock, backward
 from ..tracing.program import Program
 from ..tracing.switches import has_switches
 from .basis import Basis, Expansions, Setup, check_size, only_constant

@@ -24,8 +24,8 @@ from ..arrays import AnyArray, Scalar
 from ..model.dynamics import covariance_of
 from ..model.equation import BackwardEquation
 from ..model.region import Region, unit_ball
-from ..propagators.stepping import step_tolerance
-from ..propagators.varying import Clock, Stepping, forward
+from ..propagators.stepping import Stepping, step_tolerance
+from ..propagators.varying import Clock, forward
 from .basis import Basis, Expansions, Setup
 from .chart import Chart, floor_of, to_chart
 from .plan import Plan

@@ -26,9 +26,9 @@ from ..model.equation import BackwardEquation
 from ..model.region import Points, Vector
 from ..propagators import varying
 from ..propagators.implicit import Evolved, Schedule, in_phases
-from ..propagators.stepping import FINEST_STEPS, MOST_STEPS, step_tolerance
+from ..propagators.stepping import FINEST_STEPS, MOST_STEPS, Stepping, step_tolerance
 from ..propagators.uniformisation import terms_for, uniformised
-from ..propagators.varying import Clock, Stepping
+from ..propagators.varying import Clock
 from .basis import Basis, Expansions, Setup
 from .count_chain import CountChain, Rows
 from .plan import Plan

@@ -25,8 +25,8 @@ from ..arrays import AnyArray, Flag, Scalar, namespace, real_dtype, take
 from ..model.equation import BackwardEquation
 from ..model.region import Vector
 from ..propagators.constant import squaring, taylor
-from ..propagators.stepping import FINEST_STEPS, STEP_WORK, Product, Solved, step_tolerance
-from ..propagators.varying import Clock, Stepping, backward
+from ..propagators.stepping import FINEST_STEPS, STEP_WORK, Product, Solved, Stepping, step_tolerance
+from ..propagators.varying import Clock, backward
 from ..tracing.polynomials import Polynomials, add_at, pick
 from ..tracing.program import Program, trace
 from .basis import MAX_NUMBERS, Basis, Expansions, Setup, check_size, only_constant

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.optimize
 from jax import Array
 from jaxtyping import Bool, Float, Int
+lazy import scipy.optimize
 
 from ..arrays import AnyArray, matmul, namespace
 from ..model.region import Points, Vector

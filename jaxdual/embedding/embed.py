@@ -9,8 +9,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
+lazy import optax
 
 from ..arguments import as_count, as_key, check_choice, non_negative
 from ..arrays import Scalar, fetched, real_dtype, surely

@@ -4,10 +4,10 @@ import math
 
 import equinox as eqx
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
+lazy import optax
 
 from ..arguments import as_count, as_key, as_points, as_real, non_negative
 from ..arrays import AnyArray, Scalar, matmul, real_dtype, surely

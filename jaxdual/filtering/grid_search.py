@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jax import Array
 from jaxtyping import Float
+lazy import scipy.linalg
 
 from ..arrays import AnyArray, real_dtype
 from ..model.observations import Gaussian

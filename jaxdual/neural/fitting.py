@@ -9,10 +9,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 from jaxtyping import Float, Int, UInt32
 from numpy.typing import ArrayLike
+lazy import optax
 
 from ..arguments import as_count, check_choice, require_known
 from ..arrays import AnyArray

@@ -1,6 +1,5 @@
 """exp(tG) v for a generator G that doesn't depend on time."""
 
-import diffrax
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,8 +7,8 @@ from jaxtyping import Float
 
 from .. import linalg
 from ..arrays import AnyArray, Scalar
-from .solvers import POLE, STAGES, RationalSolver, TaylorSolver
-from .stepping import Product, Solved, Stepped, Vectors, adaptive, over_unit_interval
+from .series import POLE, Control, rational_series, summed, taylor_series
+from .stepping import Product, Solved, Stepped, Vectors
 
 Matrix = Float[Array, "states states"]
 Times = Float[AnyArray, " times"]
@@ -52,29 +51,15 @@ def taylor(product: Product, v: Vectors, times: Times, most_steps: Scalar) -> St
     """Adaptive steps of the Taylor series, for large systems that are not stiff."""
     horizon, fractions = _unit_interval(times)
     length, tolerance = _TAYLOR[v.dtype.name]
-    return over_unit_interval(
-        diffrax.ODETerm(lambda share, v, _: horizon * product(v)),
-        TaylorSolver(length, interpolates=fractions is not None),
-        v,
-        controller=adaptive(tolerance, most_steps),
-        first_step=1.0,
-        fractions=fractions,
-    )
+    series = taylor_series(lambda v: horizon * product(v), length)
+    return summed(series, v, Control(1.0, tolerance, most_steps), fractions)
 
 
 def rational(matrix: Matrix, v: Vectors, times: Times, steps: Scalar) -> Solved:
     """So many equal L-stable steps that share one LU factorisation, for large stiff systems."""
     horizon, fractions = _unit_interval(times)
     resolvent = _inverse(jnp.eye(len(matrix), dtype=v.dtype) - POLE * horizon / steps * matrix)
-    return over_unit_interval(
-        diffrax.ODETerm(lambda share, v, _: horizon * v @ matrix.T),
-        RationalSolver(STAGES, interpolates=fractions is not None, resolvent=resolvent),
-        v,
-        controller=diffrax.ConstantStepSize(),
-        # The controller divides the interval evenly, but rounds their number up: hence a step a shade too long.
-        first_step=(1 + 4 * jnp.finfo(v.dtype).eps) / steps,
-        fractions=fractions,
-    ).values
+    return summed(rational_series(resolvent), v, Control(1 / steps), fractions).values
 
 
 def _inverse(matrix: Matrix) -> Product:

@@ -16,7 +16,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from ..arrays import AnyArray
-from .solvers import POLE, STAGES, laguerre_weights
+from .series import POLE, STAGES, laguerre_weights
 from .varying import Clock
 
 Map = Callable[[Array], Array]
@@ -65,7 +65,7 @@ def in_phases(
     schedule: Schedule,
     read: Map,
 ) -> Evolved:
-    """`read(exp(tG) v)` at any number of times, for a linear `read`, by the steps of `RationalSolver`.
+    """`read(exp(tG) v)` at any number of times, for a linear `read`, by the steps of `rational_series`.
 
     Each phase takes equal steps on one factorisation. The first ends at the earliest time, and each other a fixed
     multiple later than the one before. A resolvent is also given the whole solution, which sets the accuracy it needs.

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import diffrax
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from ..arrays import AnyArray, Scalar
-from .stepping import MOST_STEPS, Product, Stepped, Vectors, adaptive, over_unit_interval
-
-_FIRST_STEP = 1 / 64  # of the longest
+from .stepping import Product, Stepped, Stepping, Vectors, unit_size
+lazy from .runge_kutta import over_unit_interval
 
 
 class Clock(NamedTuple):
@@ -22,14 +20,6 @@ class Clock(NamedTuple):
     times: Float[AnyArray, " times"]
     cuts: Float[AnyArray, " cuts"]  # where the model has a jump or a kink, sorted and padded with infinity
     longest_step: Scalar = 1.0  # as a share of the whole time
-
-
-class Stepping(NamedTuple):
-    """How adaptive Runge–Kutta steps are taken."""
-
-    tolerance: Scalar
-    most_steps: Scalar = MOST_STEPS  # in all
-    stiff: bool = False  # Steps are then implicit.
 
 
 class _Piece(NamedTuple):
@@ -83,15 +73,13 @@ def _across(
     def advance(state: Stepped, low: Array, high: Array) -> Stepped:
         piece, length = _Piece(low, high) if is_forward else _Piece(high, low), high - low
         longest = jax.lax.stop_gradient(jnp.fmin(clock.longest_step * (clock.times.max() - clock.t0) / length, 1))
-        found = over_unit_interval(
-            diffrax.ODETerm(lambda share, v, _: length * rate_at(piece.time(share))(v)),
-            diffrax.Kvaerno5() if stepping.stiff else diffrax.Tsit5(),
-            state.values,
-            controller=adaptive(stepping.tolerance, stepping.most_steps - state.steps, longest),
-            first_step=_FIRST_STEP * longest,
-            linear=not is_forward,
+        rate, size = (
+            lambda share, v: length * rate_at(piece.time(share))(v),
+            1 if is_forward else unit_size(state.values),
         )
-        return Stepped(found.values[0], state.steps + found.steps)
+        left = stepping._replace(most_steps=stepping.most_steps - state.steps)
+        found = over_unit_interval(rate, state.values / size, left, longest)
+        return Stepped(found.values * size, state.steps + found.steps)
 
     cuts = clock.cuts
     if not len(cuts):

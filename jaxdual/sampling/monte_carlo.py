@@ -2,10 +2,10 @@
 
 import math
 
-import diffrax
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
+lazy import diffrax
 
 from ..arguments import as_count, non_negative
 from ..arrays import fetched, namespace, real_dtype, surely

@@ -3,13 +3,13 @@
 import math
 import warnings
 
-import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
+lazy import diffrax
 
 from ..arguments import as_count
 from ..arrays import AnyArray, fetched, namespace, real_dtype, surely
@@ -23,9 +23,9 @@ from .grid import Grid, check_times, make_grid
 from .job import Job, with_fine_clock
 from .layout import chunk_size
 from .noise import seed_of
-from .solvers import diffrax_scheme
 from .stepper import EULER, Scheme, as_starts, check_streams, integrate
 from .strata import SEGMENTS
+lazy from .solvers import diffrax_scheme
 
 MAX_VALUES = 2 * 10**9  # in all paths, which is 16 GB
 _TICKS = 1000  # into which the clock must cut the whole time of an exact path
