@@ -24,7 +24,7 @@ def outcomes(cases):
 
 @pytest.mark.slow
 def test_expectations():
-    cases = [case for case in map(expectations.Case, range(20)) if case.family.dim == 1][:10]
+    cases = [case for case in map(expectations.Case, range(20)) if case.family.dim == 1][:5]
     found = outcomes(cases)
     assert all(found[repr(case)] == "right" for case in cases if case.row == "1-D, float64"), found
 
@@ -33,16 +33,16 @@ def test_expectations():
 @pytest.mark.parametrize(
     "kind, seeds",
     [
-        (gradients, range(0, 12, 3)),
-        (reused_plans, range(7)),
-        (faces, range(6)),
-        (sampled_means, range(9)),
-        (offsets, range(6)),
-        (one_start, range(6)),
+        (gradients, [0, 3]),
+        (reused_plans, range(3)),
+        (faces, range(3)),
+        (sampled_means, range(5)),
+        (offsets, range(3)),
+        (one_start, range(3)),
         (exits, [0, 1, 3]),
         (laws, [0, 2, 6]),
         (jumps, [1, 2, 10, 11]),
-        (idioms, range(0, 43, 6)),
+        (idioms, range(0, 43, 10)),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -28,7 +28,7 @@ def room(compilations, monkeypatch):
     return limit_to
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_many_models_stay_within_the_limit_and_spare_the_users_programs(room, compilations):
     limit = room(600)
     own, counts = jax.jit(jnp.sin), []

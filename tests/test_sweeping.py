@@ -62,7 +62,7 @@ def test_four_devices_agree_with_one(alone):
     check([launch(4)], alone, 4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_two_processes_agree_with_one(alone):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

@@ -89,7 +89,8 @@ class Dynamics(eqx.Module):
     def rates_of_counts(self, t: Scalar, x: State) -> Float[Array, " jumps"]:
         """The rates that paths meet, where the state is counts."""
         assert self.jumps is not None
-        return self.jumps.rates_within(t, x, self.params, np.array(self.limits_of_counts), self.boundary.absorbing)
+        rates = self.jumps.rates(t, x, self.params)
+        return self.jumps.admitted(rates, x, np.array(self.limits_of_counts), self.boundary.absorbing)
 
     def at_each(self, t: Scalar, x: Float[AnyArray, "points dim"]) -> Coefficients:
         """The coefficients at several states."""

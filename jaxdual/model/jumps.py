@@ -159,17 +159,25 @@ class Jumps(eqx.Module):
         sizes = jax.vmap(lambda z: self.sizes(t, x, params, z))(rule.nodes.astype(x.dtype))
         return Leaps(self.rates(t, x, params), sizes)
 
-    def rates_within(
-        self, t: Scalar, x: State, params: PyTree, faces: Faces, absorbing: Bool[np.ndarray, "2 dim"]
-    ) -> Rates:
-        """The rates as paths meet them. Nothing leaves an absorbing face, and no count crosses a reflecting one."""
-        rates, inward = self.rates(t, x, params), np.array([1, -1])
+    def admitted(
+        self,
+        rates: Array,
+        x: State,
+        faces: Faces,
+        absorbing: Bool[np.ndarray, "2 dim"],
+        kinds: int | slice = slice(None),
+    ) -> Array:
+        """The rates of these `kinds`, as paths meet them.
+
+        Nothing leaves an absorbing face, and no count crosses a reflecting one.
+        """
+        inward = np.array([1, -1])
         is_open = ~(rates < 0)
         for side, axis in np.argwhere(np.isfinite(faces)).tolist():
             room = int(inward[side]) * (x[axis] - float(faces[side, axis]))
             if absorbing[side, axis]:
                 is_open &= room > 0
-            elif self.steps is not None and (needed := -inward[side] * self.table[:, axis]).max() > 0:
+            elif self.steps is not None and (needed := -inward[side] * self.table[kinds, axis]).max() > 0:
                 is_open &= room >= needed.astype(x.dtype)
         return jnp.where(is_open, rates, 0)
 

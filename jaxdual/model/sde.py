@@ -193,9 +193,9 @@ class SDE(eqx.Module):
         return drift + 0.5 * (noise * jnp.diag(slope) if noise.ndim == 1 else jnp.sum(slope * noise.T[None], (1, 2)))
 
     def jump_rates_at(self, t: Scalar, x: State) -> Float[Array, " jumps"]:
-        """Those that paths meet; see `Jumps.rates_within`."""
+        """Those that paths meet; see `Jumps.admitted`."""
         assert self.jumps is not None
-        return self.jumps.rates_within(t, x, self.params, self.faces, self.rim.absorbing)
+        return self.jumps.admitted(self.jumps.rates(t, x, self.params), x, self.faces, self.rim.absorbing)
 
     def check_starts(self, t: Scalar, starts: Float[AnyArray, "... dim"]) -> None:
         """Refuse a known start with a fractional count or a negative rate."""

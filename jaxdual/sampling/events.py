@@ -6,6 +6,7 @@ depend on where it is saved or on how its time is cut into steps.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,9 +54,13 @@ def draws(seed: Seed, stream: Int[Array, "..."], count: Int[Array, "..."]) -> Dr
 
 
 def running_totals(sde: SDE, t: Array, x: State) -> list[Array]:
-    """The rate of the first kind of jump, that of the first two, and so on."""
-    rates = sde.jump_rates_at(t, x)
-    return functools.reduce(lambda totals, k: [*totals, totals[-1] + rates[k]], range(1, len(rates)), [rates[0]])
+    """The rate of the first kind of jump, that of the first two, and so on.
+
+    Each kind is taken on its own, so that XLA keeps no table of all the rates.
+    """
+    assert (jumps := sde.jumps) is not None
+    rates, faces, absorbing = jumps.rates(t, x, sde.params), sde.faces, sde.rim.absorbing
+    return list(itertools.accumulate(jumps.admitted(rates[k], x, faces, absorbing, k) for k in range(len(rates))))
 
 
 def jumped(

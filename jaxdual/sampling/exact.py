@@ -20,7 +20,7 @@ from .layout import join, split
 Discount = Callable[..., Float[Array, ""]]
 Vary = Callable[[SDE], SDE] | None
 
-_BLOCK = 16  # jumps, whose random numbers are drawn at once
+_BLOCK = 24  # jumps, whose random numbers are drawn at once
 # Rates that read the time are integrated to this error in the hazard, in steps of at most this share of the time.
 _HAZARD_ERROR, _LONGEST_SHARE = {"float64": 1e-7, "float32": 1e-5}, 1 / 256
 _SIMPSON = np.array([[1, 4, 2, 4, 1], [2, 0, 8, 0, 2]]) / 12  # the rule on two halves, and on the whole
@@ -47,7 +47,7 @@ def exact_paths(
     longest = _LONGEST_SHARE * grid.gaps.sum()
 
     def total_rates(t: Array, paths: Mover) -> Float[Array, " paths"]:
-        return jax.vmap(lambda x, vary: model_of(vary).jump_rates_at(t, join(x)).sum())(paths.x, vary)
+        return jax.vmap(lambda x, vary: running_totals(model_of(vary), t, join(x))[-1])(paths.x, vary)
 
     def block(end: Array, paths: Mover, trials: Array) -> tuple[Mover, Array]:
         """A path that is still moving has jumped at every turn, so its numbers can be drawn beforehand."""

@@ -50,7 +50,7 @@ def test_a_closed_over_coefficient_of_0_has_its_derivative():
     np.testing.assert_allclose(jax.jit(jax.grad(lambda b: solve(b, plan=closed)(0.5)))(0.0), expected, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_force_of_amplitude_0_has_its_derivative():
     """The value alone would allow steps that jump over both the wiggles and the pulse."""
     shape = lambda xp, t: xp.sin(80 * t) + xp.exp(-(((t - 0.37) / 0.002) ** 2))
@@ -92,7 +92,7 @@ def test_a_threshold_of_the_drift():
         jax.grad(mean)(0.2)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_threshold_in_time():
     def mean(onset, t):
         return jd.expectation(jd.SDE(lambda t, x, p: jnp.where(t > onset, 1, 0) - x, lambda t, x, p: 1.0, 1), first, t)
@@ -118,7 +118,7 @@ def test_a_threshold_across_two_variables_is_refused():
     np.testing.assert_allclose(in_sigma, jax.grad(exact)(1.0), rtol=5e-2)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_plan_that_serves_only_the_value_gives_no_wrong_derivative():
     def mean(c, **plan):
         drift = lambda t, x, p: jnp.array([-x[0] + p * x[1], x[1] - x[1] ** 3])
@@ -131,7 +131,7 @@ def test_a_plan_that_serves_only_the_value_gives_no_wrong_derivative():
     assert abs(found - 0.5 / np.e) < 1e-9 and np.isnan(slope)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_parameter_without_effect_has_a_derivative_of_0():
     mean = lambda p: jd.expectation(models.ckls(gamma=0.75).replace(p), first, 1.0, center=1.0, radius=0.5)(1.2)
     slopes = jax.grad(mean)(models.ckls().params)

@@ -61,7 +61,7 @@ def test_a_result_of_float64_is_read_rightly_or_not_at_all(tmp_path):
     assert np.isnan(jax.jit(lambda x: loaded(x))(7.0)[1]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_an_eager_plan_serves_a_transformation():
     f = lambda x: jnp.cos(x[0])
     u = jd.expectation(models.ornstein_uhlenbeck(), f, 1.0, rtol=1e-6)

@@ -27,7 +27,7 @@ def call(v, spot, t, strikes=STRIKES, xi=XI):
     return spot / 100 * everyday.heston_call(KAPPA, THETA, xi, RHO, v, t, strikes * 100 / spot)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_discounted_calls_and_puts_on_a_region_at_two_times():
     rate, times, x = 0.05, [0.5, 2.0], np.array([[0.04, 100.0], [0.05, 104.0], [0.025, 97.0]])
     for sign in (1, -1):

@@ -63,7 +63,7 @@ def test_a_model_that_is_not_polynomial_in_four_dimensions_at_several_times():
         m(x0 + 1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_small_region_and_a_force_that_is_switched_on():
     x0, sde = np.array([0.5, -0.3]), sinh_of_ou(2, lambda t: jnp.where(t > 0.4, 0.7, 0.0))
     u = jd.expectation(sde, lambda x: x, 1.0, center=x0, radius=0.1)
@@ -82,7 +82,7 @@ def test_derivatives_in_a_parameter_and_in_the_one_start(transform):
     np.testing.assert_allclose(np.append(*found), np.append(*expected), rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_slope_at_one_start_is_solved_for_when_asked_and_never_taken_for_zero(tmp_path):
     x0 = jnp.array([0.5, -0.3])
     u = jd.expectation(sinh_of_ou(2), jnp.sum, 1.0, center=x0, radius=0)
@@ -111,7 +111,7 @@ KNOWN = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("name", [*KNOWN, "CEV call", "Heston calls at five strikes"])
 def test_everyday_problems(name):
     question = everyday.QUESTIONS[name]

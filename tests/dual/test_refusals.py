@@ -69,7 +69,7 @@ def test_what_has_no_answer_is_refused(sde, f, t, cause):
         jd.expectation(sde, f, t)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_float32_is_right_or_says_how_to_turn_float64_on():
     with jax.enable_x64(False):
         u = jd.expectation(models.double_well(), square, 1.0)
@@ -107,7 +107,7 @@ def test_points_of_the_wrong_shape():
         jd.expectation(models.heston(), first, 1.0)([1.0, 2.0, 3.0])
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_plan_for_a_short_time_does_not_erase_a_later_oscillation():
     sde, options = jd.SDE(lambda t, x, p: jnp.array([x[1], -x[0]]), lambda t, x, p: 0.02, 2), dict(atol=1e-2)
     plan = jd.expectation(sde, first, 0.5, basis="legendre", order=16, **options).plan

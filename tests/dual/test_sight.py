@@ -101,7 +101,7 @@ def test_mass_on_a_face_is_nan_when_traced():
     assert not jax.jit(alive)(1.0).ok
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_face_is_no_obstacle_where_f_is_continuous_or_no_mass_rests():
     laplace = jd.expectation(FELLER, lambda x: jnp.exp(-x[0]), 1.0, **NEAR)(0.5)
     np.testing.assert_allclose(laplace, np.exp(-0.5 / 1.5), rtol=1e-4)

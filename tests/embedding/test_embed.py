@@ -118,7 +118,7 @@ def test_a_parametric_network_against_the_closed_form():
         fit.network(0.3, sigma=1.0)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_ten_dimensions():
     u = jd.expectation(jd.models.lorenz96(10), lambda x: x[0], 0.1)
     fit, points = jd.embed(u, 8, key=KEY, relative_error=1e-3), ball(10)

@@ -40,7 +40,7 @@ def recovered(truth, guess, start, gap, rows, **options):
         assert abs(est.params[name] - value) < 3.5 * est.stderr[name] < 0.5 * max(abs(value), 1)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("method, genes, rows", [("dual", 5, 1000), ("gmm", 2, 3000)])
 def test_a_ring_of_genes(method, genes, rows):
     drift = lambda t, x, p: p["rate"] / (1 + jnp.roll(x, 1) ** 2) - x
@@ -48,7 +48,7 @@ def test_a_ring_of_genes(method, genes, rows):
     recovered(ring, dict(rate=2.0, noise=0.5), np.arange(1, genes + 1), 0.5, rows, method=method, instruments=1)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_the_place_of_a_jump_in_the_drift():
     drift = lambda t, x, p: jnp.array([jnp.where(x[1] > p["place"], p["jump"], 0.0), 0]) - x
     sde = jd.SDE(drift, lambda t, x, p: p["noise"], 2, dict(place=0.2, jump=1.5, noise=0.5))
@@ -65,7 +65,7 @@ def test_the_hudsons_bay_pelts():
     assert np.all(np.abs(est.params[:4] - [0.547, 0.026, 0.744, 0.023]) < 0.5 * est.stderr[:4])
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_neural_drift_learns_the_double_well():
     ts = 0.2 * np.arange(1000)
     xs = jd.simulate(jd.models.double_well(), 1.0, ts, key=KEY, dt=0.002)

@@ -44,7 +44,7 @@ def test_an_eager_fit_is_the_autoregression(case):
     assert not jax.config.jax_enable_x64
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("method", ["dual", "exact"])
 def test_a_traced_fit_is_right_or_names_float32(method):
     fit = jax.jit(lambda ts, xs: jd.estimate(OU, ts, xs, method))

@@ -129,7 +129,7 @@ def test_one_entry_of_an_array_can_be_fixed():
     assert est.names == ("nu[1]",) and est.params["label"] == "walk" and "nu[1]" in est.summary()
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_sign_that_has_no_effect_is_that_of_the_guess():
     model = lambda **p: jd.SDE(lambda t, x, p: p["pull"] * x + p["push"], lambda t, x, p: p["sigma"], 1, p)
     fit = lambda guess: jd.estimate(model(pull=guess[0], push=guess[1], sigma=guess[2]), TS, OU, "euler")

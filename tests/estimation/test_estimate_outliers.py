@@ -95,7 +95,7 @@ def test_honest_data_are_fitted_without_a_word():
             assert jd.estimate(CIR, TS, xs).ok
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.filterwarnings("ignore:The model can't explain")
 def test_heavy_tails_are_fitted():
     assert jd.estimate(OU, 0.25, BILLS).ok and jd.estimate(CIR, 0.25, BILLS).ok

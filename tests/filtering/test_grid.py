@@ -72,7 +72,7 @@ def test_a_stationary_law_is_found_on_any_scale_if_there_is_one(drift, noise, le
     assert (survey(observed.space, observed.record).settled is not None) == settles
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_an_outlier_or_a_tiny_noise_does_not_break_it():
     spiked = np.where(np.arange(300) == 100, 4.5, YS)  # 10 deviations of the noise beyond any state
     found = jd.log_likelihood(double_well(), 0.5, spiked, observation=FIRST)
@@ -110,7 +110,7 @@ def test_other_observations_match_fine_cells(kind):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_the_exact_method_serves_a_model_without_a_closed_form():
     ts = 0.25 * np.arange(300)
     xs = jd.simulate(jd.models.cir(), 1.0, ts, key=jax.random.key(0), dt=0.002, paths=1)[0]

@@ -29,7 +29,7 @@ def test_a_decision_has_its_published_density_and_every_path_is_counted():
         exit.survival(1.5)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_plan_serves_a_sweep_and_its_derivatives_under_jit():
     """Without a leak the law is known by images."""
     plan, drifting = (
@@ -51,7 +51,7 @@ def test_a_network_takes_a_survival():
     np.testing.assert_allclose(network(0.2), survival(0.2), atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_an_escape_keeps_its_relative_accuracy_however_rare():
     well = lambda sigma: jd.SDE(
         lambda t, x, p: x - x**3, lambda t, x, p: sigma, 1, domain=(None, 1), boundary="absorbing"
@@ -89,7 +89,7 @@ def test_ruin_may_never_come_and_then_has_no_mean_time(tmp_path):
             result.mean(20.0)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_clock_that_speeds_up_shortens_the_mean_time():
     """On the clock s = (eᵗ − 1), the paths are Brownian. So the mean is that of log(1 + s) at their exit."""
     sde = jd.SDE(lambda t, x, p: 0 * x, lambda t, x, p: jnp.exp(t / 2), 1, domain=(0, 1), boundary="absorbing")
@@ -98,7 +98,7 @@ def test_a_clock_that_speeds_up_shortens_the_mean_time():
     np.testing.assert_allclose(jd.first_passage(sde, 0.6, center=0.5, radius=0).mean(0.5), exact, rtol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize("dim, rtol", [(2, 1e-4), (3, 1e-2)])
 def test_brownian_motion_survives_in_a_box_as_it_does_on_each_axis(dim, rtol):
     sde, x = (

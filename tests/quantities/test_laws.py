@@ -41,7 +41,7 @@ def test_absorbed_paths_leave_the_density_and_stay_in_the_distribution():
     assert p.quantile(0.3)[0] > 0 == p.quantile(0.3)[1]
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_pendulum_has_boltzmanns_law_however_often_it_turns():
     drift, noise = lambda t, x, p: jnp.array([x[1], -0.5 * x[1] - jnp.sin(x[0])]), lambda t, x, p: jnp.array([0.0, 1.0])
     sde = jd.SDE(drift, noise, 2, domain=((-np.pi, None), (np.pi, None)), boundary="periodic")
@@ -53,7 +53,7 @@ def test_a_pendulum_has_boltzmanns_law_however_often_it_turns():
     assert jd.plot.density(p, axis=(0, 1)).get_ylabel() == "$x_{2}$"
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_quantile_has_its_derivative_under_jit():
     reflected = lambda mu: jd.SDE(lambda t, x, p: p, lambda t, x, p: 1.0, 1, mu, domain=(0, 1))
     plan, exact = jd.density(reflected(1.0), jnp.inf).plan, lambda mu: jnp.log1p(0.9 * jnp.expm1(2 * mu)) / (2 * mu)
@@ -79,7 +79,7 @@ def test_a_model_without_a_stationary_law_is_told_so():
         jd.spectrum(jd.models.geometric_brownian_motion(0.0, 0.3), first, 1.0)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_limit_that_takes_beyond_1e80_is_not_confused_with_the_long_wait_for_it():
     """Extinction is certain, and a symmetric law has half of its mass in each well."""
     logistic = jd.SDE(lambda t, x, p: x * (1 - x), lambda t, x, p: 0.05 * jnp.sqrt(x), 1)

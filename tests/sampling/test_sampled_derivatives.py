@@ -86,7 +86,7 @@ def test_a_call_has_its_first_derivatives_and_no_second(float64):
     assert [delta, by_strike] == pytest.approx([stats.norm.cdf(above), -stats.norm.cdf(above - 0.2)], abs=0.015)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_smooth_problems_keep_their_second_derivatives():
     moment = lambda spot: mean(GBM(0.0, 0.2), lambda x: x[0] ** 2, spot)
     assert jax.hessian(moment)(1.0) == pytest.approx(2 * np.exp(0.04), rel=0.02)
@@ -115,7 +115,7 @@ def test_square_root_noise_keeps_its_derivative_where_paths_meet_the_face(solver
     assert jax.grad(level)(0.4) == pytest.approx(1 - np.exp(-1), abs=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.study
 def test_a_jump_that_does_not_move_is_harmless():
     def function(size):
         sde = model(lambda t, x: jnp.where(t > 0.4, size, 0) - x)

@@ -20,7 +20,7 @@ def test_the_tolerance_is_met_at_each_start_and_time_although_long_steps_are_uns
     assert np.all(mc.error <= 0.031 * truth.max(0)[None])
 
 
-@pytest.mark.slow
+@pytest.mark.study
 @pytest.mark.parametrize(
     "sde, f, truth",
     [
