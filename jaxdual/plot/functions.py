@@ -1,11 +1,14 @@
 """Expectations and networks as functions of the starting point."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
 from ..arguments import as_count, per_axis
@@ -16,6 +19,8 @@ from ..quantities.expectation import Expectation
 Function = Expectation | Network
 Plottable = Function | Fit
 Output = int | slice | tuple[int | slice, ...] | None  # an index into the shape of the values at one point
+
+_MOST_LABELLED = 8  # lines
 
 
 def curve(
@@ -38,15 +43,19 @@ def curve(
 
     Example:
         >>> u = jd.expectation(jd.models.ornstein_uhlenbeck(), lambda x: x[0] ** 2, [0.5, 1.0])
-        >>> len(jd.plot.curve(u).lines)
-        2
+        >>> [text.get_text() for text in jd.plot.curve(u).get_legend().get_texts()]
+        ['output 0', 'output 1']
     """
     function = _as_function(function)
     points = _grid(function, (axis,), at, 301)
     values = _values(function, points, output)
     ax = ax or plt.subplots(layout="constrained")[1]
-    ax.plot(points[:, axis], values, **style)
-    ax.set_xlabel(_label(axis))
+    lines = ax.plot(points[:, axis], values, **style)
+    if "label" not in style:
+        places = np.arange(math.prod(function.shape)).reshape(function.shape)[... if output is None else output]
+        indices = np.array(list(np.ndindex(function.shape)))[np.ravel(places)]
+        add_legend(ax, lines, [f"output {', '.join(map(str, index))}" for index in indices])
+    ax.set(xlabel=_label(axis), ylabel="expectation")
     return ax
 
 
@@ -90,7 +99,7 @@ def heatmap(
     mesh = ax.pcolormesh(points[..., axes[0]], points[..., axes[1]], values[..., 0], rasterized=True, **style)
     ax.set(xlabel=_label(axes[0]), ylabel=_label(axes[1]))
     if colorbar:
-        ax.figure.colorbar(mesh, ax=ax)
+        ax.figure.colorbar(mesh, ax=ax, label="expectation" if minus is None else "difference")
     return ax
 
 
@@ -118,6 +127,12 @@ def radial_error(
     ax.semilogy(fractions * (radius[0] if is_ball else 1), squares.mean((1, 2)), **style)
     ax.set(xlabel="distance from the centre" if is_ball else "fraction of the radius", ylabel="mean square error")
     return ax
+
+
+def add_legend(ax: Axes, lines: Sequence[Line2D], labels: Sequence[str]) -> None:
+    """One line needs none, and that of very many would hide them."""
+    if 1 < len(lines) <= _MOST_LABELLED:
+        ax.legend(lines, labels, frameon=False)
 
 
 def _as_function(function: object) -> Function:

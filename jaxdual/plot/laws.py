@@ -11,10 +11,9 @@ from ..arguments import per_axis
 from ..quantities import Correlation, Density, FirstPassage, Spectrum
 from ..quantities.correlation import Curve
 from ..quantities.density import CountDensity
-from .functions import curve
+from .functions import add_legend, curve
 
 _TAIL = 1e-3  # of a law, which its picture leaves out on each side
-_MOST_LABELLED = 8  # lines
 
 
 def first_passage(exit: FirstPassage, ax: Axes | None = None, *, x: ArrayLike | None = None, **style: Any) -> Axes:
@@ -67,8 +66,7 @@ def density(p: Density, ax: Axes | None = None, *, axis: int | tuple[int, int] =
     y = _values(p, axis, 401)
     style.setdefault("drawstyle", drawstyle)
     lines = ax.plot(y, np.asarray(p.marginal(axis)(y)).reshape(len(y), -1), **style)
-    if 1 < times.size <= _MOST_LABELLED:
-        ax.legend(lines, [f"t = {t:.3g}" for t in times], frameon=False)
+    add_legend(ax, lines, [f"t = {t:.3g}" for t in times])
     ax.set(xlabel=f"$x_{{{axis + 1}}}$", ylabel=label)
     return ax
 
@@ -89,8 +87,7 @@ def _curve(found: Curve, ax: Axes | None, style: dict[str, Any], **labels: str) 
     ax, at = ax or plt.subplots(layout="constrained")[1], np.asarray(found.at).ravel()
     order = np.argsort(at)
     lines = ax.plot(at[order], np.asarray(found.value).reshape(len(at), -1)[order], **style)
-    if 1 < len(lines) <= _MOST_LABELLED:
-        ax.legend(lines, [f"output {number}" for number in range(len(lines))], frameon=False)
+    add_legend(ax, lines, [f"output {number}" for number in range(len(lines))])
     ax.set(**labels)
     return ax
 

@@ -51,7 +51,7 @@ def taylor(product: Product, v: Vectors, times: Times, most_steps: Scalar) -> St
     """Adaptive steps of the Taylor series, for large systems that are not stiff."""
     horizon, fractions = _unit_interval(times)
     length, tolerance = _TAYLOR[v.dtype.name]
-    series = taylor_series(lambda v: horizon * product(v), length)
+    series = taylor_series(lambda v: product(v) * horizon, length)
     return summed(series, v, Control(1.0, tolerance, most_steps), fractions)
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
@@ -71,7 +70,7 @@ class _March(NamedTuple):
     v: Vectors
     steps: Number
     saved: Solved | None
-    count: Int[Array, ""]  # of the times that are saved
+    times_saved: Int[Array, ""]
 
 
 def summed(series: Series, v: Vectors, control: Control, fractions: Float[Array, " times"] | None) -> Stepped:
@@ -89,11 +88,11 @@ def summed(series: Series, v: Vectors, control: Control, fractions: Float[Array,
         end = old.start + old.length
         end = jnp.where(end > 1 - _STRETCH * old.length, one, end)
         moved, last, summands = _step(series, old.v, end - old.start, keeps_summands=fractions is not None)
-        is_good, length = np.True_, old.length
+        is_good, length = jnp.asarray(True), old.length
         if control.tolerance is not None:
             error = error_norm(last / (control.tolerance * (1 + jnp.maximum(abs(old.v), abs(moved)))))
             is_good, length = error < 1, (end - old.start) * _growth(error, len(series.weights(one)) - 1)
-        is_taken, saved, count = is_running(old) & is_good, old.saved, old.count
+        is_taken, saved, count = is_running(old) & is_good, old.saved, old.times_saved
         if rising is not None:
             at = lambda time: jnp.tensordot(series.weights((time - old.start) / (end - old.start)), summands, 1)
             saved, count = _saved_until(jnp.where(is_taken, end, -1), rising, at, saved, count)
