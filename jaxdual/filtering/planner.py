@@ -32,6 +32,7 @@ _LONG_SERIES = 50_000  # rows
 # Of one trial. In 2 dimensions particles are about as quick as a grid that takes this long.
 _MOST_GRID_WORK = {1: 20.0, 2: 5.0}
 _MOST_COUNT_WORK = {False: 0.15, True: 1.0}  # of one pass of the master equation, by whether particles are ruled out
+_PARTICLE_ROW_WORK = 1.5e-3  # about the least that particles take for one row of a model with jumps
 _VARYING_STEPS = 32, 128, 512  # in each gap, for a linear model that reads the time
 _FIRST_PARTICLES, _MOST_GROWTH = {False: 512, True: 64}, 16  # for plain and for guided particles
 _FIRST_WORK = 0.6  # that a first trial of particles may take
@@ -110,7 +111,7 @@ def find(search: Search, observed: Observed, least_nodes: int = 0) -> Trial:
 def without_particles(search: Search) -> Trial | None:
     """For a model with jumps, the master equation if that is quick. It raises if particles can't serve either."""
     space, is_exact = search.space, _has_exact_entries(search)
-    most_work = _MOST_COUNT_WORK[is_exact] * search.budget.total / WORK
+    most_work = max(_MOST_COUNT_WORK[is_exact] * search.budget.total / WORK, _PARTICLE_ROW_WORK * search.record.size)
     if space.process.has_counts and (found := search_counts(search, most_work)):
         return found
     if is_exact:

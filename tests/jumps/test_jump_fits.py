@@ -49,6 +49,12 @@ def test_noisy_counts_are_filtered_as_a_hidden_markov_chain(counts):
 
 
 @pytest.mark.study
+def test_a_long_series_of_few_counts_stays_with_the_master_equation():
+    ys, seen = np.random.default_rng(2).poisson(7, 5000), jd.observe.poisson(lambda t, x, p: 0.7 * x)
+    assert "Master equation" in repr(jd.log_likelihood(IMMIGRATION, 1.0, ys, observation=seen).plan)
+
+
+@pytest.mark.study
 def test_merton_s_likelihood_is_a_poisson_mixture():
     sde, ts, n = (
         merton_model(rate=0.05, sigma=0.2, intensity=20.0, mean=0.0, spread=0.05),
