@@ -8,21 +8,9 @@ from .model.jumps import Jump
 from .model.normal import Normal
 from .model.reactions import reactions
 from .model.sde import SDE
-from .quantities import (
-    Correlation,
-    Density,
-    Expectation,
-    FirstPassage,
-    Moments,
-    Spectrum,
-    correlation,
-    density,
-    expectation,
-    first_passage,
-    generator,
-    moments,
-    spectrum,
-)
+from .quantities.expectation import Expectation, expectation
+from .quantities.generator import generator
+from .quantities.moments import Moments, moments
 
 # These load on first use, with the libraries that only they need.
 lazy from . import metrics
@@ -32,6 +20,9 @@ lazy from .embedding import Fit, Network, embed, finetune
 lazy from .estimation import Estimate, estimate
 lazy from .filtering import LogLikelihood, States, log_likelihood, smooth
 lazy from .neural import Estimator, Posterior, train_estimator
+lazy from .quantities.correlation import Correlation, Spectrum, correlation, spectrum
+lazy from .quantities.density import Density, density
+lazy from .quantities.first_passage import FirstPassage, first_passage
 lazy from .sampling import MonteCarlo, monte_carlo, simulate
 lazy from .storage import load, save
 lazy from .sweeping import sweep

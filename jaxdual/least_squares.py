@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from . import linalg
 from .arrays import AnyArray, Scalar, matmul
+from .tracing import compiling
 
 Quadratic = tuple[Float[Array, ""], Float[Array, " n"], Float[Array, "n n"]]  # cost, gradient, and curvature
 Vector = Float[Array, " n"]
@@ -108,7 +109,7 @@ def levenberg_marquardt(
     return loop(lambda state: ~state.done, step, _first_state(start, lower, upper, damping)).best
 
 
-@jax.jit
+@compiling.jit
 def _first_state(start: Vector, lower: AnyArray | float, upper: AnyArray | float, damping: Scalar) -> _State:
     start, number = jnp.clip(start, lower, upper).astype(start.dtype), lambda value: jnp.asarray(value, start.dtype)
     zeros, no = jnp.zeros_like(start), jnp.array(False)
@@ -116,7 +117,7 @@ def _first_state(start: Vector, lower: AnyArray | float, upper: AnyArray | float
     return _State(nothing_yet, start, number(0), number(damping), number(2), zeros, no)
 
 
-@functools.partial(jax.jit, static_argnames="race")
+@functools.partial(compiling.jit, static_argnames="race")
 def _updated(state: _State, evaluated: Quadratic, rules: _Rules, race: str | None) -> _State:
     """Accept or reject the trial that has been `evaluated`, and choose the next."""
     best, (steps, relative, atol, target, lower, upper, scale) = state.best, rules

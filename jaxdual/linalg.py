@@ -19,6 +19,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, PyTree
 
 from .arrays import AnyArray, matmul, namespace
+from .backend import by_platform
 from .tracing.tracers import either
 
 Square = Float[Array, "n n"]
@@ -261,4 +262,4 @@ def _in_pieces(routine: Callable[..., PyTree], work: int, *arrays: Array) -> PyT
         results = jax.lax.map(lambda matrices: routine(*matrices), stacks, batch_size=piece if piece > 1 else None)
         return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
 
-    return jax.lax.platform_dependent(*arrays, cpu=on_cpu, default=routine)
+    return by_platform(on_cpu, routine, *arrays)

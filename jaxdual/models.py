@@ -9,7 +9,8 @@ from jax import Array
 from .arguments import as_count, as_real
 from .arrays import Scalar
 from .model.dynamics import State
-from .model.sde import SDE, Field, Interval, Side
+from .model.parameters import Interval
+from .model.sde import SDE, Field, Side
 
 Parameter = Scalar | Sequence[float]
 Params = dict[str, Array]

@@ -15,14 +15,12 @@ lazy from tqdm.auto import tqdm
 
 from .arguments import as_count
 from .arrays import AnyArray
+from .backend import largest_array_bytes
 from .tracing.equations import is_key
 from .tracing.program import Program, trace_as_written
 from .tracing.tracers import is_eager
 
 MAX_RESULT_BYTES = 2**34
-# A CPU is fastest on a chunk that stays in its cache, and an accelerator on the largest that it can hold.
-_CPU_BYTES = 2**24  # also for a device that doesn't report its memory
-_ARRAYS_HELD = 16  # room for so many arrays like a member's largest
 
 
 def sweep(
@@ -111,9 +109,7 @@ def _spread(tree: PyTree, sharding: NamedSharding) -> PyTree:
 
 def _fitting(program: Program) -> int:
     """How many members a device takes at once, if each holds a few arrays like its largest."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    budget = limit // _ARRAYS_HELD if limit else _CPU_BYTES
-    return 2 ** max(0, int(math.log2(budget / max(program.largest_bytes, 8))))
+    return 2 ** max(0, int(math.log2(largest_array_bytes() / max(program.largest_bytes, 8))))
 
 
 def _is_column(node: object) -> bool:

@@ -5,7 +5,8 @@
 `format_1_full.npz` has `results` from the library of commit 7b97b06, and `format_1_last.npz` has `later_results` from
 903b3a4, the last to write format 1. `format_2.npz` holds both, loaded and saved again, and
 `format_2_moving.npz` holds `moving_results`. `format_3.npz` holds `hidden_results`, and
-`format_3_mesh.npz` holds `mesh_results` and `format_3_counts.npz` holds `count_results`.
+`format_3_mesh.npz`, `format_3_counts.npz` and `format_3_linear.npz` hold `mesh_results`, `count_results` and
+`linear_results`.
 A fixture is never rewritten: a new format gets a new one.
 """
 
@@ -145,6 +146,10 @@ def count_results():
         "law of counts": jd.density(sde, [0.5, 1.0], 1),
         "likelihood of counts": jd.log_likelihood(sde, 0.3, [1, 2, 2, 4, 3]),
     }
+
+
+def linear_results():
+    return {"moments of a linear model": jd.moments(models.ornstein_uhlenbeck(1.5, 0.2), [0.5, 1.0])}
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import integrate, linalg
 
-from jaxdual.propagators.constant import averaged, rational, squaring, taylor
+from jaxdual.propagators.constant import averaged, chebyshev, rational, squaring, taylor
 from jaxdual.propagators.stepping import Stepping
 from jaxdual.propagators.varying import Clock, backward, forward
 
@@ -19,6 +19,7 @@ V, TIMES = RNG.normal(size=(2, 6)), np.array([0.7, 0.0, 2.0])
 CONSTANT = {
     "squaring": squaring,
     "taylor": lambda matrix, v, times: taylor(lambda v: v @ matrix.T, v, times, 1000).values,
+    "chebyshev": lambda matrix, v, times: chebyshev(lambda v: v @ matrix.T, v, times, 1000, 3.0).values,
     "rational": lambda matrix, v, times: rational(matrix, v, times, 60.0),
 }
 
@@ -48,6 +49,15 @@ def test_rational_steps_have_order_7_and_damp_what_is_stiff():
 def test_squaring_keeps_a_slow_rate_beside_a_fast_one():
     found = squaring(jnp.diag(jnp.array([-1e-9, -1e9])), jnp.ones((1, 2)), jnp.array([1e9]))
     np.testing.assert_allclose(found[0, 0], [np.exp(-1), 0], atol=1e-13)
+
+
+@pytest.mark.parametrize("turning", [0, 100])
+def test_chebyshev_steps_are_few_for_fast_decay_and_stay_right_for_fast_turning(turning):
+    matrix, times = 300 * CHAIN + turning * TURN - np.diag(np.arange(6.0)), np.array([0.004, 1.0])
+    product = lambda v: v @ matrix.T
+    found = chebyshev(product, V, times, 1e4, -matrix.diagonal().min())
+    np.testing.assert_allclose(found.values, exponentials(matrix, times), atol=1e-10)
+    assert turning or found.steps < taylor(product, V, times, 1e4).steps / 2
 
 
 def test_taylor_steps_that_run_out_give_nan():

@@ -16,6 +16,7 @@ from jaxtyping import Bool, Float
 from ..arrays import AnyArray
 from ..model.dynamics import Dynamics
 from ..model.equation import BackwardEquation
+from ..tracing import compiling
 
 # A box follows a face whose variance vanishes at least as fast as this power of the distance. On one that is steeper,
 # its polynomials can't tell a path that stays from one that is reflected.
@@ -71,7 +72,7 @@ class _Profile(NamedTuple):
     deep: Float[Array, " points"]
 
 
-@jax.jit
+@compiling.jit
 def behaviour(equation: BackwardEquation, positions: Float[Array, "2 dim"], leak: Array) -> Behaviour:
     """`leak` is the noise that may pass for 0, as a share of that in the region: a clamp is often set at 1e-12."""
     eps = jnp.finfo(positions.dtype).eps
@@ -129,7 +130,7 @@ def _jumps_at(dynamics: Dynamics, face: _Face, t: Array) -> tuple[Array, Array, 
     return crosses.any(), lands[1:].any(), (happens & (after > 0))[0].any()
 
 
-@jax.jit
+@compiling.jit
 def hidden_values(equation: BackwardEquation) -> Flags:
     """Whether `f` or the discount rate has a value on a face, or within a sliver of it, that a box would overlook."""
 
@@ -145,7 +146,7 @@ def hidden_values(equation: BackwardEquation) -> Flags:
     return _each_face(differs, equation, equation.region.faces)
 
 
-@jax.jit
+@compiling.jit
 def hidden_steps(equation: BackwardEquation, slivers: Float[Array, "2 dim"]) -> Flags:
     """Whether `f` or the discount rate has a step that is nearer to a face than these distances.
 

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 from ..arrays import AnyArray, Scalar, fetched
 from ..model.equation import BackwardEquation
 from ..model.jumps import MarkRule
+from ..tracing import compiling
 from .doubts import ROUGH_MARKS, Doubts
 from .particles import PLAIN, Survey
 from .rare import Rare
@@ -32,7 +33,7 @@ def doubts_of_marks(equation: BackwardEquation, order: int, rtol: Scalar) -> Dou
     return {ROUGH_MARKS: ~(fetched(_moment_error(equation.bare(), order)) <= _MOMENT_SHARE * rtol)}
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiling.jit, static_argnums=1)
 def _moment_error(equation: BackwardEquation, order: int) -> Float[Array, ""]:
     dynamics, dtype = equation.dynamics, equation.t0.dtype
     assert (jumps := dynamics.jumps) is not None
@@ -51,7 +52,7 @@ def _moment_error(equation: BackwardEquation, order: int) -> Float[Array, ""]:
     return jax.vmap(jax.vmap(error, (None, 0)), (0, None))(equation.sample_times()[::4], points).max()
 
 
-@jax.jit
+@compiling.jit
 def with_rare_jumps(equation: BackwardEquation, survey: Survey, loudness: Array) -> Survey:
     """The survey, with its reach extended by the longest runs of jumps that are as likely as its own extremes."""
     dynamics, region, dtype = equation.dynamics, equation.region, equation.t0.dtype
@@ -95,7 +96,7 @@ def with_rare_jumps(equation: BackwardEquation, survey: Survey, loudness: Array)
     )
 
 
-@jax.jit
+@compiling.jit
 def has_negative_rates(equation: BackwardEquation) -> Bool[Array, ""]:
     """Whether a rate is negative somewhere in the domain, on lines through the centre or on their diagonals."""
     region, dim, dtype = equation.region, equation.dim, equation.t0.dtype
@@ -104,7 +105,7 @@ def has_negative_rates(equation: BackwardEquation) -> Bool[Array, ""]:
     return _is_negative(equation, region.clipped(region.center[None] + region.radius[None] * offsets)).any()
 
 
-@jax.jit
+@compiling.jit
 def meets_negative_rates(equation: BackwardEquation, rare: Rare) -> Bool[Array, "gains group"]:
     """For each particle, whether a rate is negative at its end or at a corner of the box around its way."""
     places = jnp.stack([rare.lowest, rare.highest, rare.ends])
@@ -127,7 +128,7 @@ class Walks(NamedTuple):
     elapsed: Float[AnyArray, " walkers"]
 
 
-@jax.jit
+@compiling.jit
 def walk(equation: BackwardEquation, starts: Float[Array, "2 dim"], horizon: Array) -> Walks:
     """From these two corners. A walker with too many events stops short of the `horizon`."""
     dynamics, dtype = equation.dynamics, equation.t0.dtype

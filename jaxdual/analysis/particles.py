@@ -18,6 +18,7 @@ from .. import linalg
 from ..arrays import AnyArray, Scalar, namespace
 from ..model.equation import BackwardEquation
 from ..model.region import Points, Region, unit_ball
+from ..tracing import compiling
 
 # The particles come in groups, whose noise is amplified by these *gains*. The extremes of the second group lie where
 # about 1e-9 of the true paths go, and those of the third well beyond.
@@ -109,7 +110,7 @@ class Swarm(NamedTuple):
 _SURVEYORS = Swarm(GAINS, _GROUP, fades=True, stragglers=0.02, most_steps=1200)
 
 
-@jax.jit
+@compiling.jit
 def run_particles(equation: BackwardEquation, loudness: Float[Array, ""]) -> Survey:
     """`loudness` multiplies the gains above 1."""
     start = _starts(equation.region)
@@ -218,7 +219,7 @@ def turning_rate(equation: BackwardEquation, x: Points) -> Float[Array, ""]:
     return jnp.sqrt(jnp.mean(jnp.nan_to_num(jnp.maximum(squares, 0), posinf=0) ** 2)) ** 0.5
 
 
-@jax.jit
+@compiling.jit
 def equilibria(equation: BackwardEquation) -> Float[Array, "2 dim"]:
     """The corners of a box around the zeros of the drift that Newton's method finds from starts near and far.
 

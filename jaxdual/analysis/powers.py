@@ -11,6 +11,7 @@ from jaxtyping import Float
 from ..arrays import AnyArray
 from ..model.equation import BackwardEquation
 from ..model.region import Vector
+from ..tracing import compiling
 from .faces import Behaviour, Flags
 
 PerFace = Float[AnyArray, "2 dim"]
@@ -40,7 +41,7 @@ class Powers(NamedTuple):
         return self.noise > 2 - _SLACK
 
 
-@jax.jit
+@compiling.jit
 def closed_walls(equation: BackwardEquation, knots: Float[AnyArray, "dim knots"]) -> Flags:
     """For the first and the last knot of each axis, whether the drift nowhere and never leads away from that wall."""
     dim, count = knots.shape
@@ -55,7 +56,7 @@ def closed_walls(equation: BackwardEquation, knots: Float[AnyArray, "dim knots"]
     return jnp.stack(found, 1)
 
 
-@jax.jit
+@compiling.jit
 def powers(equation: BackwardEquation, base: Vector, lengths: Vector) -> Powers:
     """On the lines along the axes through `base`, averaged over the time. Where there is no face they mean nothing."""
     dim, dtype, inward = equation.dim, base.dtype, INWARD.astype(base.dtype)

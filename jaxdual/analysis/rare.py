@@ -12,11 +12,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jaxtyping import Bool, Float
+lazy import scipy.special
 
 from ..arrays import AnyArray, namespace
 from ..model.equation import BackwardEquation
+from ..tracing import compiling
 from .particles import FINISHED, Swarm, on_rim, step_particles
 
 # If none of the loudest group meets an event, its chance counts as 1e-15.
@@ -58,7 +59,7 @@ def _normal_tail(xp: ModuleType) -> Callable[[AnyArray, AnyArray], AnyArray]:
     return lambda share, gain: special.ndtr(gain * special.ndtri(share))
 
 
-@jax.jit
+@compiling.jit
 def run_rare(equation: BackwardEquation) -> Rare:
     """Particles start on the rim of the caller's region, where the risks are largest."""
     start = jnp.tile(on_rim(equation.starts, _SWARM.group), (len(_SWARM.gains), 1))

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -169,7 +169,7 @@ def read(
     return Reading(generator, f, interpreters, trusts_branches, np.inf if expanded is None else expanded.order)
 
 
-def form_of(model: Program, dim: int, params: Sequence[AnyArray], jumps: Jumps | None) -> Hashable:
+def form_of(model: Program, dim: int, params: Sequence[AnyArray], jumps: Jumps | None) -> tuple[Any, ...]:
     """All that a plan takes from the reading of a model: its terms without their values, and what else it met."""
     interpreter = Interpreter(dim)
     expanded = None if jumps is None else Expanded.for_degree(jumps, 2)

@@ -18,6 +18,7 @@ from ..arrays import AnyArray, Flag, fetched, namespace, real_dtype, when
 from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..model.region import unit_ball
+from ..tracing import compiling
 from . import tails
 from .jumps import with_rare_jumps
 from .particles import LONGEST_STEP, LOUD, LOUDEST, PLAIN, Survey, equilibria, run_particles
@@ -115,13 +116,13 @@ class Sight:
         return np.array([[np.inf], [-np.inf]], real_dtype()).repeat(self.equation.dim, 1)
 
 
-@jax.jit
+@compiling.jit
 def _is_long(equation: BackwardEquation) -> Bool[Array, ""]:
     drift, _ = equation.dynamics.marginals(equation.t0, equation.region.probes(8)[:9])
     return ~(jnp.max(jnp.abs(drift) / equation.region.radius[None]) * equation.horizon < _LONG)
 
 
-@jax.jit
+@compiling.jit
 def _f_scale(equation: BackwardEquation, quantiles: Float[Array, "3 dim"]) -> Float[Array, " outputs"]:
     """Where `f` is 0 on all the particles, as for a rare event, they tell nothing of its scale."""
     early, median, late = quantiles[:, None]

@@ -18,6 +18,7 @@ from jaxtyping import Bool, Float
 from ..arrays import Flag, fetched, real_dtype, when
 from ..model.box import Box
 from ..model.equation import BackwardEquation
+from ..tracing import compiling
 from ..tracing.switches import Rules, crossings, records_any
 from .lines import Function, Lines, Point, functions_of, lines_through
 from .tails import TIME_SAMPLES
@@ -45,7 +46,7 @@ def has_unseen_spike(equation: BackwardEquation, box: Box | None = None, nodes: 
     return found
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(compiling.jit, static_argnums=4)
 def _has_spike(
     function: Function, equation: BackwardEquation, box: Box | None, nodes: Array, variables: tuple[int, ...]
 ) -> Array:

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float
 
 from ..arrays import AnyArray, Flag, Scalar, when
 from ..model.equation import BackwardEquation
+from ..tracing import compiling
 from ..tracing.derivatives import with_derivatives
 from ..tracing.switches import crossings
 
@@ -35,7 +36,7 @@ class Hazards(NamedTuple):
     fast_growth: Flag  # `f` grows exponentially, and faster than the density falls.
 
 
-@jax.jit
+@compiling.jit
 def hazards(equation: BackwardEquation) -> Hazards:
     """Which of them the model shows far out along some ray. Without an observable, `f` counts as bounded."""
     region, dim, dtype = equation.region, equation.dim, equation.region.radius.dtype
@@ -116,7 +117,7 @@ def _growth_of_f(
     return power, jnp.where((overflow[0] > 1) & (earlier > 0.5), jnp.log2(before / earlier), 0)
 
 
-@jax.jit
+@compiling.jit
 def noisy(equation: BackwardEquation) -> Bool[Array, " dim"]:
     """For each variable, whether noise reaches it: directly, or through the drift from another that has noise."""
     x, times = equation.region.probes(4)[:4], equation.sample_times()
@@ -130,7 +131,7 @@ def noisy(equation: BackwardEquation) -> Bool[Array, " dim"]:
     return when(~direct.all(), through_drift, direct)
 
 
-@jax.jit
+@compiling.jit
 def longest_step(equation: BackwardEquation) -> Float[Array, ""]:
     """The longest step, as a share of the time, that can't jump over a pulse or a wiggle of the coefficients."""
     x = equation.region.probes(4)[:4]

@@ -20,6 +20,7 @@ from jaxtyping import Float
 from ..arrays import AnyArray, Scalar, fetched
 from ..model.box import Box
 from ..model.equation import BackwardEquation
+from ..tracing import compiling
 from ..tracing.switches import Crossings, crossings, has_switches
 from ..tracing.tracers import Mode, eagerly, known_values, with_stand_ins, without_derivatives
 from .lines import Function, Lines, Point, Variable, functions_of, lines_through
@@ -76,7 +77,7 @@ def locate(equation: BackwardEquation, box: Box | None, room: Room) -> Cuts:
     return Cuts(*(positions[..., :count] for positions, count in zip(cuts, room, strict=True)))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(compiling.jit, static_argnums=(2, 3, 4))
 def _all_cuts(equation: BackwardEquation, box: Box | None, in_time: bool, in_model: bool, in_observable: bool) -> Cuts:
     lines, (model, observable), dim = lines_through(equation, box), functions_of(equation), equation.dim
     none = jnp.zeros((dim, 0), lines.along.dtype)
@@ -117,7 +118,7 @@ def _cuts(function: Function, lines: Lines, variable: Variable) -> Float[Array, 
     return jnp.sort(jnp.where(repeated, jnp.inf, positions[order]))
 
 
-@jax.jit
+@compiling.jit
 def missed(equation: BackwardEquation, box: Box | None, cuts: Cuts) -> Float[Array, " terms"]:
     """Terms that are 0, and whose derivatives are about what the solve's derivatives lack, relative to the solution.
 
@@ -193,7 +194,7 @@ def _expected(function: Function, dim: int) -> np.ndarray:
         return np.asarray(_count_switches(function, dim))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiling.jit, static_argnums=1)
 def _count_switches(function: Function, dim: int) -> Array:
     """A switch that reads one state variable alone counts once if it is linear, and twice if not."""
     z, chosen = jnp.linspace(0.37, 0.61, dim + 1), np.eye(dim + 1, dtype=bool)  # Any point will do that is not special.

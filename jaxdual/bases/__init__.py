@@ -5,6 +5,7 @@ from .counts import CountBasis
 from .fourier import Fourier
 from .hermite import Hermite
 from .legendre import Legendre
+from .linear import Linear, LinearPlan
 from .mesh import MeshBasis
 from .monomial import Monomials
 from .moving import Moving
@@ -21,4 +22,6 @@ BASES: dict[str, Basis] = {
 
 def basis_of(plan: Plan) -> Basis:
     """The basis that carries out a plan."""
+    if isinstance(plan, LinearPlan):
+        return Linear()
     return Patch(plan.projected) if isinstance(plan, SteppedPlan) else BASES[plan.basis]

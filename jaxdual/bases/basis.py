@@ -101,6 +101,7 @@ class Basis[Own: Placement](abc.ABC):
     extrapolates: ClassVar[bool] = True  # whether its checks show the error outside the region too
     takes_any_boundary: ClassVar[bool] = False  # whether it follows absorbing faces and periodic axes, and any task
     takes_jumps: ClassVar[bool] = False  # whether it follows some kind of jumps, which its `obstacle` tells
+    has_rivals: ClassVar[bool] = True  # whether the other bases can solve the same equation, if this one misses
     is_discrete: ClassVar[bool] = False  # whether a solution is a table, which has no slopes
     is_smooth: ClassVar[bool] = True  # whether a finite difference of a series may straddle any point
 
@@ -261,9 +262,9 @@ class Basis[Own: Placement](abc.ABC):
         return None
 
 
-def check_size(equation: BackwardEquation, lattice: Lattice) -> None:
-    """Refuse a solve whose result would not fit in memory."""
-    outputs = equation.outputs * len(equation.times)
+def check_size(equation: BackwardEquation, lattice: Lattice, at_one_time: int | None = None) -> None:
+    """Refuse a solve whose result would not fit in memory. Its outputs `at_one_time` are by default those of `f`."""
+    outputs = (at_one_time or equation.outputs) * len(equation.times)
     if outputs * lattice.size > MAX_NUMBERS:
         raise ValueError(
             f"{outputs:,} outputs and times on {lattice.size:,} states are too large for memory "

@@ -29,13 +29,14 @@ from ..propagators.banded import block_size
 from ..propagators.implicit import phases_for
 from ..propagators.series import STAGES
 from ..propagators.uniformisation import terms_for
+from ..tracing import compiling
 from ..tracing.tracers import Mode, without_derivatives
 from .basis import MAX_NUMBERS, Basis, Candidates, Expansions, Setup, Turn
-from .on_counts import CountPlan, Window, expand_on_counts, work_per_product
 from .plan import Plan, Wishes, frozen
 from .series import Series
 from .states import MOST_STATES, Corners, Placed, Steps, Table, box_around, reachable
-from .task import task_of
+lazy from .on_counts import CountPlan, Window, expand_on_counts, work_per_product
+lazy from .task import task_of
 
 TOO_MANY_STATES = Doubt(
     f"the counts take so many values that their lattice is too large for memory (the limit is {MOST_STATES:,} states)",
@@ -310,7 +311,7 @@ def _box(equation: BackwardEquation, outline: _Outline, factor: float) -> Placed
     return box_around(_steps(equation), outline.starts, counts, is_closed)
 
 
-@jax.jit
+@compiling.jit
 def _rates_in(equation: BackwardEquation, corners: Float[Array, "2 dim"]) -> tuple[Array, Array]:
     """About the largest total rate between these corners, and that midway."""
     sides = np.array(list(itertools.islice(itertools.product((1, 0), repeat=equation.dim), 256)), bool)

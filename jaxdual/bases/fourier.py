@@ -23,6 +23,7 @@ from ..arrays import fetched, namespace, real_dtype
 from ..model.dynamics import covariance_of
 from ..model.equation import BackwardEquation
 from ..model.region import Region, Vector
+from ..tracing import compiling
 from ..tracing.tracers import Mode
 from .basis import Candidates, Expansions, Setup, Turn
 from .in_strip import expand_in_strip
@@ -31,7 +32,7 @@ from .plan import Plan, Wishes, frozen
 from .series import Series
 from .walls import Scheme, Walls, place_walls
 
-_ORDERS = (48, 68)
+_ORDERS = (24, 48, 68)  # The first is enough where the noise across the strip is mild, and has only one try.
 # The period reaches as far as the loudest particles, but no further than so many times half the width of their bulk,
 # or so many e-folds of a price. The last check's has this share of it.
 _MOST_SPREADS, _MOST_E_FOLDS, _CHECK_SHARE = 60, 30, 0.75
@@ -85,6 +86,8 @@ class Fourier(Legendre):
         for plan in ladder:
             at = lambda setting, plan=plan: plan.placed(frozen(_strip(facts, setting)))
             score = yield at(setting)
+            if plan.order == _ORDERS[0]:
+                continue
             while setting.widenings < _MOST_WIDENINGS and setting.stretches < _MOST_STRETCHES:
                 is_narrow = score.last_check > 2 * score.first_check and not score.hopeless
                 other = _Setting(setting.widenings + is_narrow, setting.stretches + (not is_narrow))
@@ -120,7 +123,7 @@ def _invariance(facts: Facts) -> Bool[np.ndarray, "2 2"]:
     return fetched(_symmetries(facts.equation.bare()))
 
 
-@jax.jit
+@compiling.jit
 def _symmetries(equation: BackwardEquation) -> Bool[Array, "2 2"]:
     """For a shift and then for a scaling of each variable, whether it seems to leave the model as it is.
 

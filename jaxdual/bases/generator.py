@@ -115,6 +115,14 @@ class Generator(Operator):
     def shape(self) -> tuple[int, int]:
         return self.lattice.size, self.lattice.size
 
+    @property
+    def decay(self) -> Float[AnyArray, ""]:
+        """The fastest rate at which a state loses its own weight: the most negative entry of the diagonal."""
+        own = [number for number, band in enumerate(self.bands) if band.rows[0] == band.columns[0]]
+        rates = [np.bincount(self.bands[number].rows, self.bands[number].rates, self.shape[0]) for number in own]
+        table = np.reshape(rates, (len(own), self.shape[0])).astype(self.weights.dtype)
+        return -(self.weights[np.array(own, int)] @ table).min()
+
     def __matmul__(self, v: ArrayLike) -> Float[Array, " states *columns"]:
         v = jnp.asarray(v, self.weights.dtype)
         if v.ndim not in (1, 2) or len(v) != self.lattice.size:

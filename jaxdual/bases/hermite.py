@@ -23,6 +23,7 @@ from ..analysis.sight import LongRun
 from ..arrays import AnyArray, Flag, namespace
 from ..model.region import Region, Vector
 from ..search import Position, compass
+from ..tracing import compiling
 from .basis import Candidates, Turn
 from .generator import Generator, terms_of
 from .plan import Plan, Wishes, frozen
@@ -152,7 +153,7 @@ class Hermite(PolynomialBasis):
         return ((lowest >= placement.origin - half) & (highest <= placement.origin + half)).all()
 
 
-@jax.jit
+@compiling.jit
 def _to_monomials(series: Series, center: Array) -> Float[Array, "outputs states"]:
     """Along each axis in turn, every polynomial is replaced by its coefficients in the powers of x − center."""
     lattice, indices = series.lattice, series.lattice.indices

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
-from scipy.special import roots_legendre
 
 from .. import linalg
 from ..analysis.lattice import Lattice
@@ -20,12 +19,13 @@ from ..model.equation import BackwardEquation
 from ..propagators.constant import averaged, rational, squaring, taylor
 from ..propagators.stepping import STEP_WORK, Stepped, Stepping, step_tolerance
 from ..propagators.varying import Clock, backward
+from ..tracing import compiling
 from ..tracing.program import Program
 from ..tracing.switches import has_switches
 from .basis import Basis, Expansions, Setup, check_size, only_constant
 from .plan import Plan
 from .quadrature import Axis, Fields, Grid, GridOperator
-from .series import Series, polynomials
+from .series import Series, gauss_legendre, polynomials
 from .walls import Walls
 
 _CHECK_ORDER = 0.72  # as a share of the solution's
@@ -89,7 +89,7 @@ def expand_in_box(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions:
     )
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiling.jit, static_argnums=1)
 def _filtered(initial: Float[Array, "3 outputs *orders"], orders: tuple[int, ...], wanted: Flag) -> Array:
     """The projections of an `f` with a kink, with their highest terms faded out if that is `wanted`.
 
@@ -159,7 +159,7 @@ gauss_rules = on_host(_gauss_rules, 0, 1, 6)
 def _nodes(boxes: Box, kinks: Float[Array, "dim kinks"], count: int) -> tuple[Array, Array]:
     """The nodes in ξ and their weights, which sum to 1. The walls come first and last, with no weight."""
     xp, dtype, flat = namespace(boxes, kinks), boxes.scale.dtype, (*boxes.origin.shape, -1)
-    points, weights = (part.astype(dtype).reshape(1, 1, 1, -1) for part in roots_legendre(count))
+    points, weights = (part.astype(dtype).reshape(1, 1, 1, -1) for part in gauss_legendre(count))
     wall = xp.full((*boxes.origin.shape, 1), 1 - WALL_ROUNDINGS * np.finfo(dtype).eps, dtype)
     edges = xp.concatenate([-wall, xp.clip(boxes.coordinate(kinks), -wall, wall), wall], -1)[..., None]
     starts, halves = edges[..., :-1, :], xp.diff(edges, axis=-2) / 2
@@ -174,7 +174,7 @@ def as_grid(rules: Axis, order: int | None = None) -> Grid:
     return Grid([take(rules, axis) for axis in range(len(rules.x))])
 
 
-@jax.jit
+@compiling.jit
 @jax.default_matmul_precision("highest")
 def _projections(observable: Program, rules: Axis) -> Float[Array, "3 outputs *orders"]:
     return jax.vmap(lambda rules: as_grid(rules).project(observable))(rules)
@@ -189,7 +189,7 @@ class _Solve(NamedTuple):
     fields: Fields  # at the start
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiling.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
 def _propagate(
     shape: _Shape,

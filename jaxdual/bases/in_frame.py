@@ -26,6 +26,7 @@ from ..model.equation import BackwardEquation
 from ..model.region import Region, unit_ball
 from ..propagators.stepping import Stepping, step_tolerance
 from ..propagators.varying import Clock, forward
+from ..tracing import compiling
 from .basis import Basis, Expansions, Setup
 from .chart import Chart, floor_of, to_chart
 from .plan import Plan
@@ -136,7 +137,7 @@ def expand_in_frame(basis: Basis, plan: Plan, setup: Setup[Chart], carrier: Carr
     return _propagate(shape, setup.equation, setup.placement, carrier, setup.clock, setup.rtol, setup.allowance)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiling.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
 def _propagate(
     shape: _Shape,

@@ -2,7 +2,8 @@
 
 On exp(λξ) g(v), a derivative along that axis is a factor λ. So each frequency has a small equation of its own in the
 other variable v, with the matrix A₀ + λA₁ + λ²A₂. The real part of λ takes out the growth of `f`, as the damping of
-Carr and Madan does for a call. The sum over the frequencies is returned as a Legendre series on a box round the region.
+Carr and Madan does for a call. The sum over the frequencies, from `waves.py`, is returned as a Legendre series on a
+box round the region.
 """
 
 import functools
@@ -13,20 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
-from scipy.special import roots_legendre
 
-from ..arrays import AnyArray, Scalar, take
+from ..arrays import Scalar, take
 from ..model.box import Box
 from ..model.equation import BackwardEquation
-from ..propagators.constant import squaring
+from ..tracing import compiling
 from .basis import Basis, Expansions, Setup, check_size
 from .in_box import as_grid, gauss_rules, node_counts, orders_of
 from .plan import Plan
 from .quadrature import Axis
-from .series import Series, polynomials
+from .series import Series, gauss_legendre, polynomials
 from .walls import Walls
+from .waves import Payoff, Readout, summed
 
-_BLOCK, _MOST_FREQUENCIES = 16, 1024
 _PANELS, _PANEL_NODES = 256, 20  # of the rule that projects `f`. A panel holds at most four waves.
 # Frequencies are added until the rest are below this share of `rtol`, in the solution and in each check.
 _TAIL_SHARES, _LOOSEST_RTOL = np.array([0.03, 0.1, 0.1]), 1e-3
@@ -34,7 +34,7 @@ _SAME = 0.6  # Coefficients are constant if they differ by less than this power 
 # Each solve averages the coefficients along the periodic axis with its own weights, exp(−fall · ξ²). So a derivative in
 # a parameter that breaks the invariance differs between them, and is refused.
 _FALLS = np.array([8.0, 0.0, 2.0])
-_WORK_PER_CUBE = 1.6e-8  # of the order, for each frequency and time; see `jaxdual.budget`
+_WORK_PER_CUBE = 1.6e-8  # of the order, for each propagator; see `jaxdual.budget`
 
 
 class _Solve(NamedTuple):
@@ -46,16 +46,6 @@ class _Solve(NamedTuple):
     f_rules: Axis
     fall: Float[Array, ""]
     tail: Float[Array, ""]
-
-
-class _Sum(NamedTuple):
-    """Over the frequencies so far, at the nodes of the result."""
-
-    frequencies: Int[Array, ""]
-    values: Float[Array, "times outputs along across"]
-    size: Float[Array, "times outputs"]  # of all the terms, at the node where they are largest
-    last: Float[Array, "times outputs"]  # the same for the last block
-    rest: Float[Array, "times outputs"]  # an estimate of the terms that are still to come
 
 
 def expand_in_strip(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions:
@@ -70,7 +60,7 @@ def expand_in_strip(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(compiling.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
 def _propagate(
     basis: Basis,
@@ -84,11 +74,11 @@ def _propagate(
 ) -> Expansions:
     dtype, order, spans = walls.scale.dtype, plan.order, equation.times - equation.t0
     work_per_frequency = _WORK_PER_CUBE * len(spans) * (order + 1) ** 3 * len(_FALLS)
-    most = jnp.minimum(_MOST_FREQUENCIES, allowance / work_per_frequency)
+    most = allowance / work_per_frequency
 
     low, high = jax.lax.stop_gradient(equation.region.corners)
     around = Box((low + high) / 2, high - low, low, high)
-    points, weights = (part.astype(dtype) for part in roots_legendre(order + 1))
+    points, weights = (part.astype(dtype) for part in gauss_legendre(order + 1))
     nodes = around.position(np.stack([points, points]))
     fit = polynomials(basis, order, points) * weights[None] / 2
 
@@ -96,11 +86,11 @@ def _propagate(
         along, matrices = _matrices(equation, own)
         xi = own.box.coordinate(nodes)
         table = polynomials(basis, order, xi[1 - along])
-        payoff = _Payoff.of(equation, own, along, kinks, xi[along].mean())
-        found = _summed(matrices, payoff, spans, xi[along], table, own.tail, most)
-        values = jnp.where(along == 0, found.values, found.values.mT).reshape(-1, order + 1, order + 1)
+        payoff = _payoff(equation, own, along, kinks, xi[along].mean())
+        values, count = summed(matrices, payoff, spans, Readout(xi[along], table), own.tail, most)
+        values = jnp.where(along == 0, values, values.mT).reshape(-1, order + 1, order + 1)
         kept = jnp.where(np.arange(order + 1, dtype=dtype)[:, None] <= own.order, fit, 0)
-        return jnp.einsum("ai,oij,bj->oab", kept, values, kept).reshape(len(values), -1), found.frequencies
+        return jnp.einsum("ai,oij,bj->oab", kept, values, kept).reshape(len(values), -1), count
 
     tails = _TAIL_SHARES.astype(dtype) * jnp.minimum(rtol, _LOOSEST_RTOL)
     solves = _Solve(jnp.asarray(orders_of(plan), dtype), walls.boxes, *rules, jnp.asarray(_FALLS, dtype), tails)
@@ -140,33 +130,24 @@ def _matrices(equation: BackwardEquation, own: _Solve) -> tuple[Int[Array, ""], 
     return along, jnp.einsum("aj,mnj,nbj->mab", across.tests, mean, across.tables)
 
 
-class _Payoff(NamedTuple):
-    """`f` over exp(growth · (ξ − centre)): a Legendre series across the strip, at each node along it."""
+def _payoff(equation: BackwardEquation, own: _Solve, along: Array, kinks: Array, center: Array) -> Payoff:
+    dtype, across = center.dtype, take(own.f_rules, 1 - along)
+    cuts = own.box.coordinate(jnp.where(jnp.isfinite(kinks), kinks, own.box.upper[:, None]))[along]
+    edges = jnp.sort(jnp.append(np.linspace(-1, 1, _PANELS + 1, dtype=dtype), jnp.clip(cuts, -1, 1)))[:, None]
+    points, weights = (part.astype(dtype)[None] for part in gauss_legendre(_PANEL_NODES))
+    halves = jnp.diff(edges, axis=0) / 2
+    xi, weights = (edges[:-1] + halves * (points + 1)).ravel(), (halves * weights).ravel() / 2
 
-    xi: Float[Array, " nodes"]
-    weighted: Float[Array, "nodes outputs states"]
-    growth: Float[Array, ""]
-    center: Float[Array, ""]
+    def across_at(x: Array) -> Float[Array, "outputs states"]:
+        states = jnp.where((np.arange(2) == along)[None], x, across.x[:, None])
+        return jax.vmap(equation.observable)(states).T @ (across.tests * across.weights[None]).T
 
-    @staticmethod
-    def of(equation: BackwardEquation, own: _Solve, along: Array, kinks: Array, center: Array) -> _Payoff:
-        dtype, across = center.dtype, take(own.f_rules, 1 - along)
-        cuts = own.box.coordinate(jnp.where(jnp.isfinite(kinks), kinks, own.box.upper[:, None]))[along]
-        edges = jnp.sort(jnp.append(np.linspace(-1, 1, _PANELS + 1, dtype=dtype), jnp.clip(cuts, -1, 1)))[:, None]
-        points, weights = (part.astype(dtype)[None] for part in roots_legendre(_PANEL_NODES))
-        halves = jnp.diff(edges, axis=0) / 2
-        xi, weights = (edges[:-1] + halves * (points + 1)).ravel(), (halves * weights).ravel() / 2
-
-        def across_at(x: Array) -> Float[Array, "outputs states"]:
-            states = jnp.where((np.arange(2) == along)[None], x, across.x[:, None])
-            return jax.vmap(equation.observable)(states).T @ (across.tests * across.weights[None]).T
-
-        values = jax.lax.map(across_at, own.box.position(jnp.stack([xi, xi]))[along], batch_size=_PANELS)
-        growth = jax.lax.stop_gradient(_growth(xi, jnp.abs(values).max((1, 2))))
-        # No check could differ on an output that is constant here, whatever lies beyond the walls.
-        is_flat = jnp.ptp(values, 0).max(-1) <= np.finfo(dtype).eps ** 0.5 * jnp.abs(values).max((0, 2))
-        factors = jnp.where(is_flat.any(), jnp.nan, weights * jnp.exp(-growth * (xi - center)))
-        return _Payoff(xi, values * factors[:, None, None], growth, center)
+    values = jax.lax.map(across_at, own.box.position(jnp.stack([xi, xi]))[along], batch_size=_PANELS)
+    growth = jax.lax.stop_gradient(_growth(xi, jnp.abs(values).max((1, 2))))
+    # No check could differ on an output that is constant here, whatever lies beyond the walls.
+    is_flat = jnp.ptp(values, 0).max(-1) <= np.finfo(dtype).eps ** 0.5 * jnp.abs(values).max((0, 2))
+    factors = jnp.where(is_flat.any(), jnp.nan, weights * jnp.exp(-growth * (xi - center)))
+    return Payoff(xi, values * factors[:, None, None], growth, center)
 
 
 def _growth(xi: Float[Array, " nodes"], sizes: Float[Array, " nodes"]) -> Float[Array, ""]:
@@ -174,47 +155,3 @@ def _growth(xi: Float[Array, " nodes"], sizes: Float[Array, " nodes"]) -> Float[
     slope_from = lambda i: jnp.log(sizes[-1] / sizes[i]) / (xi[-1] - xi[i])
     rate = jnp.minimum(slope_from(jnp.searchsorted(xi, 0.95)), slope_from(0))
     return jnp.where(jnp.isfinite(rate) & (rate > 0), rate, 0)
-
-
-def _summed(
-    matrices: Float[Array, "3 states states"],
-    payoff: _Payoff,
-    spans: Float[AnyArray, " times"],
-    xi: Float[Array, " along"],
-    table: Float[Array, "states across"],
-    tail: Array,
-    most: Array,
-) -> _Sum:
-    """The solution at the nodes of the result, which lie at `xi` and have the polynomials of `table`."""
-    dtype, (a0, a1, a2), growth = xi.dtype, matrices, payoff.growth
-    rise = jnp.exp(growth * (xi - payoff.center))
-
-    def of_frequency(k: Array) -> tuple[Array, Array]:
-        """Complex numbers are carried as their real and imaginary parts, end to end."""
-        omega = np.pi * k.astype(dtype)
-        real, imaginary = a0 + growth * a1 + (growth**2 - omega**2) * a2, omega * (a1 + 2 * growth * a2)
-        waves = jnp.stack([jnp.cos(omega * payoff.xi), -jnp.sin(omega * payoff.xi)])
-        initial = jnp.einsum("pi,ios->ops", waves, payoff.weighted)
-        matrix = jnp.block([[real, -imaginary], [imaginary, real]])
-        solved = squaring(matrix, initial.reshape(len(initial), -1), spans).reshape(len(spans), *initial.shape)
-        parts = jnp.where(k == 0, 1, 2).astype(dtype) * solved @ table
-        waves = jnp.stack([jnp.cos(omega * xi), -jnp.sin(omega * xi)]) * rise[None]
-        return jnp.einsum("topj,pi->toij", parts, waves), jnp.abs(parts).sum(2).max(-1) * rise.max()
-
-    def add_block(old: _Sum) -> _Sum:
-        values, sizes = jax.lax.map(of_frequency, old.frequencies + jnp.arange(_BLOCK, dtype=jnp.int32))
-        count, last = old.frequencies + _BLOCK, jax.lax.stop_gradient(sizes.sum(0))
-        # The rest is taken to fall geometrically, but no more slowly than 1/k², and is doubled in case it slows down.
-        blocks = jnp.minimum(2 * last / jnp.maximum(old.last - last, 0), count.astype(dtype) / _BLOCK)
-        return _Sum(count, old.values + values.sum(0), old.size + last, last, jnp.where(last > 0, blocks * last, 0))
-
-    def is_short(found: _Sum) -> Array:
-        allowed = tail * jnp.abs(found.values).max((2, 3)) + np.finfo(dtype).eps * found.size
-        return (found.rest > allowed).any()
-
-    zeros = jnp.zeros((len(spans), payoff.weighted.shape[1], len(xi), table.shape[1]), dtype)
-    first = _Sum(jnp.int32(0), zeros, zeros[..., 0, 0], zeros[..., 0, 0], zeros[..., 0, 0] + 1)
-    found = jax.lax.while_loop(
-        lambda found: is_short(found) & (found.frequencies.astype(dtype) < most), add_block, first
-    )
-    return found._replace(values=jnp.where(is_short(found), jnp.nan, found.values))

@@ -39,15 +39,16 @@ from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..model.region import Points, Region, Vector
 from ..propagators.implicit import phases_for
+from ..tracing import compiling
 from ..tracing.tracers import Mode, without_derivatives
 from .basis import MAX_NUMBERS, Basis, Candidates, Expansions, Score, Setup, Turn
-from .on_mesh import MeshPlan, expand_on_mesh
 from .piecewise import Piecewise
 from .plan import Placement, Plan, Wishes, frozen
 from .respacing import respaced
 from .series import Series, legendre_recurrence
 from .spacing import KNOTS, Spacing, place_mesh
-from .task import task_of
+lazy from .on_mesh import MeshPlan, expand_on_mesh
+lazy from .task import task_of
 
 # By dimension, the rungs of the ladder: the degree, and the elements as a multiple of the need.
 _RUNGS = {
@@ -335,7 +336,7 @@ def _radians(facts: Facts, spacing: Spacing) -> Float[AnyArray, ""]:
     return fetched(_turned(equation.bare(), spacing, task_of(equation).spans(equation).max()))
 
 
-@jax.jit
+@compiling.jit
 def _turned(equation: BackwardEquation, spacing: Spacing, span: Array) -> Float[Array, ""]:
     """The damping is the least at any of the points, so a limit cycle, which has none somewhere, counts as undamped."""
     central = spacing.knots[:, (KNOTS * np.linspace(0.3, 0.7, 7)).astype(int)]

@@ -7,12 +7,10 @@ which in many dimensions needs only the monomials that `f` reaches.
 import dataclasses
 from collections.abc import Iterator
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
-from scipy.special import gammaln
 
 from ..analysis.doubts import Doubts
 from ..analysis.facts import Facts
@@ -21,6 +19,7 @@ from ..analysis.sight import LongRun
 from ..arrays import Flag, matmul
 from ..model.jumps import MARK_NODES
 from ..model.region import Region, Vector
+from ..tracing import compiling
 from .basis import Turn
 from .plan import Plan, Wishes
 from .polynomial import PolynomialBasis, most_states, reached
@@ -128,12 +127,15 @@ class Monomials(PolynomialBasis):
             return None
         indices, gaps = main.lattice.indices, main.coefficients - checks.coefficients[0]
         degrees, (rows, axes) = indices.sum(1), np.nonzero(indices > 1)
-        log_multinomials = gammaln(degrees + 1.0) - np.bincount(rows, gammaln(indices[rows, axes] + 1.0), len(indices))
+        log_factorials = np.cumsum(np.log(np.arange(degrees.max() + 1).clip(1)))
+        log_multinomials = log_factorials[degrees] - np.bincount(
+            rows, log_factorials[indices[rows, axes]], len(indices)
+        )
         weights = np.exp(-log_multinomials)[:, None] * (degrees[:, None] == np.unique(degrees))
         return (matmul(gaps**2, weights.astype(gaps.dtype)) ** 0.5).sum(-1)
 
 
-@jax.jit
+@compiling.jit
 def _unscaled(series: Series) -> Float[Array, "outputs states"]:
     scale = series.frame.scale
     return series.coefficients * jnp.exp(-series.lattice.indices.astype(scale.dtype) @ jnp.log(scale))[None]

@@ -22,6 +22,7 @@ from ..analysis.spikes import has_unseen_spike
 from ..arrays import AnyArray, Flag, fetched, namespace, real_dtype
 from ..model.box import Box
 from ..model.region import Vector
+from ..tracing import compiling
 from ..tracing.program import Program
 from ..tracing.tracers import Mode
 from .basis import Basis, Candidates, Expansions, Setup, Turn
@@ -256,6 +257,6 @@ def _has_strays(basis: Moving, facts: Facts, chart: Chart) -> Flag:
     return ((moved > facts.negligible) & (chances * steps**2 > basis.seen_by_checks.astype(dtype)[None])).any()
 
 
-@jax.jit
+@compiling.jit
 def _observed(f: Program, ends: Float[Array, "gains group dim"]) -> Float[Array, "gains group outputs"]:
     return jax.vmap(jax.vmap(f))(ends)

@@ -7,7 +7,6 @@ a fixed box. The grid has the lattice's frame, charts and result, and `masses.py
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
@@ -16,6 +15,7 @@ from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice
 from ..arrays import AnyArray, fetched, namespace, real_dtype, surely
 from ..model.equation import BackwardEquation
+from ..tracing import compiling
 from .basis import Candidates, Expansions, Setup, Turn
 from .chart import Chart, floor_of
 from .in_frame import expand_in_frame
@@ -92,7 +92,7 @@ class MovingGrid(Moving):
         return namespace(values).nanstd(values[1], 0)
 
 
-@jax.jit
+@compiling.jit
 def _noise_fades(equation: BackwardEquation) -> Bool[Array, " dim"]:
     """Whether each variable's variance falls toward its floor faster than that of square-root noise."""
     center, dim = equation.region.center, equation.dim

@@ -29,6 +29,7 @@ from ..propagators.implicit import Evolved, Schedule, in_phases
 from ..propagators.stepping import FINEST_STEPS, MOST_STEPS, Stepping, step_tolerance
 from ..propagators.uniformisation import terms_for, uniformised
 from ..propagators.varying import Clock
+from ..tracing import compiling
 from .basis import Basis, Expansions, Setup
 from .count_chain import CountChain, Rows
 from .plan import Plan
@@ -355,7 +356,7 @@ def expand_on_counts(basis: Basis, plan: CountPlan, setup: Setup[Window]) -> Exp
     return _expand(basis, plan.placed(None), setup.equation, setup.placement, setup.clock, setup.allowance)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(compiling.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
 def _expand(
     basis: Basis, plan: CountPlan, equation: BackwardEquation, window: Window, clock: Clock, allowance: Scalar

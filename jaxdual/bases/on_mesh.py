@@ -18,6 +18,7 @@ from ..arrays import AnyArray, each, fetched, namespace, on_host, take
 from ..model.equation import BackwardEquation
 from ..propagators.implicit import Schedule
 from ..propagators.varying import Clock
+from ..tracing import compiling
 from ..tracing.switches import has_switches
 from ..tracing.tracers import known_values
 from .basis import Basis, Expansions, Setup
@@ -132,7 +133,7 @@ def _build_lines(
 _lines = on_host(_build_lines, 0, 1, 2, 3)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(compiling.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
 def _expand(basis: Basis, plan: MeshPlan, shared: _Shared, all_three: _Own) -> Expansions:
     equation, spacing, task = shared.equation, shared.spacing, task_of(shared.equation)

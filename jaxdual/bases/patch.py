@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
-from scipy.special import roots_hermitenorm
 
 from ..analysis.doubts import UNSEEN_WELL, Doubts
 from ..analysis.facts import Facts
@@ -148,7 +147,7 @@ def _grid(order: int, degree: int, frame: Frame, faces: Float[AnyArray, "2 dim"]
 @functools.cache
 def _gauss_hermite(nodes: int, degree: int) -> tuple[np.ndarray, ...]:
     """Nodes, weights, and the basis with two derivatives there. The first and last, a box's walls, hold zeros."""
-    z, weights = roots_hermitenorm(nodes)
+    z, weights = np.polynomial.hermite_e.hermegauss(nodes)
     values = polynomials(Hermite(), degree, z)
     tables = np.stack([axis_operator(orthonormal_hermite, 0, k, degree).T @ values for k in range(3)])
     return np.pad(z, 1), np.pad(weights / weights.sum(), 1), np.pad(tables, [(0, 0), (0, 0), (1, 1)])

@@ -21,14 +21,16 @@ from ..analysis.lattice import Family, Lattice, Stencil, count, fingerprints, po
 from ..analysis.reading import Reading, Terms, read
 from ..analysis.sight import LongRun
 from ..analysis.spikes import has_unseen_spike
-from ..arrays import AnyArray, Flag, Scalar, namespace, real_dtype, take
+from ..arrays import AnyArray, Flag, Scalar, namespace, real_dtype, surely, take
 from ..model.equation import BackwardEquation
 from ..model.region import Vector
-from ..propagators.constant import squaring, taylor
+from ..propagators.constant import chebyshev, squaring, taylor
 from ..propagators.stepping import FINEST_STEPS, STEP_WORK, Product, Solved, Stepping, step_tolerance
 from ..propagators.varying import Clock, backward
+from ..tracing import compiling
 from ..tracing.polynomials import Polynomials, add_at, pick
 from ..tracing.program import Program, trace
+from ..tracing.tracers import in_any_member, known_values
 from .basis import MAX_NUMBERS, Basis, Expansions, Setup, check_size, only_constant
 from .generator import Generator, bands, entries, rescaled, terms_of
 from .plan import Plan, Wishes
@@ -43,6 +45,9 @@ _DENSE, _DENSE_IF_LONG = 64, 600
 _CHECK_SHORTFALL = 0.2  # the share of the order that a check lacks
 _TAYLOR_WORK = 1e10  # multiplications, after which a sparse solve gives up
 _TAYLOR_STEPS = (100, 20_000)  # the fewest and the most that it is allowed, whatever the work
+# Once the fastest state decays by so many e-folds in the time, Chebyshev's series takes fewer products than Taylor's.
+_STIFF = 150
+_MOST_CHEBYSHEV = 1_000_000  # numbers. For several times it holds four times as many summands.
 # Measured work: to build the operator, for one entry of a sparse product, and for the cube of a dense matrix's size.
 _WORK_PER_STATE, _WORK_PER_MULTIPLICATION, _WORK_OF_SQUARING = 2e-5, 6e-10, 4e-9
 _ORDERS_IN_MANY_DIMENSIONS = range(6, 40, 4)  # They are close together, since each multiplies the states many times.
@@ -144,6 +149,12 @@ class PolynomialBasis(Basis[Frame]):
             values = trace(lambda t: read(equation, origin, t).terms.values, np.zeros((), real_dtype()))
         dense = equation.stationary or lattice.size <= (_DENSE_IF_LONG if closed or equation.dim == 1 else _DENSE)
         shape = _Shape(self, reading.terms.stencil, lattice, equation.finite if equation.stationary else None, dense)
+        if not (dense or closed or equation.varies) and real_dtype() == np.float64:
+            terms = Terms(shape.stencil, known_values(values))
+            is_stiff = (
+                self.operator(terms, lattice, known_values(scale)).decay * known_values(equation.horizon) > _STIFF
+            )
+            shape = shape._replace(may_be_stiff=solves.initial.size <= _MOST_CHEBYSHEV and not surely(~is_stiff))
         return _propagate(shape, values, solves, origin, setup.clock, setup.allowance)
 
     def gathered(self, solved: Array, initial: Array, frames: Frame, lattice: Lattice) -> Expansions:
@@ -207,6 +218,7 @@ class _Shape(NamedTuple):
     lattice: Lattice
     finite: tuple[bool, ...] | None  # for each time, unless all are finite
     dense: bool
+    may_be_stiff: bool = False
 
 
 class _Solves(NamedTuple):
@@ -217,7 +229,7 @@ class _Solves(NamedTuple):
     scales: Float[AnyArray, "solves dim"]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiling.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
 def _propagate(
     shape: _Shape, values: Array | Program, solves: _Solves, origin: Array, clock: Clock, allowance: Scalar
@@ -253,7 +265,13 @@ def _propagate(
         solved = jax.vmap(by_squaring, out_axes=1)(operators(values), v, masks, shares)
     else:
         most = int(np.clip(_TAYLOR_WORK / (16 * multiplications + 1), *_TAYLOR_STEPS))  # A step has 16 products.
-        solved, steps = taylor(product(values), v, spans, jnp.minimum(most, allowance / work_per_step))
+        arguments = product(values), v, spans, jnp.minimum(most, allowance / work_per_step)
+        if shape.may_be_stiff:
+            decay = take(operators(values), 0).decay
+            is_stiff = in_any_member(decay * spans.max() > _STIFF)
+            solved, steps = jax.lax.cond(is_stiff, lambda: chebyshev(*arguments, decay), lambda: taylor(*arguments))
+        else:
+            solved, steps = taylor(*arguments)
 
     solved, scales = basis.on_common_scale(solved, jnp.asarray(scales), lattice)
     if shape.finite is not None:

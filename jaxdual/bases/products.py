@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
-from scipy.special import gammaln, ndtri, roots_hermitenorm
+lazy from scipy.special import gammaln, ndtri, roots_hermitenorm
 lazy from scipy.stats import qmc
 
 from ..analysis.lattice import Indices, Lattice, count, fingerprints

@@ -15,6 +15,7 @@ from ..analysis.lattice import Lattice
 from ..arrays import AnyArray, beside, matmul, namespace
 from ..model.box import Box
 from ..model.region import Points
+from ..pytrees import Struct
 
 if TYPE_CHECKING:
     from .basis import Basis
@@ -49,6 +50,12 @@ def legendre_recurrence(order: int) -> tuple[np.ndarray, np.ndarray]:
     return orthonormal_recurrence(n / np.sqrt(np.abs(4 * n**2 - 1)))
 
 
+@functools.cache
+def gauss_legendre(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """So many nodes between −1 and 1, and their weights. SciPy's would add a third of a second to a first call."""
+    return np.polynomial.legendre.leggauss(count)
+
+
 def polynomials(basis: "Basis", order: int, z: Float[AnyArray, "... points"]) -> Float[Array, "... order+1 points"]:
     """p₀(z), …, p_order(z), by their recurrence."""
 
@@ -66,7 +73,7 @@ def polynomials(basis: "Basis", order: int, z: Float[AnyArray, "... points"]) ->
     return xp.stack(rows, -2)
 
 
-class Series(eqx.Module):
+class Series(Struct):
     """Coefficients on a lattice, and the frame or the box that gives each axis its coordinate."""
 
     coefficients: Float[Array, "*series outputs states"]

@@ -23,6 +23,7 @@ from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..model.region import Vector
 from ..model.spread import fastest_rate
+from ..tracing import compiling
 from ..tracing.switches import has_switches
 from .task import task_of
 
@@ -251,7 +252,7 @@ def _samples(outline: _Outline, foci: _Foci) -> Samples:
     return xp.sort(xp.clip(x, lower, upper), 1)
 
 
-@jax.jit
+@compiling.jit
 def _read(equation: BackwardEquation, bases: Float[Array, "3 dim"], x: Samples) -> _Local:
     """Each is the mean over the time, and over the lines through the `bases`."""
     is_own = np.eye(equation.dim, dtype=bool)

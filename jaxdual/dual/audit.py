@@ -20,6 +20,7 @@ from ..bases.series import Series
 from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..model.region import unit_ball
+from ..tracing import compiling
 from ..tracing.switches import switches
 from ..tracing.tracers import without_derivatives
 from .expansion import Expansion
@@ -92,13 +93,13 @@ class DerivativeAudit:
         return _misses(probed, standard, units)
 
 
-@jax.jit
+@compiling.jit
 def _compared(u: Expansion, initial: Series) -> tuple[Array, Array, Array]:
     """A lattice that closes has only its rounding to show, for which a few probes do."""
     return *u.compared(u.few_probes() if u.is_exact else u.probes()), u.rounding_floor(initial)
 
 
-@jax.jit
+@compiling.jit
 def _misses(probed: _Probed, standard: _Standard, units: Float[Array, " parts"]) -> Float[Array, " checks"]:
     """The arrays of `probed` are derivatives here, with a last axis of parts."""
     size = jnp.maximum(jnp.abs(probed.values).max(0), LEAST_DERIVATIVE * standard.size[:, None])
@@ -108,7 +109,7 @@ def _misses(probed: _Probed, standard: _Standard, units: Float[Array, " parts"])
     return jnp.max(missed_by(bounds, tolerance), (1, 2))
 
 
-@jax.jit
+@compiling.jit
 def _sizes(equation: BackwardEquation, scale: Float[Array, " dim"]) -> Float[Array, " sizes"]:
     """The coefficients, `f`, the thresholds and the times, each over a size that is typical of it."""
     dynamics, region, fixed = equation.dynamics, equation.region, jax.lax.stop_gradient

@@ -20,6 +20,7 @@ from jaxtyping import Bool, Float, PyTree
 from ..arrays import AnyArray, each, fetched, namespace, real_dtype, surely, when
 from ..errors import AccuracyError, float64_advice
 from ..model.region import Points, unit_ball
+from ..tracing import compiling
 from ..tracing.tracers import eagerly, known_values
 from .tolerance import LEAST_DERIVATIVE, SAFETY, missed_by
 
@@ -96,7 +97,7 @@ def _zero(order: int) -> Callable[["Expansion", Starts], Starts]:
     return zero
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(compiling.jit, static_argnums=2)
 def _passes(u: "Expansion", x: Starts, order: int) -> Bool[Array, " *points"]:
     """A point outside the region must pass by itself as well, against the larger of two tolerances as a value does."""
     if order > u.series.basis.highest_derivative(u.layout):
@@ -125,7 +126,7 @@ def misses(u: "Expansion") -> Float[np.ndarray, " checks"]:
         return np.max([missed_by(*jax.device_get(on_region(u, order))) for order in orders], (0, 2))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(compiling.jit, static_argnums=1)
 def _exactly(u: "Expansion", order: int) -> tuple[Float[Array, "checks outputs"], Float[Array, " outputs"]]:
     return _on_region(u, order, _by_jvp)
 

@@ -5,7 +5,6 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -13,6 +12,7 @@ from ..analysis import thresholds
 from ..analysis.doubts import COARSE_CLOCK, Doubts
 from ..analysis.faces import Behaviour
 from ..arrays import AnyArray, Scalar, namespace, real_dtype
+from ..backend import takes_heavy_solves_in_turn
 from ..bases import basis_of
 from ..bases.basis import Expansions, Setup
 from ..bases.plan import Plan
@@ -75,8 +75,7 @@ def solve(problem: Problem, plan: Plan, allowance: float = math.inf) -> Solution
         return Expanded(basis.expand(plan, setup), cuts)
 
     unjudged = functools.partial(_unjudged, problem, plan)
-    # One large matrix keeps a CPU's cores busy and stays in their cache, so the members of a `vmap` then take turns.
-    in_turn = problem.mode is Mode.TRACED and basis.is_heavy(plan) and jax.default_backend() == "cpu"
+    in_turn = problem.mode is Mode.TRACED and basis.is_heavy(plan) and takes_heavy_solves_in_turn()
     audit = DerivativeAudit(unjudged) if problem.checked else None
     (expansions, _), derivative_misses = by_forward_mode(expand, arguments, audit, in_turn)
 

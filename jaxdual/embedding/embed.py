@@ -17,6 +17,8 @@ from ..arrays import Scalar, fetched, real_dtype, surely
 from ..errors import nan_unless
 from ..least_squares import levenberg_marquardt
 from ..perceptron import Activation, as_activation
+from ..tracing import compiling
+from ..tracing.compiling import sparing_compilation
 from ..training import train
 from .matching import Orthogonal, Taylor
 from .network import Fit, Network, error_measures
@@ -40,6 +42,7 @@ _STALLED = 1e-4  # A start stops once a step promises less than this share of th
 type Optimiser = str | optax.GradientTransformation
 
 
+@sparing_compilation
 def embed(
     u: Embeddable,
     hidden: int | tuple[int, ...] | None = None,
@@ -197,7 +200,7 @@ class _Run(NamedTuple):
     shape: tuple[int, ...]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(compiling.jit, static_argnums=0)
 def _fit(
     run: _Run,
     taylor: Taylor | None,

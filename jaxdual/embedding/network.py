@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ..arguments import as_points, as_real
 from ..arrays import beside, is_single
 from ..perceptron import Activation, Perceptron
+from ..tracing import compiling
 
 
 class Network(Perceptron):
@@ -81,7 +82,7 @@ class Network(Perceptron):
         return f"Network({' → '.join(map(str, widths))}, {activation}, {count} weights{names})"
 
 
-@jax.jit
+@compiling.jit
 def _call(network: Network, x: Array, given: dict[str, Array]) -> Array:
     values = [given.get(name, default) for name, default in network.params.items()]
     batch = jnp.broadcast_shapes(x.shape[:-1], *(value.shape for value in values))

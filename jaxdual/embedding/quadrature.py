@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 from jaxtyping import Float
-from scipy import special
+lazy from scipy import special
 
 from ..arrays import AnyArray, fetched, namespace, real_dtype
 from ..model.region import Points, Region, to_unit_sphere

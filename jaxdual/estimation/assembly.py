@@ -4,7 +4,6 @@ import pathlib
 import warnings
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Float, Int
@@ -12,6 +11,7 @@ from jaxtyping import Float, Int
 from ..arrays import AnyArray, Flag, namespace
 from ..errors import float64_advice
 from ..model.sde import SDE
+from ..tracing import compiling
 from ..tracing.tracers import Mode, is_traced, mode_of
 from .fitting import Outcome, Problem
 from .outliers import Outliers
@@ -95,7 +95,7 @@ def _values(findings: Findings, is_guess_valid: Flag) -> dict[str, Any]:
     )
 
 
-_traced_values = eqx.filter_jit(_values)
+_traced_values = compiling.filter_jit(_values)
 
 
 def reported(result: Estimate) -> Estimate:

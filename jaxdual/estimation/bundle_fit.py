@@ -6,7 +6,6 @@ Coarse bundles take the guess to the answer. Then they are refined until that no
 import dataclasses
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from jaxtyping import Bool
 from ..arrays import AnyArray, Flag, Scalar, fetched, namespace, repeat, when
 from ..budget import Budget
 from ..least_squares import Minimum, Quadratic
+from ..tracing import compiling
 from .fitting import MOST_SHIFT, FitProblem, Outcome, Problem, descend, fit
 from .likelihood import Gaussian, Prior
 from .parameters import Free, network_weights
@@ -129,7 +129,7 @@ def _coarse_fit(problem: FitProblem, start: Free, steps: AnyArray) -> Minimum:
     return descend(problem, quadratic, start, tolerance, steps, loop=repeat)
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _coarse_cost(problem: FitProblem, data: Transitions, vector: Free) -> Quadratic:
     cost, *rest = problem.with_prior(Gaussian()).quadratic(
         Tabulated(vector, problem.layout), problem.model, data, vector

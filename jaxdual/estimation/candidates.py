@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Generator
 from typing import NamedTuple
 
-import equinox as eqx
 import numpy as np
 
 from ..bases.patch import SteppedPlan
@@ -13,6 +12,7 @@ from ..budget import Budget
 from ..errors import AccuracyError
 from ..planning.planner import searched
 from ..search import best_of, search
+from ..tracing import compiling
 from .conditional import Dual, shared
 from .fitting import FitProblem
 from .judge import Judge
@@ -107,7 +107,7 @@ def _patches(judge: Judge) -> Generator[_Tiled, _Trial]:
             return
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _structure(problem: FitProblem, law: Dual, vector: Free) -> tuple[bool, bool]:
     """Whether the model is polynomial, and whether it is smooth. Tracing finds that once for all."""
     reading = law.problem(problem.model(vector)).facts.reading

@@ -6,8 +6,8 @@ times anything known at the transition's start, are martingale differences g, an
 
 import jax.scipy.special
 import numpy as np
-import scipy.special
 from jaxtyping import Float, Int
+lazy import scipy.special
 
 from .. import linalg
 from ..arrays import AnyArray, matmul, namespace
@@ -30,12 +30,11 @@ _LARGEST_SQUARE = 4  # As an instrument z² is cut here, so that one outlier doe
 Columns = Float[AnyArray, "*batch dim n"]
 PValue = Float[AnyArray, " *batch"]
 
-_upper_gamma = either(scipy.special.gammaincc, jax.scipy.special.gammaincc)
-
 
 def chi_squared_tail(statistic: Float[AnyArray, " *batch"], degrees: Int[AnyArray, " *batch"] | int) -> PValue:
     """The chance that χ² with so many degrees of freedom exceeds the statistic."""
-    return _upper_gamma(namespace(degrees).asarray(degrees, statistic.dtype) / 2, statistic / 2)
+    upper_gamma = either(scipy.special.gammaincc, jax.scipy.special.gammaincc)
+    return upper_gamma(namespace(degrees).asarray(degrees, statistic.dtype) / 2, statistic / 2)
 
 
 def shows_measurement_noise(residuals: Float[np.ndarray, "n dim"], tests: dict[str, PValue]) -> bool:

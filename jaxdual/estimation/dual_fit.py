@@ -3,7 +3,6 @@
 import dataclasses
 from typing import NamedTuple, NoReturn
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -15,7 +14,7 @@ from ..data.rows import Rows
 from ..errors import AccuracyError, float64_advice
 from ..model.region import Vector
 from ..planning.candidates import untried_plan
-from ..tracing import tracers
+from ..tracing import compiling, tracers
 from ..tracing.tracers import in_any_member
 from .candidates import best_plan, enough
 from .conditional import LEAST_RADIUS, Dual, closes, ellipsoid
@@ -141,7 +140,7 @@ def _start(problem: FitProblem, euler: Free, plan: Plan | Patches | None) -> Fre
     return closer(problem, euler) if 1 < problem.sde.dim <= 3 and not closes(plan) else euler
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _closed_plan(problem: FitProblem, law: Dual, vector: Free) -> Plan | None:
     """The plan of a lattice that closes. It follows from the model's structure, so tracing finds it once for all."""
     moments = law.problem(problem.model(vector))
@@ -154,7 +153,7 @@ def fit_with_plan(problem: FitProblem, euler: Free, rows: Rows, plan: Plan | Pat
     return _fit_traced(problem, euler, rows.resolution, pin(problem.sde), plan, regular)
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _fit_traced(
     problem: FitProblem, start: Free, resolution: Scalar, pins: Pins, plan: Plan | Patches | None, regular: int
 ) -> Outcome:

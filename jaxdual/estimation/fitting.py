@@ -17,6 +17,7 @@ from ..arrays import AnyArray, Flag
 from ..data.record import Record
 from ..least_squares import Minimum, Quadratic, at_active_bound, levenberg_marquardt
 from ..model.sde import SDE
+from ..tracing import compiling
 from .gmm import ROUNDS, MomentConditions, count_conditions
 from .laws import Euler, Law, Linearised, Shared
 from .likelihood import Assessment, Criterion, Density, Gaussian, Prior, WithPrior
@@ -104,7 +105,7 @@ class Outcome(eqx.Module):
     summary: Prior  # of these transitions, for a fit that goes on with others
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def approach(problem: FitProblem, guess: Free) -> Array:
     """A start near the answer, from Euler's likelihood, which is cheap and well behaved however wild the guess.
 
@@ -118,7 +119,7 @@ def approach(problem: FitProblem, guess: Free) -> Array:
     return jnp.where((found[None] == problem.box).any(0), jnp.clip(guess, *problem.box), found)
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def closer(problem: FitProblem, start: Free) -> Array:
     """A better start than Euler's, from the linearised model on a sample of the data, for where plans are costly."""
     data = problem.data
@@ -129,7 +130,7 @@ def closer(problem: FitProblem, start: Free) -> Array:
     return _minimise(dataclasses.replace(problem, data=data), Gaussian(), law, start, _NEAR).x
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def fit(problem: FitProblem, law: Law, start: Free) -> Outcome:
     """Minimise the problem's criterion under `law`, and judge the result."""
     if problem.criterion != "gmm":
@@ -186,7 +187,7 @@ def _converge(
     return vector, problem.with_prior(criterion).assess(law, problem.model, problem.data, vector), best.steps
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def polished(problem: Problem, best: Minimum) -> Array:
     """A minimum that has converged, after the last step, which is too small for the cost to show."""
     inverse = _invert(problem, best.x, best.gradient, best.curvature)[0]
@@ -202,7 +203,7 @@ def _invert(problem: Problem, vector: Free, gradient: Array, curvature: Array) -
     return jnp.where(held, 0, inverse.matrix), at_bound, inverse.flat_share > _ENTANGLED
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def judge(problem: Problem, vector: Free, found: Assessment, steps: Array) -> Outcome:
     inverse, at_bound, entangled = _invert(problem, vector, found.gradient, found.curvature)
     covariance = jnp.linalg.multi_dot([inverse, found.score_variance, inverse], precision="highest")

@@ -16,6 +16,7 @@ from ..filtering.space import Initial, pose
 from ..model.observations import Observation
 from ..model.sde import SDE, as_model
 from ..precision import in_float64
+from ..tracing.compiling import sparing_compilation
 from .assembly import Request, reported, warn
 from .from_filter import estimate_filtered
 from .from_states import estimate_from_states
@@ -28,6 +29,7 @@ _METHODS = ("dual", "euler", "exact", "gaussian", "gmm")
 
 
 @in_float64
+@sparing_compilation
 def estimate(
     sde: SDE,
     ts: ArrayLike,

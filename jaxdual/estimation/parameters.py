@@ -10,7 +10,8 @@ from jaxtyping import Bool, Float, PyTree
 
 from ..arguments import as_real
 from ..arrays import AnyArray, namespace
-from ..model.sde import SDE, as_limits
+from ..model.parameters import as_limits
+from ..model.sde import SDE
 
 Free = Float[AnyArray, " free"]  # a value for each parameter that is estimated
 Fixed = str | Sequence[str] | Mapping[str, PyTree] | None

@@ -20,6 +20,7 @@ from ..bases.patch import SteppedPlan
 from ..bases.series import Frame
 from ..dual.expansion import Expansion
 from ..model.sde import SDE
+from ..tracing import compiling
 from ..tracing.tracers import in_any_member
 from .conditional import Dual, shared
 from .laws import Innovation, Shared
@@ -144,7 +145,7 @@ def _cells(corners: Array, data: Transitions) -> Array:
     return jax.lax.fori_loop(jnp.int32(0), count, claim, jnp.full(len(data.gap), len(corners) - 1, jnp.int32))
 
 
-@jax.jit
+@compiling.jit
 def _spans(corners: Array, data: Transitions) -> Float[Array, "cells 2"]:
     """`Patchwork.spans`."""
     size = len(corners)

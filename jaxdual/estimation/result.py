@@ -1,12 +1,12 @@
 """The result of a fit, and its printed summary."""
 
 import dataclasses
+import statistics
 import textwrap
 
 import equinox as eqx
 import jax
 import numpy as np
-import scipy.special
 from jaxtyping import Bool, Float, Int, PyTree
 
 from ..arrays import AnyArray, namespace
@@ -316,4 +316,4 @@ def _fill(text: str) -> str:
 def _quantile(level: float) -> float:
     if not 0 < level < 1:
         raise ValueError(f"`level` must lie between 0 and 1, got {level}.")
-    return float(scipy.special.ndtri((1 + level) / 2))
+    return statistics.NormalDist().inv_cdf((1 + level) / 2)

@@ -2,16 +2,16 @@
 
 import dataclasses
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..tracing import compiling
 from .fitting import Outcome, Problem
 from .parameters import Free
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def with_signs_of(guess: Free, problem: Problem, outcome: Outcome) -> Outcome:
     """The outcome with each sign that has changed put back, if the model is then the same for these data.
 

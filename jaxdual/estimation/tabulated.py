@@ -17,6 +17,7 @@ from jaxtyping import Bool, Float, Int
 from ..arrays import AnyArray, Flag, Scalar, beside, namespace
 from ..model.sde import SDE
 from ..sampling.bundles import Legs, bundle_moments, size_of, substeps_for
+from ..tracing import compiling
 from ..tracing.switches import has_switches
 from .fitting import FitProblem
 from .laws import Innovation, Law, Shared
@@ -69,7 +70,7 @@ def with_slopes_of(earlier: Transitions, data: Transitions, wanted: Flag) -> Tra
     return dataclasses.replace(data, table=Table(data.table.values, slopes))
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def tabulate(problem: FitProblem, vector: Free, level: Level, strides: Free) -> tuple[Transitions, Scalar]:
     """The transitions with their table, and the work of their moments. Those that have none are not valid.
 

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from typing import NamedTuple, cast
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Float, Int
@@ -15,6 +14,7 @@ from ..bases.patch import SteppedPlan
 from ..bases.plan import frozen
 from ..bases.series import Frame
 from ..search import Position, best_of, compass, search
+from ..tracing import compiling
 from .conditional import LEAST_RADIUS, Dual, ellipsoid
 from .fitting import FitProblem
 from .judge import Judge
@@ -73,13 +73,13 @@ def tile(judge: Judge, layout: SteppedPlan, enough: float) -> tuple[Patches | No
     return plan if useful else None, served.mean()
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _placement(problem: FitProblem, law: Dual, vector: Free) -> Frame:
     assert law.plan is not None
     return basis_of(law.plan).default_placement(law.problem(problem.model(vector)).facts)
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _solution(problem: FitProblem, law: Dual, vector: Free) -> Shared:
     return law.solve(problem.model(vector))
 

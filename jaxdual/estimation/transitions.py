@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int, PyTree
 from ..arrays import AnyArray, beside, namespace, real_dtype, running_maximum
 from ..data.rows import Rows, check_order, place
 from ..model.sde import SDE
-from ..tracing import tracers
+from ..tracing import compiling, tracers
 from ..tracing.tracers import either
 from .status import Code, Status
 
@@ -115,7 +115,7 @@ class _Rules(NamedTuple):
     interior: bool
 
 
-@functools.partial(jax.jit, static_argnames="rules")
+@functools.partial(compiling.jit, static_argnames="rules")
 def _with_status(times: _Times, xs: Array, rules: _Rules) -> tuple[Transitions, Code]:
     data, faults = _pair(times, xs, rules)
     return data, jnp.select([fault.any() for fault in faults.values()], list(map(jnp.int32, faults)), 0)

@@ -17,6 +17,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ..arrays import AnyArray, Flag, Scalar, namespace
+from ..tracing import compiling
 from .conditional import Dual, closes
 from .fitting import MOST_SHIFT, FitProblem, Outcome, fit
 from .laws import Shared
@@ -83,7 +84,7 @@ def _refit(problem: FitProblem, law: Dual, state: _Round) -> _Round:
     return _reviewed(problem, state, outcome, _errors(problem, law, outcome.vector, np.False_))
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def squared_errors(problem: FitProblem, law: Dual, vector: Free, solved: Shared, at_nodes: Flag) -> Array:
     """|δe|² + ½|δC|² for the whitened errors of each transition's moments.
 
@@ -108,18 +109,18 @@ def within(errors: Float[AnyArray, " n"], budget: Scalar) -> Bool[AnyArray, " n"
     return errors <= xp.max(xp.where(xp.cumsum(ordered) <= budget, ordered, -1))
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _errors(problem: FitProblem, law: Dual, vector: Free, at_nodes: Flag) -> Array:
     return squared_errors(problem, law, vector, law.solve(problem.model(vector)), at_nodes)
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _fit_all(problem: FitProblem, law: Dual, start: Free) -> Outcome:
     outcome = fit(problem, law.unchecked(), start)
     return _vouched(problem, outcome, _errors(problem, law, outcome.vector, np.False_))
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _fit_kept(problem: FitProblem, law: Dual, state: _Round, errors: Array) -> Outcome:
     data, back = law.ranked(dataclasses.replace(problem.data, valid=problem.data.valid & within(errors, BUDGET)))
     problem = dataclasses.replace(problem, data=data.mended(), steps=state.steps(problem.steps))
@@ -142,7 +143,7 @@ def _vouched(problem: FitProblem, outcome: Outcome, errors: Array) -> Outcome:
     )
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _reviewed(problem: FitProblem, state: _Round, outcome: Outcome, errors: Array) -> _Round:
     """The outcome with its accuracy judged, and whether another round could do better."""
     spent, data, move = state.spent + outcome.steps, problem.data, jnp.abs(outcome.vector - state.vector)

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ from jaxtyping import Float
 from ..arrays import AnyArray, real_dtype, take
 from ..data.record import Row
 from ..model.observations import Exact
+from ..tracing import compiling
 from .axes import Stretch
 from .bounded import BoundedPlan
 from .extent import stretch_of
@@ -129,6 +129,6 @@ def _likely_states(search: Search, faces: Float[np.ndarray, "2"]) -> Float[np.nd
     return np.append(inside if len(inside) else found, first)
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _log_densities(space: StateSpace, rows: Row, states: Float[AnyArray, " points"]) -> Float[Array, "rows points"]:
     return jax.vmap(jax.vmap(space.log_density, (None, 0)), (0, None))(rows, jnp.asarray(states)[:, None])

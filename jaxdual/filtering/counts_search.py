@@ -2,7 +2,6 @@
 
 import math
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
@@ -13,6 +12,7 @@ from ..bases.states import MOST_STATES, Corners, box_around, reachable
 from ..model.observations import Exact
 from ..model.sde import SDE
 from ..propagators.uniformisation import terms_for
+from ..tracing import compiling
 from .counts import CountFilterPlan
 from .plan import Origin, Start
 from .search import Search, Trial, round_up
@@ -129,6 +129,6 @@ def _plan(
     )
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _fastest(sde: SDE, x: Float[AnyArray, "states dim"]) -> Float[Array, ""]:
     return jax.vmap(lambda x: sde.jump_rates_at(0 * x[0], x).sum())(x).max()

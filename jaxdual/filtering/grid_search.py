@@ -3,7 +3,6 @@
 import dataclasses
 import math
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ lazy import scipy.linalg
 
 from ..arrays import AnyArray, real_dtype
 from ..model.observations import Gaussian
+from ..tracing import compiling
 from .axes import Axis
 from .extent import Extent, extent_of
 from .grid import COARSER, GridPlan, check_memory
@@ -208,7 +208,7 @@ def _sharp_entries(search: Search, extent: Extent, cells: np.ndarray) -> tuple[t
     )
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _widths(space: StateSpace, times: AnyArray, states: AnyArray) -> tuple[Float[Array, "points width dim"], Array]:
     """Each entry's noise as a distance along each axis; and whether it reads the axis, which a NaN there shows."""
     assert isinstance(observation := space.observation, Gaussian)

@@ -15,6 +15,7 @@ from ..data.record import Record, Row
 from ..model.dynamics import State
 from ..model.sde import SDE
 from ..propagators.fixed_steps import runge_kutta
+from ..tracing import compiling
 from .belief import Belief, Linearised, NormalFilter, conditioned, linearised
 from .loop import Step, run
 from .plan import FilterPlan, Origin, Seed, smoothed_moments
@@ -179,7 +180,7 @@ def _smoothed_from_flat(filter: Kalman, record: Record) -> tuple[Array, Array]:
     return mean + jax.vmap(product)(gains, mean[firsts]), covariance + widening
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def has_stationary_law(space: StateSpace) -> Bool[Array, ""]:
     """Whether a linear model with constant rates forgets its start."""
     change = _long_run(jax.lax.stop_gradient(_constant_rates(space))).change

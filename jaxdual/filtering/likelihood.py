@@ -19,6 +19,7 @@ from ..errors import AccuracyError, nan_unless
 from ..model.observations import Observation
 from ..model.sde import SDE, as_model
 from ..precision import for_caller, in_float64
+from ..tracing.compiling import sparing_compilation
 from ..tracing.tracers import Mode, in_any_member, known_values, mode_of, without_derivatives
 from .gaussian import GaussianPlan
 from .grid import GridPlan
@@ -58,6 +59,7 @@ class LogLikelihood(eqx.Module):
 
 
 @in_float64
+@sparing_compilation
 def log_likelihood(
     sde: SDE,
     ts: ArrayLike,

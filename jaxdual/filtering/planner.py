@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterator
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from ..errors import AccuracyError, float64_advice
 from ..model.observations import Gaussian
 from ..model.sde import SDE
 from ..sampling.faces import ends
+from ..tracing import compiling
 from .bounded_search import search_lines
 from .counts_search import first_law, search_counts
 from .gaussian import GaussianPlan
@@ -203,7 +203,7 @@ def _search_particles(search: Search) -> Trial:
     return trial
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _total_rates(sde: SDE, states: Float[AnyArray, "points dim"], times: Float[AnyArray, " points"]) -> Array:
     return jax.vmap(sde.jump_rates_at)(times, jnp.asarray(states)).sum(1)
 

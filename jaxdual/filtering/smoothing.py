@@ -21,6 +21,7 @@ from ..interrupts import interruptibly
 from ..model.observations import Observation
 from ..model.sde import SDE, as_model
 from ..precision import for_caller, in_float64
+from ..tracing.compiling import sparing_compilation
 from ..tracing.tracers import Mode, mode_of
 from .gaussian import GaussianPlan
 from .plan import Evaluation, FilterPlan, Seed, Smoothed, seed_from, with_arrays
@@ -65,6 +66,7 @@ class States(eqx.Module):
 
 
 @in_float64
+@sparing_compilation
 def smooth(
     sde: SDE,
     ts: ArrayLike,

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +14,7 @@ from ..data.record import Record, Row
 from ..model.observations import Exact, WithMoments
 from ..model.spread import fastest_rate
 from ..sampling.faces import ends
+from ..tracing import compiling
 from .kalman import Move, rates_at
 from .particles import STEPS_PER_LEG, wandered
 from .plan import Origin, Start
@@ -94,7 +94,7 @@ def natural_ends(space: StateSpace, anchor: Float[np.ndarray, " dim"]) -> Float[
     return found
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _rates(space: StateSpace, times: AnyArray, states: AnyArray) -> Move:
     return jax.vmap(lambda t, x: rates_at(space.sde, t, x))(times, states)
 
@@ -114,7 +114,7 @@ def _anchor(space: StateSpace, record: Record) -> Float[np.ndarray, " dim"]:
     return best
 
 
-@eqx.filter_jit
+@compiling.filter_jit
 def _misfits(space: StateSpace, rows: Row, states: Float[AnyArray, "points dim"]) -> Float[Array, " points"]:
     def misfit(row: Row, x: Array) -> Array:
         if not space.form.is_told_by_means:
@@ -169,7 +169,7 @@ def _distribution(space: StateSpace, x: Float[np.ndarray, " points"], center: fl
         return totals / totals[-1]
 
 
-_wandered: Callable[..., Array] = eqx.filter_jit(wandered)
+_wandered: Callable[..., Array] = compiling.filter_jit(wandered)
 
 
 def _by_paths(space: StateSpace, anchor: Float[np.ndarray, " dim"], gap: float) -> Settled | None:

@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from ..arrays import AnyArray, beside, namespace, real_dtype
+from ..pytrees import Struct
 
 Words = str | Sequence[str | Sequence[str]]  # as the caller writes them
 Kinds = tuple[tuple[str, ...], tuple[str, ...]]  # a word for the lower and for the upper face of each axis
@@ -25,7 +26,7 @@ class Pattern(NamedTuple):
     periodic: tuple[bool, ...]
 
 
-class Boundary(eqx.Module):
+class Boundary(Struct):
     """The faces that don't reflect. A periodic axis has no faces: its states are wrapped into one period."""
 
     start: Float[AnyArray, " dim"]  # of the period, or 0

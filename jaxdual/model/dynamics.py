@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ..arrays import AnyArray, Scalar
+from ..pytrees import Struct
 from ..tracing.program import Program
 from ..tracing.roots import with_clamped_roots
 from .boundary import Boundary, Domain
@@ -33,7 +34,7 @@ def covariance_of(noise: Noise) -> Float[Array, "dim dim"]:
     return jnp.diag(noise**2) if noise.ndim == 1 else jnp.sum(noise[:, None] * noise[None], -1)
 
 
-class Dynamics(eqx.Module):
+class Dynamics(Struct):
     """All that the generator L† depends on.
 
     The coefficients are traced together, so that what they have in common is computed, and read, once.

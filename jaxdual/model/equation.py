@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..arguments import per_axis
 from ..arrays import AnyArray, Scalar, fetched, namespace, real_dtype, surely
+from ..pytrees import Struct
 from ..tracing.tracers import either, known_values, without_derivatives
 from .dynamics import Dynamics, State
 from .question import Discount, Observable, discount_rate, start_and_ends, trace_observable
@@ -22,7 +23,7 @@ from .spread import small_distance
 _SAMPLE_TIMES = np.linspace(0, 1, 17) ** 1.1  # They are unevenly spaced, so that no period hides between them.
 
 
-class BackwardEquation(eqx.Module):
+class BackwardEquation(Struct):
     """A model, an observable, the times and the starting points, checked and traced.
 
     The radius of `region` also sets the scale of each variable. So along the `fixed_axes`, where the caller's radius

@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Bool, Float, PyTree
 
 from ..arrays import real_dtype
+from ..tracing import compiling
 from ..tracing.program import Program, numbers
 from ..tracing.roots import is_undefined
 from ..tracing.tracers import eagerly, known_values, with_stand_ins
@@ -78,7 +79,7 @@ def _candidates(count: int, dim: int) -> Float[np.ndarray, "count dim"]:
     return signs * rng.uniform(0.1, 0.5, (count, dim)) * 10 ** (spread * rng.uniform(-1, 1, (count, dim)))
 
 
-@jax.jit
+@compiling.jit
 def _undefined(programs: list[Program], x: Float[Array, "points dim"], params: PyTree) -> Bool[Array, " points"]:
     at = lambda x: jnp.stack([is_undefined(program, jnp.zeros((), x.dtype), x, params) for program in programs]).any()
     return jax.vmap(at)(x)

@@ -13,10 +13,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 from numpy.typing import ArrayLike
-from scipy.special import roots_hermitenorm
+lazy from scipy.special import roots_hermitenorm
 
 from ..arguments import as_count, as_real
 from ..arrays import AnyArray, Scalar, real_dtype, surely
+from ..tracing import compiling
 from ..tracing.mistakes import explained
 from ..tracing.program import Program, numbers, trace
 from ..tracing.tracers import eagerly, is_traced, known_values, with_stand_ins
@@ -209,7 +210,7 @@ class Jumps(eqx.Module):
             )
 
 
-@jax.jit
+@compiling.jit
 def _rates_at_each(rates: Program, t: Array, x: Float[Array, "points dim"], params: PyTree) -> Array:
     return jax.vmap(lambda x: rates(t, x, params))(x)
 

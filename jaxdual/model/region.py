@@ -2,12 +2,12 @@
 
 import functools
 
-import equinox as eqx
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
 from ..arrays import AnyArray, Flag, beside, namespace
+from ..pytrees import Struct
 
 Vector = Float[AnyArray, " dim"]
 Points = Float[AnyArray, "points dim"]
@@ -18,7 +18,7 @@ _CENTER_SLACK, _LEAST_UNIT = 1.2e-7, 1e-30
 _GOLDEN_ANGLE = np.pi * (3 - np.sqrt(5))  # Its multiples spread points evenly around a circle.
 
 
-class Region(eqx.Module):
+class Region(Struct):
     """The ellipsoid about `center` with half-axes `radius`, cut to the box from `lower` to `upper`.
 
     Along an axis where the radius is 0, all its points have the centre's coordinate.

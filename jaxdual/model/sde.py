@@ -1,9 +1,8 @@
 """The model: a stochastic differential equation written as plain JAX functions."""
 
 import copy
-import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -25,10 +24,10 @@ from .boundary import PERIODIC, REFLECTING, Boundary, Kinds, Words, as_kinds, ch
 from .dynamics import Coefficients, Dynamics, Noise, State, covariance_of
 from .implied import implied_faces
 from .jumps import Jump, Jumps, Leaps, as_pytree
+from .parameters import Interval, as_limits, as_params, member_of, names_of
 
 Field = Callable[[Any, Any, PyTree], Any]  # of (t, x, params), typed as freely as users write it
 Side = ArrayLike | Sequence[float | None] | None  # the lower or the upper faces of a domain
-Interval = tuple[float, float]
 
 
 class SDE(eqx.Module):
@@ -89,7 +88,7 @@ class SDE(eqx.Module):
             raise ValueError(f'`calculus` must be "ito" or "stratonovich", got {calculus!r}.')
         self.drift, self.diffusion = _as_pytree(drift, "drift"), _as_pytree(diffusion, "diffusion")
         self.dim = as_count(dim, "dim")
-        self.params = _as_params(params)
+        self.params = as_params(params)
         self.calculus, self.name = calculus, name
         self.domain = _as_domain(domain, self.dim)
         self.boundary = as_kinds(boundary, self.domain)
@@ -111,18 +110,18 @@ class SDE(eqx.Module):
         """The same model with the named parameters changed, or with a whole new `params` pytree."""
         if params is None:
             params = self.params
-            if "params" in changes and "params" not in _names(params):
+            if "params" in changes and "params" not in names_of(params):
                 params = changes.pop("params")
-        if unknown := sorted(set(changes) - set(_names(params))):
-            raise ValueError(f"The model has no parameter {unknown[0]!r}; its parameters are {_names(params)}.")
+        if unknown := sorted(set(changes) - set(names_of(params))):
+            raise ValueError(f"The model has no parameter {unknown[0]!r}; its parameters are {names_of(params)}.")
         for name, value in changes.items():
-            old = _member(params, name)
+            old = member_of(params, name)
             if isinstance(value, list | tuple) and not isinstance(old, list | tuple):
                 value = jnp.asarray(value, real_dtype())
-            params = eqx.tree_at(lambda p, name=name: _member(p, name), params, value)  # type: ignore[misc]
+            params = eqx.tree_at(lambda p, name=name: member_of(p, name), params, value)  # type: ignore[misc]
         if jax.tree.structure(params) != jax.tree.structure(self.params):  # type: ignore[operator]
             raise ValueError(f"New parameters must be structured like the old: {jax.tree.structure(self.params)}.")
-        changed = self._with(params=_as_params(params))
+        changed = self._with(params=as_params(params))
         changed._check_params()
         return changed
 
@@ -345,20 +344,6 @@ def _as_pytree(function: Field | None, name: str) -> Field:
     return as_pytree(function)
 
 
-def _as_params(params: PyTree) -> PyTree:
-    return jax.tree.map(lambda p: float(p) if type(p) is int or isinstance(p, np.integer) else p, params)
-
-
-def _names(params: PyTree) -> list[str]:
-    if dataclasses.is_dataclass(params):
-        return [field.name for field in dataclasses.fields(params)]
-    return list(params if isinstance(params, Mapping) else getattr(params, "_fields", ()))
-
-
-def _member(params: PyTree, name: str) -> PyTree:
-    return params[name] if isinstance(params, Mapping) else getattr(params, name)
-
-
 def _as_domain(domain: tuple[Side, Side] | None, dim: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
     domain = (None, None) if domain is None else domain
     if not hasattr(domain, "__len__") or len(domain) != 2:
@@ -374,31 +359,3 @@ def _as_domain(domain: tuple[Side, Side] | None, dim: int) -> tuple[tuple[float,
     if not np.all(np.less(lower, upper)):
         raise ValueError(f"`domain` needs lower < upper on every axis, got {lower} and {upper}.")
     return lower, upper
-
-
-def as_limits(bounds: PyTree, params: PyTree) -> tuple[Interval, ...]:
-    """`bounds` as one interval for each leaf of `params`."""
-
-    def is_interval(item: object) -> bool:
-        is_end = lambda end: end is None or np.isscalar(end)
-        return item is None or (isinstance(item, tuple | list) and len(item) == 2 and all(map(is_end, item)))
-
-    if isinstance(bounds, Mapping) and _names(params):
-        if unknown := sorted(set(bounds) - set(_names(params))):
-            raise ValueError(f"`bounds` names {unknown[0]!r}, but the parameters are {_names(params)}.")
-        children = jax.tree.leaves_with_path(params, is_leaf=lambda node: node is not params)
-        bounds = {i: bounds.get(jax.tree_util.keystr(path, simple=True)) for i, (path, _) in enumerate(children)}
-        params = {i: child for i, (_, child) in enumerate(children)}
-    limits: list[Interval] = []
-
-    def record(interval: PyTree, subtree: PyTree) -> None:
-        if not is_interval(interval):
-            raise ValueError(f"Each entry of `bounds` must be a pair (lower, upper), got {interval!r:.80}.")
-        low, high = interval or (None, None)
-        low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
-        if not low < high:
-            raise ValueError(f"`bounds` needs lower < upper, got {interval}.")
-        limits.extend([(low, high)] * len(jax.tree.leaves(subtree)))
-
-    jax.tree.map(record, bounds, params, is_leaf=is_interval)
-    return tuple(limits)

@@ -6,6 +6,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ..arrays import AnyArray, matmul, namespace
+from ..tracing import compiling
 from .dynamics import Dynamics, State
 
 _SHARE = 0.2  # of the spread, within which the expectation changes little
@@ -13,7 +14,7 @@ _SHARE_WITHOUT_NOISE = 1e-3  # of the variable's size and its move
 _LINKS = 3  # Noise is followed from one variable to the next so many times.
 
 
-@jax.jit
+@compiling.jit
 def small_distance(dynamics: Dynamics, times: Float[Array, " samples"], horizon: Array, start: State) -> State:
     """A share of the spread that the linearised model gains before it forgets its start, or before the end."""
 

@@ -9,9 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax import Array
 from jaxtyping import Bool, Float
+lazy import scipy.special
 
 from ..arrays import matmul
 from .features import Scaling, Summary

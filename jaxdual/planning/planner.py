@@ -101,7 +101,7 @@ def _followed(problem: Problem, plan: Plan, budget: Budget) -> Expansion:
     if limitation := first_that_holds(basis.limitations(problem.facts)):
         planner.refuse(limitation)
     missed = not planner.score(basis.adapted(problem.facts, plan)).passes and problem.checked
-    if missed and (planner.values_passed or basis.is_outgrown(problem.facts, plan)):
+    if missed and basis.has_rivals and (planner.values_passed or basis.is_outgrown(problem.facts, plan)):
         return searched(problem, Wishes(), budget)
     return planner.conclusion()
 

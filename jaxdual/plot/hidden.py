@@ -2,9 +2,9 @@
 
 import matplotlib.pyplot as plt
 import numpy as np
-import scipy.special
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
+lazy import scipy.special
 
 from ..filtering import LogLikelihood, States
 

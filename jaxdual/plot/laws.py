@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from ..arguments import per_axis
-from ..quantities import Correlation, Density, FirstPassage, Spectrum
-from ..quantities.correlation import Curve
-from ..quantities.density import CountDensity
+from ..quantities.correlation import Correlation, Curve, Spectrum
+from ..quantities.density import CountDensity, Density
+from ..quantities.first_passage import FirstPassage
 from .functions import add_legend, curve
 
 _TAIL = 1e-3  # of a law, which its picture leaves out on each side

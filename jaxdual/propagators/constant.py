@@ -2,42 +2,50 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from .. import linalg
 from ..arrays import AnyArray, Scalar
-from .series import POLE, Control, rational_series, summed, taylor_series
+from .series import CHEBYSHEV_TERMS, POLE, REACH, Control, chebyshev_series, rational_series, summed, taylor_series
 from .stepping import Product, Solved, Stepped, Vectors
 
 Matrix = Float[Array, "states states"]
 Times = Float[AnyArray, " times"]
 
-_SERIES_TERMS = 12  # of exp(A) − I. With |A| ≤ 1/4 they reach the rounding of float64.
+# Those of the first twelve powers in exp(A) − I, which with |A| ≤ 1/4 reach the rounding of float64.
+_SERIES_FACTORS = 1 / np.cumprod(np.arange(1.0, 13)).reshape(3, 4)
 _MOST_HALVINGS = 120  # A time of 2¹²⁰ in the model's units is beyond every rate that rounding leaves.
 _ENTRIES_AT_ONCE = 2**18  # of the matrices for several times, so that they stay in cache
 _SHIFT_POWER = 0.75  # A rate below this power of eps, beside the fastest, counts as 0 in a long average.
 _AVERAGINGS = 16  # Each one multiplies a mode by at most the ratio of the shift to its rate.
 _TAYLOR = {"float64": (16, 1e-12), "float32": (8, 1e-7)}  # terms and tolerance. More terms would cancel too much.
+_BEYOND_DIAGONAL = 2.0  # The fastest mode of a dual process decays about so much faster than any one state.
 _MOST_INVERTED = 500  # states: up to here a product with the inverse is faster than two triangular solves
 
 
 def squaring(matrix: Matrix, v: Vectors, times: Times) -> Solved:
-    """Scaling and squaring, for small systems of any stiffness.
-
-    It carries exp(A) − I, so that slow rates are not rounded away beside the identity.
-    """
-    norm, eye = jnp.abs(matrix).sum(0).max(), jnp.eye(len(matrix), dtype=matrix.dtype)
-
-    def at(t: Array) -> Vectors:
-        halvings = jnp.clip(jnp.ceil(jnp.log2(4 * jax.lax.stop_gradient(norm * t))), 0, _MOST_HALVINGS)
-        step = matrix * (t * 2**-halvings)
-        horner = lambda k, change: (step @ (eye + change)) / jnp.asarray(_SERIES_TERMS - k, step.dtype)
-        change = jax.lax.fori_loop(0, _SERIES_TERMS, horner, 0 * step)
-        change = jax.lax.fori_loop(0, halvings.astype(int), lambda _, change: 2 * change + change @ change, change)
-        return v + v @ change.T
-
+    """Scaling and squaring, for small systems of any stiffness."""
+    at = lambda t: v + v @ exponential_change(matrix, t).T
     return jax.lax.map(at, times, batch_size=max(1, _ENTRIES_AT_ONCE // matrix.size))
+
+
+def exponential_change(matrices: Float[Array, "*stack n n"], t: Scalar) -> Float[Array, "*stack n n"]:
+    """exp(tA) − I. The identity is left out all the way, so that slow rates are not rounded away beside it."""
+    halvings = halvings_for(jnp.abs(matrices).sum(-2).max() * t)
+    step = matrices * (t * 2**-halvings)
+    # Paterson and Stockmeyer's scheme sums the twelve terms with five products, as a polynomial in the fourth power.
+    square = step @ step
+    powers = jnp.stack([step, square, square @ step, fourth := square @ square])
+    low, middle, high = jnp.tensordot(_SERIES_FACTORS.astype(step.dtype), powers, 1)
+    change = low + fourth @ (middle + fourth @ high)
+    return jax.lax.fori_loop(0, halvings.astype(int), lambda _, change: 2 * change + change @ change, change)
+
+
+def halvings_for(norm: Float[Array, ""]) -> Float[Array, ""]:
+    """How often a matrix of this norm must be halved to have a norm of at most 1/4."""
+    return jnp.clip(jnp.ceil(jnp.log2(4 * jax.lax.stop_gradient(norm))), 0, _MOST_HALVINGS)
 
 
 def averaged(matrix: Matrix, v: Vectors) -> Vectors:
@@ -53,6 +61,19 @@ def taylor(product: Product, v: Vectors, times: Times, most_steps: Scalar) -> St
     length, tolerance = _TAYLOR[v.dtype.name]
     series = taylor_series(lambda v: product(v) * horizon, length)
     return summed(series, v, Control(1.0, tolerance, most_steps), fractions)
+
+
+def chebyshev(product: Product, v: Vectors, times: Times, most_steps: Scalar, decay: Scalar) -> Stepped:
+    """As `taylor`, for a system in float64 whose fastest modes only die out, at about the rate `decay`.
+
+    Its steps are counted by their products, as so many of Taylor's.
+    """
+    horizon, fractions = _unit_interval(times)
+    length, tolerance = _TAYLOR[v.dtype.name]
+    first_step = jax.lax.stop_gradient(REACH / jnp.maximum(_BEYOND_DIAGONAL * decay * horizon, REACH))
+    control = Control(first_step, tolerance, most_steps * length / CHEBYSHEV_TERMS)
+    values, steps = summed(chebyshev_series(lambda v: product(v) * horizon), v, control, fractions)
+    return Stepped(values, steps * CHEBYSHEV_TERMS / length)
 
 
 def rational(matrix: Matrix, v: Vectors, times: Times, steps: Scalar) -> Solved:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
@@ -17,6 +18,7 @@ Number = Float[Array, ""]
 
 # With 8 stages, a pole at 1/0.16 makes the rational step L-stable and of order 7.
 STAGES, POLE = 8, 0.16
+CHEBYSHEV_TERMS, REACH = 64, 120.0  # The last weight is then about 1e-14.
 _SAFETY, _MOST_GROWTH = 0.9, 10  # of a step's length, beside the one that its error suggests; and over the last one
 _STRETCH = 0.05  # A step that falls short of the end by less than this share of its length is stretched to reach it.
 
@@ -25,18 +27,34 @@ class Series(NamedTuple):
     """A step Σ wₖ(θ) Tₖ to the fraction θ of its length h, where T₀ = v.
 
     Attributes:
-        summand: gives Tₖ from h, k and the summand before.
+        summand: gives Tₖ from h, k and the two summands before, the nearer first.
         weights: gives w₀(θ), w₁(θ), ….
     """
 
-    summand: Callable[[Number, Number, Vectors], Vectors]
+    summand: Callable[[Number, Number, Vectors, Vectors], Vectors]
     weights: Callable[[Number], Float[Array, " summands"]]
 
 
 def taylor_series(product: Product, length: int) -> Series:
     """Σ θᵏ (hG)ᵏ v / k!, which needs only products with G."""
     powers = lambda fraction: jnp.stack([fraction**k for k in range(length + 1)])
-    return Series(lambda h, k, previous: h / k * product(previous), powers)
+    return Series(lambda h, k, previous, _: h / k * product(previous), powers)
+
+
+def chebyshev_series(product: Product) -> Series:
+    """exp(θhG) v in Chebyshev polynomials, for an hG whose eigenvalues lie near the interval from −`REACH` to 0.
+
+    A step reaches as far as the square of its number of products, where Taylor's reaches in proportion to it.
+    """
+    angles = np.pi * (np.arange(2 * CHEBYSHEV_TERMS) + 0.5) / (2 * CHEBYSHEV_TERMS)
+    degrees = np.arange(CHEBYSHEV_TERMS + 1)[:, None]
+    transform = np.where(degrees > 0, 2, 1) * np.cos(degrees * angles) / len(angles)
+
+    def summand(h: Number, k: Number, previous: Vectors, earlier: Vectors) -> Vectors:
+        mapped = previous + 2 * h / REACH * product(previous)
+        return jnp.where(k == 1, mapped, 2 * mapped - earlier)
+
+    return Series(summand, lambda fraction: transform @ jnp.exp(-fraction * REACH * np.sin(angles / 2) ** 2))
 
 
 def rational_series(resolvent: Product) -> Series:
@@ -44,7 +62,7 @@ def rational_series(resolvent: Product) -> Series:
 
     The generating function of the Laguerre polynomials gives exp(θhG) = Σ Lₖ(θ/γ) (I − R)ᵏ R.
     """
-    summand = lambda h, k, previous: jnp.where(k == 1, solved := resolvent(previous), previous - solved)
+    summand = lambda h, k, previous, _: jnp.where(k == 1, solved := resolvent(previous), previous - solved)
     return Series(summand, lambda fraction: jnp.append(0 * fraction, laguerre_weights(fraction)))
 
 
@@ -109,17 +127,17 @@ def summed(series: Series, v: Vectors, control: Control, fractions: Float[Array,
 
 
 def _step(series: Series, v: Vectors, h: Number, keeps_summands: bool) -> tuple[Vectors, Vectors, Array]:
-    """The end of the step, its last summand, and all of them."""
+    """The end of the step, its last term, and all the summands."""
 
-    def add(carry: tuple[Vectors, Vectors], stage: tuple[Array, Array]) -> tuple[tuple[Vectors, Vectors], Array]:
-        (previous, total), (k, weight) = carry, stage
-        summand = series.summand(h, k, previous)
-        return (summand, total + weight * summand), summand if keeps_summands else k
+    def add(carry: tuple[Vectors, ...], stage: tuple[Array, Array]) -> tuple[tuple[Vectors, ...], Array]:
+        (previous, earlier, total), (k, weight) = carry, stage
+        summand = series.summand(h, k, previous, earlier)
+        return (summand, previous, total + weight * summand), summand if keeps_summands else k
 
     weights = series.weights(jnp.ones_like(h))
     stages = jnp.arange(1, len(weights), dtype=v.dtype), weights[1:]
-    (last, total), kept = jax.lax.scan(add, (v, weights[0] * v), stages)
-    return total, last, jnp.concatenate([v[None], kept]) if keeps_summands else kept
+    (last, _, total), kept = jax.lax.scan(add, (v, v, weights[0] * v), stages)
+    return total, weights[-1] * last, jnp.concatenate([v[None], kept]) if keeps_summands else kept
 
 
 def _growth(error: Number, order: int) -> Number:

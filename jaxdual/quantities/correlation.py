@@ -31,6 +31,7 @@ from ..model.sde import SDE, as_model
 from ..planning.planner import answer_as
 from ..precision import for_caller, in_float64
 from ..propagators.krylov import transfer_function
+from ..tracing.compiling import sparing_compilation
 from ..tracing.tracers import Mode, either, known_values, without_derivatives
 from .laws import MOST_LOST, NO_STATIONARY_LAW, typical_start
 
@@ -164,6 +165,7 @@ class _Rows(Expansion):
 
 
 @in_float64
+@sparing_compilation
 def correlation(
     sde: SDE,
     f: Observable,
@@ -203,6 +205,7 @@ def correlation(
 
 
 @in_float64
+@sparing_compilation
 def spectrum(
     sde: SDE,
     f: Observable,

@@ -24,6 +24,7 @@ from ..model.normal import Normal
 from ..model.sde import SDE, as_model
 from ..planning.planner import answer_as
 from ..precision import for_caller, in_float64
+from ..tracing.compiling import sparing_compilation
 from ..tracing.tracers import either, known_values, without_derivatives
 from .count_laws import CarryCounts, CountLaw
 from .laws import (
@@ -273,6 +274,7 @@ class CountDensity(Density):
 
 
 @in_float64
+@sparing_compilation
 def density(
     sde: SDE,
     t: ArrayLike,

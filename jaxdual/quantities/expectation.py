@@ -18,6 +18,7 @@ from ..model.sde import SDE
 from ..planning.candidates import as_wishes
 from ..planning.planner import answer
 from ..precision import for_caller, in_float64
+from ..tracing.compiling import sparing_compilation
 
 
 class Expectation(Expansion):
@@ -48,6 +49,7 @@ class Expectation(Expansion):
 
 
 @in_float64
+@sparing_compilation
 def expectation(
     sde: SDE,
     f: Observable,

@@ -26,6 +26,7 @@ from ..model.equation import BackwardEquation, pose
 from ..model.sde import SDE, as_model
 from ..planning.planner import answer_as
 from ..precision import in_float64
+from ..tracing.compiling import sparing_compilation
 from ..tracing.switches import has_switches
 from ..tracing.tracers import without_derivatives
 from .expectation import Expectation
@@ -172,6 +173,7 @@ class FirstPassage(eqx.Module):
 
 
 @in_float64
+@sparing_compilation
 def first_passage(
     sde: SDE,
     t: ArrayLike = np.inf,

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
-from scipy.special import chdtri
+lazy from scipy.special import chdtri
 
 from ..arrays import AnyArray
+from ..backend import states_at_once
 from ..model.sde import SDE
 from ..model.spread import fastest_rate
 from .faces import ends, inside, ito_drift, meet_faces
-from .layout import Parts, budget, split
+from .layout import Parts, split
 from .stepper import noise_width, shocks
 
 _SEGMENTS, _FEWEST_SEGMENTS = 8, 2  # of a transition. The rule gives their increments, and a bridge fills each in.
@@ -84,7 +85,7 @@ def bundle_moments(
     sde: SDE, legs: Legs, repeats: Int[AnyArray, ""], variant: Int[AnyArray, ""]
 ) -> tuple[Float[Array, "dim n"], Float[Array, "dim dim n"]]:
     """The mean move and the covariance, over so many `repeats` of a bundle. Each `variant` has other noise."""
-    tables = jax.tree.map(jnp.asarray, _tables(noise_width(sde), legs.gap.dtype, budget()))
+    tables = jax.tree.map(jnp.asarray, _tables(noise_width(sde), legs.gap.dtype, states_at_once()))
     count, block = len(legs.gap), tables.rule.shape[-1]
     # A block takes as many steps as its hardest transition, so like ones go together.
     order = jnp.argsort(legs.substeps, stable=True)

@@ -147,5 +147,10 @@ def _simulate(job: Job, shape: tuple[int, ...]) -> tuple[Array, Array]:
         rows = nan_unless(job.valid(points)[:, None, None], rows)
         return jax.lax.dynamic_update_slice_in_dim(states, rows, first, 0)
 
-    states = jax.lax.fori_loop(0, -(-total // size), fill, jnp.zeros((total, saves, sde.dim), starts.dtype))
+    states = jax.lax.fori_loop(
+        0,
+        -(-total // size),
+        fill,
+        jnp.zeros((total, saves, sde.dim), starts.dtype),
+    )
     return states.reshape(*shape, saves, sde.dim), jnp.isnan(states[:, -1]).any(-1).sum()

@@ -4,9 +4,10 @@ Normals are drawn for a block of steps at once. That kernel is most of the work,
 over the cores.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from numpy.typing import ArrayLike
 
 from ..arguments import as_points
 from ..arrays import AnyArray, matmul, real_dtype, surely
+from ..backend import states_at_once
 from ..model.dynamics import Noise, State
 from ..model.region import Vector
 from ..model.sde import SDE
@@ -25,7 +27,7 @@ from .events import Events, Seed, over_a_step
 from .exact import exact_paths
 from .faces import in_domain, inside, ito_drift, meet_faces
 from .grid import Grid
-from .layout import FEW_AXES, Parts, budget, join, split
+from .layout import FEW_AXES, Parts, join, split
 from .noise import normals_of_steps
 from .strata import Strata, bridged, without_twins
 
@@ -170,10 +172,12 @@ def march[Carry](
     seed, streams, width, strata = source
     increments = None if strata is None else strata.increments(seed, streams)
     streams = streams if strata is None else without_twins(streams)
-    block = 2 * int(np.clip(_PAIRS_PER_STATE * budget() // (len(source.streams) * width), 1, _MOST_PAIRS))
+    block = 2 * int(np.clip(_PAIRS_PER_STATE * states_at_once() // (len(source.streams) * width), 1, _MOST_PAIRS))
     if fixed := isinstance(grid.total, int):  # Every block then runs in full, so they are made equal and short.
         blocks = math.ceil(grid.total / block)
         block = 2 * math.ceil(grid.total / (2 * blocks))
+    # A gradient is held up by memory, so it keeps only the state at each block and step, and computes the rest again.
+    recomputed: Callable[..., Any] = functools.partial(jax.checkpoint, prevent_cse=False) if fixed else lambda f: f
     intervals = len(grid.gaps)
     at = lambda array, i: jax.lax.dynamic_index_in_dim(array, i, 0, False, allow_negative_indices=False)
 
@@ -187,7 +191,7 @@ def march[Carry](
             normals = jnp.where(i & 1 == 0, pair.real, pair.imag).astype(real_dtype())
             if increments is not None:
                 normals, remainder = bridged(increments, remainder, normals, done + i, grid.total)
-            carry = step(at(times, i), at(lengths, i), carry, normals)
+            carry = recomputed(step)(at(times, i), at(lengths, i), carry, normals)
             write = lambda rows, row: jax.lax.dynamic_update_index_in_dim(
                 rows, row, at(slots, i), 0, allow_negative_indices=False
             )
@@ -198,7 +202,9 @@ def march[Carry](
     empty_rows = lambda row: jnp.zeros((intervals, *row.shape), row.dtype)
     saved = None if intervals == 1 else jax.tree.map(empty_rows, record(first))
     remainder = None if increments is None else increments[0]
-    last, saved, _ = jax.lax.fori_loop(0, (grid.total + block - 1) // block, run_block, (first, saved, remainder))
+    last, saved, _ = jax.lax.fori_loop(
+        0, (grid.total + block - 1) // block, recomputed(run_block), (first, saved, remainder)
+    )
     return last, jax.tree.map(lambda row: row[None], record(last)) if saved is None else saved
 
 

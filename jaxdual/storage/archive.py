@@ -20,7 +20,7 @@ from jaxtyping import PyTree
 from ..arguments import require_known
 from ..arrays import AnyArray
 from ..estimation.result import Estimate
-from ..quantities import FirstPassage
+from ..quantities.first_passage import FirstPassage
 from ..tracing.equations import is_key
 from . import format_1, kinds
 

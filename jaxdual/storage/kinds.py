@@ -42,14 +42,14 @@ from ..neural.estimator import Estimator, Posterior
 from ..neural.familiarity import Familiar
 from ..neural.features import Scaling, Summary, Values
 from ..neural.network import ShortcutNetwork
-from ..quantities import Correlation, Density, FirstPassage, Spectrum
+from ..quantities.correlation import Correlation, Spectrum
 from ..quantities.count_laws import CountLaw
-from ..quantities.density import CountDensity
+from ..quantities.density import CountDensity, Density
 from ..quantities.expectation import Expectation
-from ..quantities.first_passage import Exits, NonNegative
+from ..quantities.first_passage import Exits, FirstPassage, NonNegative
 from ..quantities.laws import Law
 from ..quantities.mean_time import MeanTime
-from ..quantities.moments import Moments
+from ..quantities.moments import LinearMoments, Moments
 from ..training import History, Training
 
 Fields = dict[str, Any]
@@ -84,6 +84,7 @@ _PLAN = "basis lattice depth dense placement checked"
 RESULTS = {
     "expectation": _kind(Expectation, _EXPANSION),
     "moments": _kind(Moments, _EXPANSION),
+    "moments of a linear model": _kind(LinearMoments, _EXPANSION),
     "first passage": _kind(FirstPassage, "times exits posed stored_mean refusal effort"),
     "density": _kind(Density, "times law"),
     "density of counts": _kind(CountDensity, "times law"),

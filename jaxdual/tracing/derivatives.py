@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, PyTree
 
 from ..arrays import AnyArray, real_dtype
-from . import tracers
+from . import compiling, tracers
 from .tracers import without_derivatives
 
 Inputs = dict[int, Array]  # the traced leaves of a solve's arguments, by their place among all leaves
@@ -105,14 +105,14 @@ def by_forward_mode(
 # The three functions below are under `jit` because an eager derivative would compile each of their operations alone.
 
 
-@jax.jit
+@compiling.jit
 def _per_unit(slopes: PyTree, direction: Float[Array, " inputs"], misses: AnyArray) -> PyTree:
     """A column of the Jacobian, from the derivative along a multiple of one input. It is NaN if it failed its audit."""
     factor = jnp.where(misses.max() <= 1, 1 / direction.sum(), jnp.nan)
     return jax.tree.map(lambda slope: slope * factor, slopes)
 
 
-@functools.partial(jax.jit, static_argnames="probing")
+@functools.partial(compiling.jit, static_argnames="probing")
 def _merged(found: _Stage, jacobian: PyTree, probed: PyTree, misses: Array, changes: Array, probing: bool) -> _Stage:
     """The next stage, from arrays that have a last axis of directions."""
     found = jax.tree.map(lambda a: a[..., 0], found)
@@ -124,7 +124,7 @@ def _merged(found: _Stage, jacobian: PyTree, probed: PyTree, misses: Array, chan
     return found._replace(probed=jax.tree.map(joined, found.probed, probed), units=units)
 
 
-@jax.jit
+@compiling.jit
 def _product(jacobian: PyTree, tangents: Inputs) -> PyTree:
     direction = ravel_pytree(tangents)[0]
     return jax.tree.map(lambda block: jnp.sum(block * jnp.broadcast_to(direction, block.shape), -1), jacobian)

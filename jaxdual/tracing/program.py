@@ -17,6 +17,7 @@ from jaxtyping import PyTree
 
 from ..arrays import AnyArray
 from ..precision import is_promoted
+from ..pytrees import Struct
 from . import rewriting, tracers
 from .equations import BODIES, Jaxpr, guarded_operands, nested, run
 from .keys import HIGHEST_ORDER, key_of
@@ -33,7 +34,7 @@ class Code:
     outputs: jax.tree_util.PyTreeDef
 
 
-class Program(eqx.Module):
+class Program(Struct):
     """A traced function, called like the original on arguments of the same shapes.
 
     `traced` says of each constant whether a transformation of JAX held it when the function was traced. Such a constant

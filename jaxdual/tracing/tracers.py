@@ -41,7 +41,7 @@ class Mode(enum.Enum):
 def mode_of(arguments: PyTree) -> Mode:
     """The mode of a call with these arguments."""
     # Inside `jit` even an operation on constants is only recorded, so one is tried.
-    if is_traced(known_values(arguments), jnp.add(False, False)):
+    if is_traced(known_values(arguments)) or (not is_eager() and is_traced(jnp.add(False, False))):
         return Mode.TRACED
     return Mode.DIFFERENTIATED if is_traced(arguments) else Mode.PLAIN
 

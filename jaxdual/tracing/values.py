@@ -1,5 +1,6 @@
 """What the interpreter holds in place of an array, and how it runs an operation that the state doesn't enter."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,9 +13,13 @@ from ..arrays import AnyArray
 from ..tracing.equations import BODIES, Equation, Jaxpr, alone, is_key, run
 from ..tracing.keys import key_of
 from . import tracers
+from .in_numpy.in_xla import fetched
+from .in_numpy.routine import Account, Routine, Unsuited
 from .polynomials import NotPolynomial, Polynomials
 from .program import Code
 from .tracers import either
+
+_MOST_WORK = 0.01  # in NumPy, for one equation. A long loop in a model is better compiled.
 
 
 class Dense(NamedTuple):
@@ -29,7 +34,7 @@ Value = Dense | Polynomials | NotPolynomial
 
 def constant(value: AnyArray, traced: bool = False) -> Dense:
     """A constant of a program. One that is or was `traced` counts as a parameter."""
-    return Dense(value, False) if tracers.is_traced(value) else Dense(_fetched(value), not traced)
+    return Dense(value, False) if tracers.is_traced(value) else Dense(fetched(value), not traced)
 
 
 def as_polynomials(value: Value) -> Polynomials:
@@ -52,17 +57,15 @@ def _run_now(lone: Jaxpr, *values: AnyArray) -> list[Any]:
     (eqn,) = lone.eqns
     pairs = zip(values, lone.invars, strict=True)
     arrays = [value if is_key(value) else np.asarray(value, variable.aval.dtype) for value, variable in pairs]
+    with contextlib.suppress(Unsuited), np.errstate(all="ignore"):
+        return list(map(fetched, Routine(lone).given(Account(_MOST_WORK))(*arrays)))
     with tracers.eagerly():
         if eqn.primitive.name in BODIES:
-            return list(map(_fetched, _compiled(Code(lone, key_of(lone), jax.tree.structure(None)), *arrays)))
-        return list(map(_fetched, jax.core.eval_jaxpr(lone, [], *arrays)))
+            return list(map(fetched, _compiled(Code(lone, key_of(lone), jax.tree.structure(None)), *arrays)))
+        return list(map(fetched, jax.core.eval_jaxpr(lone, [], *arrays)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _compiled(code: Code, *values: Array) -> list[Array]:
     """Compiled once for each structure. Left to itself, JAX would compile the body of a loop anew for each trace."""
     return run(code.jaxpr, *values)
-
-
-def _fetched(value: AnyArray) -> AnyArray:
-    return value if is_key(value) else np.asarray(value)

@@ -20,9 +20,16 @@ def once(function):
 
 
 def compiled(function, repeats=5):
-    """`(median seconds, result)` of `repeats` calls after one that is not timed."""
+    """`(median seconds, result)` of `repeats` calls after two that are not timed, since jaxdual compiles in either."""
+    once(function)
     _, result = once(function)
     return float(np.median([once(function)[0] for _ in range(repeats)])), result
+
+
+def steady(function):
+    """The median seconds of as many calls as fill a second, and at least three, once everything is compiled."""
+    seconds, _ = compiled(function, 1)
+    return compiled(function, int(np.clip(1 / seconds, 3, 500)))[0]
 
 
 def peak_gib():

@@ -7,6 +7,7 @@ import pytest
 from textbook import everyday
 
 import jaxdual as jd
+from jaxdual.bases.waves import Payoff, Readout, summed
 
 KAPPA, THETA, XI, RHO = 2.0, 0.06, 0.7, -0.6
 STRIKES = np.array([85.0, 100.0, 115.0])
@@ -68,3 +69,16 @@ def test_a_plan_serves_other_parameters_but_not_a_model_that_lacks_the_invarianc
 def test_waves_are_refused_for_a_model_that_has_no_invariance():
     with pytest.raises(ValueError, match="doesn't depend on"):
         jd.expectation(jd.models.van_der_pol(), jnp.sum, 1.0, basis="fourier")
+
+
+@pytest.mark.parametrize("speed", [0.0, 0.6])
+def test_interpolated_frequencies_sum_to_a_spreading_and_moving_normal_density(speed):
+    """A fast drift turns each wave by nearly two radians more than the last, which no interpolation can follow."""
+    xi, at, width, noise = np.linspace(-1, 1, 2048, endpoint=False), np.linspace(-0.63, 0.03, 23), 0.004, 0.006
+    normal = lambda x, deviation: np.exp(-((x / deviation) ** 2) / 2) / deviation
+    payoff = Payoff(xi, normal(xi, width)[:, None, None] / len(xi), np.zeros(()), np.zeros(()))
+    matrices = np.array([0, speed, noise**2 / 2]).reshape(3, 1, 1)
+    values, solved = jax.jit(summed)(matrices, payoff, np.ones(1), Readout(at, np.ones((1, 1))), 1e-6, np.inf)
+    truth = normal(at + speed, np.hypot(width, noise))
+    np.testing.assert_allclose(values.ravel(), truth, atol=3e-6 * truth.max())
+    assert (solved < 120) == (speed == 0)

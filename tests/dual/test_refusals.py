@@ -8,8 +8,6 @@ import scipy.integrate
 
 import jaxdual as jd
 from jaxdual import models
-from jaxdual.analysis.reading import read
-from jaxdual.model.equation import pose
 
 first, square = lambda x: x[0], lambda x: x[0] ** 2
 scalar = lambda drift, noise, **options: jd.SDE(lambda t, x, p: drift(x), lambda t, x, p: noise(x), 1, **options)
@@ -95,8 +93,6 @@ def test_float32_is_right_or_says_how_to_turn_float64_on():
     ],
 )
 def test_mistakes_are_named_before_anything_compiles(call, cause, compilations):
-    # The first reading of a function compiles some of its operations, one by one.
-    read(pose(models.lorenz96(), first, 1.0)[0])
     with compilations() as names, pytest.raises((ValueError, TypeError), match=cause):
         call()
     assert not names

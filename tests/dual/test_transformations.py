@@ -70,8 +70,8 @@ def test_new_values_lambdas_and_constants_compile_nothing_and_are_never_stale(no
 def test_the_solve_is_keyed_on_monomials_not_on_wording(compilations):
     options = dict(order=20, basis="monomial", rtol=None)
     reworded = jd.SDE(lambda t, x, p: x * (2 - x * x), lambda t, x, p: 0.5, 1)
-    jd.generator(reworded, 0)  # The first reading of a model compiles some of its operations, one by one.
-    jd.expectation(jd.SDE(lambda t, x, p: x - x**3, lambda t, x, p: 1.0, 1), f, 0.1, **options)
+    for _ in range(2):
+        jd.expectation(jd.SDE(lambda t, x, p: x - x**3, lambda t, x, p: 1.0, 1), f, 0.1, **options)
     with compilations() as names:
         jd.expectation(reworded, lambda x: x[0], 0.2, **options)
     assert not names

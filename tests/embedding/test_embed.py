@@ -142,7 +142,7 @@ def test_vmap_isolates_a_failed_member(u):
 
 
 def test_the_fit_compiles_once_for_all_plans_and_options(u, compilations):
-    jd.embed(u, 4, key=KEY)
+    jd.embed(u, 4, key=KEY), jd.embed(u, 4, key=KEY)
     other = jd.expectation(jd.models.double_well(), lambda x: x[0], 0.1, radius=1.5)
     with compilations() as names:
         jd.embed(other, 4, key=jax.random.key(5), steps=20, error=1e-3, focus=3, ridge=1e-5)
