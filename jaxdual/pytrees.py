@@ -1,4 +1,4 @@
-"""The base of the library's own records, which an eager call reads some thousands of times."""
+"""The base of the classes that an eager call reads some thousands of times."""
 
 import equinox as eqx
 
@@ -6,8 +6,8 @@ import equinox as eqx
 class Struct(eqx.Module):
     """A module whose methods are plain Python methods.
 
-    Equinox makes a pytree of each method that is looked up, so that it can be passed to `jit`. No caller needs that of
-    a record that is never handed to users, and it would take a fifth of a small eager call.
+    Equinox makes a pytree of each method that is looked up, so that the method itself can be an argument of `jit`. For
+    these classes that would take a third of a small eager call.
     """
 
     __getattribute__ = object.__getattribute__

@@ -23,6 +23,7 @@ from ..bases.series import Series
 from ..errors import AccuracyError, float64_advice, nan_unless
 from ..model.region import Points, Region
 from ..precision import for_caller, in_float64
+from ..pytrees import Struct
 from ..tracing import tracers
 from ..tracing.tracers import either, known_values, without_derivatives
 from . import slopes
@@ -40,7 +41,7 @@ _FEW = 24  # points, where a rough size is enough
 _NEIGHBOURS = (0, 0.04, 0.09, 0.15)  # shares of the way from a point toward the region, at which its error is read
 
 
-class Expansion(eqx.Module):
+class Expansion(Struct):
     """What the results of a solve share."""
 
     series: Series

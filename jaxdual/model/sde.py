@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from ..arguments import as_count, per_axis, require_known
 from ..arrays import AnyArray, Flag, Scalar, namespace, real_dtype, surely
+from ..pytrees import Struct
 from ..tracing.degrees import is_zero
 from ..tracing.equations import is_key
 from ..tracing.mistakes import explained
@@ -30,7 +31,7 @@ Field = Callable[[Any, Any, PyTree], Any]  # of (t, x, params), typed as freely 
 Side = ArrayLike | Sequence[float | None] | None  # the lower or the upper faces of a domain
 
 
-class SDE(eqx.Module):
+class SDE(Struct):
     """dX = drift(t, X, params) dt + diffusion(t, X, params) dW, equation (1) of Sugishita and Ohkubo, and any jumps.
 
     Args:
