@@ -16,14 +16,18 @@ from .quantities.moments import Moments, moments
 lazy from . import metrics
 lazy from . import plot as plot
 lazy from . import training as training
-lazy from .embedding import Fit, Network, embed, finetune
+lazy from .embedding.embed import embed
+lazy from .embedding.finetune import finetune
+lazy from .embedding.network import Fit, Network
 lazy from .estimation import Estimate, estimate
 lazy from .filtering import LogLikelihood, States, log_likelihood, smooth
 lazy from .neural import Estimator, Posterior, train_estimator
 lazy from .quantities.correlation import Correlation, Spectrum, correlation, spectrum
 lazy from .quantities.density import Density, density
 lazy from .quantities.first_passage import FirstPassage, first_passage
-lazy from .sampling import MonteCarlo, monte_carlo, simulate
+lazy from .sampling.monte_carlo import monte_carlo
+lazy from .sampling.paths import simulate
+lazy from .sampling.result import MonteCarlo
 lazy from .storage import load, save
 lazy from .sweeping import sweep
 

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
-from .tracing import tracers
+from . import loops
+from .tracing import inlining, tracers
 from .tracing.tracers import either
 
 AnyArray = Array | np.ndarray
@@ -60,7 +61,7 @@ def on_host[Tree](function: Callable[..., Tree], *static: int) -> Callable[..., 
         with np.errstate(all="ignore"):
             return function(*(arg if i in static else jax.tree.map(np.asarray, arg) for i, arg in enumerate(args)))
 
-    return functools.wraps(function)(either(in_numpy, jax.jit(function, static_argnums=static)))
+    return functools.wraps(function)(either(in_numpy, inlining.jit(function, static_argnums=static)))
 
 
 def each[Tree](function: Callable[..., Tree], items: PyTree) -> Tree:
@@ -70,7 +71,7 @@ def each[Tree](function: Callable[..., Tree], items: PyTree) -> Tree:
         results = [function(take(items, i)) for i in range(len(jax.tree.leaves(items)[0]))]
         return jax.tree.map(lambda *parts: namespace(parts).stack(parts), *results)
 
-    return either(loop, functools.partial(jax.lax.map, function))(items)
+    return either(loop, functools.partial(loops.map, function))(items)
 
 
 def repeat[Tree](is_wanted: Callable[[Tree], Flag], step: Callable[[Tree], Tree], state: Tree) -> Tree:
@@ -78,7 +79,7 @@ def repeat[Tree](is_wanted: Callable[[Tree], Flag], step: Callable[[Tree], Tree]
     state = fetched(state)
     while surely(wanted := is_wanted(state)):
         state = fetched(step(state))
-    return either(lambda _: state, lambda _: jax.lax.while_loop(is_wanted, step, state))(wanted)
+    return either(lambda _: state, lambda _: loops.while_loop(is_wanted, step, state))(wanted)
 
 
 running_maximum: Callable[[AnyArray], AnyArray] = either(np.maximum.accumulate, jax.lax.cummax)

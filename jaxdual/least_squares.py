@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from . import linalg
+from . import linalg, loops
 from .arrays import AnyArray, Scalar, matmul
 from .tracing import compiling
 
@@ -84,7 +84,7 @@ def levenberg_marquardt(
     damping: Scalar = 1e-3,
     scale: Scalar | None = None,
     race: str | None = None,
-    loop: Callable[..., _State] = jax.lax.while_loop,
+    loop: Callable[..., _State] = loops.while_loop,
 ) -> Minimum:
     """Minimise a cost over the box `lower <= x <= upper`. Works under `jit` and `vmap`; every option may be traced.
 

@@ -18,6 +18,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, PyTree
 
+from . import loops
 from .arrays import AnyArray, matmul, namespace
 from .backend import by_platform
 from .tracing.tracers import either
@@ -259,7 +260,7 @@ def _in_pieces(routine: Callable[..., PyTree], work: int, *arrays: Array) -> PyT
 
     def on_cpu(*arrays: Array) -> PyTree:
         stacks = [array.reshape(-1, *array.shape[-2:]) for array in arrays]
-        results = jax.lax.map(lambda matrices: routine(*matrices), stacks, batch_size=piece if piece > 1 else None)
+        results = loops.map(lambda matrices: routine(*matrices), stacks, batch_size=piece if piece > 1 else None)
         return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
 
     return by_platform(on_cpu, routine, *arrays)

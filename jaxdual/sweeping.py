@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from numpy.typing import ArrayLike
 lazy from tqdm.auto import tqdm
 
+from . import loops
 from .arguments import as_count
 from .arrays import AnyArray
 from .backend import largest_array_bytes
@@ -56,7 +57,7 @@ def sweep(
     (count,) = lengths
     if not is_eager():
         program, most = _staged(fn, values, count, chunk)
-        return jax.lax.map(program, values, batch_size=min(most, count))
+        return loops.map(program, values, batch_size=min(most, count))
     with jax.set_mesh(None):  # The sweep has a mesh of its own, whatever the caller's.
         values = jax.tree.map(_to_host, values)
         results = _on_all_devices(*_staged(fn, values, count, chunk), values, count, progress)

@@ -12,8 +12,10 @@ from jaxtyping import Float, Int, PRNGKeyArray, PyTree
 lazy import optax
 lazy from tqdm.auto import tqdm
 
+from . import loops
 from .arguments import as_count
 from .arrays import AnyArray, real_dtype
+from .tracing import inlining
 from .tracing.tracers import is_eager
 
 
@@ -150,7 +152,8 @@ class _State(NamedTuple):
     done: Array
 
 
-@eqx.filter_jit
+@inlining.filter_jit
+@inlining.kept_whole
 def _start(setup: _Setup, model: PyTree) -> _State:
     weights = eqx.filter(model, eqx.is_inexact_array)
     score = setup.score(model)
@@ -160,7 +163,8 @@ def _start(setup: _Setup, model: PyTree) -> _State:
     return _State(weights, setup.optimiser.init(weights), weights, score, history, jnp.bool(True), jnp.bool(False))
 
 
-@eqx.filter_jit
+@inlining.filter_jit
+@inlining.kept_whole
 def _advance(setup: _Setup, model: PyTree, state: _State, until: Int[AnyArray, ""] | int) -> _State:
     """Run epochs until so many have been run in all, or training is done."""
     rest = eqx.filter(model, eqx.is_inexact_array, inverse=True)
@@ -178,7 +182,7 @@ def _advance(setup: _Setup, model: PyTree, state: _State, until: Int[AnyArray, "
                 change, memory = update(grad, memory, weights, value=value, grad=grad, value_fn=objective)
             return (optax.apply_updates(weights, change), memory), value
 
-        (weights, memory), values = jax.lax.scan(step, (state.weights, state.optimiser), tickets, setup.steps)
+        (weights, memory), values = loops.scan(step, (state.weights, state.optimiser), tickets, setup.steps)
         mean, score = jnp.mean(values).astype(real_dtype()), setup.score(eqx.combine(weights, rest))
         is_ranked, score = score is not None, mean if score is None else score
         ok = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((weights, mean, score))]))
@@ -194,10 +198,11 @@ def _advance(setup: _Setup, model: PyTree, state: _State, until: Int[AnyArray, "
         return _State(weights, memory, best, best_loss, history, ok, done=~ok | is_out_of_patience)
 
     last = jnp.minimum(until, setup.epochs)
-    return jax.lax.while_loop(lambda state: ~state.done & (state.history.epochs_run < last), epoch, state)
+    return loops.while_loop(lambda state: ~state.done & (state.history.epochs_run < last), epoch, state)
 
 
-@eqx.filter_jit
+@inlining.filter_jit
+@inlining.kept_whole
 def _train(setup: _Setup, model: PyTree) -> Training:
     return _result(model, _advance(setup, model, _start(setup, model), setup.epochs))
 

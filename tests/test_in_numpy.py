@@ -130,6 +130,7 @@ def test_factorisations_and_their_failures():
         return [*found, values, vectors**2, linalg.cholesky(matrix), jax.jacfwd(linalg.cholesky)(matrix)]
 
     assert_same(everything, DEFINITE, SQUARE)
+    assert_same(jax.vmap(linalg.inv), RANDOM.normal(size=(2, 50, 50)) + 20 * np.eye(50))
     assert_same(jax.vmap(linalg.cholesky), np.stack([DEFINITE, -DEFINITE]))
 
 

@@ -36,6 +36,12 @@ def test_only_one_folder_touches_the_internals_of_jax():
     assert not [path for path, text in outside("tracing/").items() if internals.search(text)]
 
 
+def test_no_loop_or_program_is_unrolled_by_inlining():
+    direct = re.compile(r"(?<!`)(lax\.(scan|map|fori_loop|while_loop)|jax\.jit|eqx\.filter_jit)\b")
+    never_inside_a_program = "loops.py", "tracing/inlining.py", "tracing/memory.py", "sweeping.py", "neural/"
+    assert not [path for path, text in outside(*never_inside_a_program).items() if direct.search(text)]
+
+
 def test_only_the_bases_know_their_names_and_placements():
     for path, text in outside("bases/", "storage/format_1.py").items():
         for node in ast.walk(ast.parse(text)):

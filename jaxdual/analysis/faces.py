@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import loops
 from ..arrays import AnyArray
 from ..model.dynamics import Dynamics
 from ..model.equation import BackwardEquation
@@ -195,4 +196,4 @@ def _each_face[Found](
         return read(_Face(others.at[:, axis].set(position), axis, (1 - 2 * side).astype(depth.dtype), depth, hair))
 
     sides = lambda axis: jax.vmap(lambda side: face(axis, side))(np.arange(2))
-    return jax.tree.map(jnp.transpose, jax.lax.map(sides, jnp.arange(equation.dim), batch_size=16))
+    return jax.tree.map(jnp.transpose, loops.map(sides, jnp.arange(equation.dim), batch_size=16))

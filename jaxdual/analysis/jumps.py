@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import loops
 from ..arrays import AnyArray, Scalar, fetched
 from ..model.equation import BackwardEquation
 from ..model.jumps import MarkRule
@@ -74,7 +75,7 @@ def with_rare_jumps(equation: BackwardEquation, survey: Survey, loudness: Array)
             moved = region.clipped(x + jumps.sizes(t, x, dynamics.params, z)[jump])
             return jnp.where((number.astype(dtype) < count) & (spare >= 0) & jnp.isfinite(moved), moved, x)
 
-        return jax.lax.fori_loop(np.int32(0), np.int32(_MOST_IN_A_ROW), step, start)
+        return loops.fori_loop(np.int32(0), np.int32(_MOST_IN_A_ROW), step, start)
 
     runs = jnp.vectorize(end_of_run, signature="(),(d),(m),(),(),()->(d)")
     shape = (len(times), len(starts), len(directions), *spare.shape)
@@ -151,4 +152,4 @@ def walk(equation: BackwardEquation, starts: Float[Array, "2 dim"], horizon: Arr
 
     is_running = lambda state: (state[0] < _MOST_EVENTS[equation.stationary]) & (state[1].elapsed < horizon).any()
     x = jnp.tile(starts, (_WALKERS // 2, 1))
-    return jax.lax.while_loop(is_running, step, (jnp.int32(0), Walks(x, x, x, jnp.zeros(_WALKERS, dtype))))[1]
+    return loops.while_loop(is_running, step, (jnp.int32(0), Walks(x, x, x, jnp.zeros(_WALKERS, dtype))))[1]

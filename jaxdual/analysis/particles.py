@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 lazy import scipy.linalg
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import AnyArray, Scalar, namespace
 from ..model.equation import BackwardEquation
 from ..model.region import Points, Region, unit_ball
@@ -192,7 +192,7 @@ def step_particles(
     zeros, uncrossed = jnp.zeros((len(start), 1), dtype), jnp.zeros((len(start), 2, equation.dim), bool)
     first_step = zeros + jnp.minimum(horizon / _FEWEST_STEPS, _FIRST_MOVE / fastest)
     first = Particles(jnp.zeros((), int), start, zeros, first_step, start, start, uncrossed, zeros > 0)
-    end = jax.lax.while_loop(is_running, step, first)
+    end = loops.while_loop(is_running, step, first)
     return end._replace(elapsed=jnp.where(horizon > 0, end.elapsed / horizon, 1))
 
 
@@ -244,6 +244,6 @@ def equilibria(equation: BackwardEquation) -> Float[Array, "2 dim"]:
         return state[0] - move, move
 
     start = region.clipped(region.center[None] + region.radius[None] * offsets.astype(region.radius.dtype))
-    x, last_move = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, (start, start))
+    x, last_move = loops.fori_loop(0, _NEWTON_STEPS, newton, (start, start))
     found = ((jnp.abs(last_move) <= 1e-4 * region.radius[None]).all(-1) & region.in_domain(x))[:, None]
     return jnp.stack([jnp.where(found, x, jnp.inf).min(0), jnp.where(found, x, -jnp.inf).max(0)])

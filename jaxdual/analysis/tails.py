@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import loops
 from ..arrays import AnyArray, Flag, Scalar, when
 from ..model.equation import BackwardEquation
 from ..tracing import compiling
@@ -126,7 +127,7 @@ def noisy(equation: BackwardEquation) -> Bool[Array, " dim"]:
     def through_drift() -> Array:
         feeds = jax.vmap(lambda t: jax.vmap(lambda x: equation.drift_jacobian(t, x) != 0)(x))(times).any((0, 1))
         spread = lambda reached: reached | (feeds & reached[None]).any(1)
-        return jax.lax.while_loop(lambda reached: (spread(reached) != reached).any(), spread, direct)
+        return loops.while_loop(lambda reached: (spread(reached) != reached).any(), spread, direct)
 
     return when(~direct.all(), through_drift, direct)
 

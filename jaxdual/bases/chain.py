@@ -16,6 +16,7 @@ from .. import linalg
 from ..arrays import AnyArray
 from ..errors import nan_unless
 from ..propagators.tridiagonal import BlockRow, Factors, factorise
+from ..tracing.inlining import kept_whole
 from .lines_of_nodes import Line
 
 Values = Float[Array, " rows *nodes"]  # several functions, or several sets of masses
@@ -221,6 +222,8 @@ class _Iterated(Resolvent):
         sizes = jnp.sqrt(squares.sum(range(1, b.ndim), keepdims=True))
         rough /= jnp.where(sizes > 0, sizes, 1)
         tolerance, norm = _RESIDUALS[b.dtype.name], lambda u: jnp.sqrt(jnp.sum(jax.lax.stop_gradient(u) ** 2))
-        solved = jax.scipy.sparse.linalg.bicgstab(product, rough, tol=0.0, atol=tolerance, maxiter=_ITERATIONS)[0]
+        solved = kept_whole(jax.scipy.sparse.linalg.bicgstab)(
+            product, rough, tol=0.0, atol=tolerance, maxiter=_ITERATIONS
+        )[0]
         has_converged = norm(product(solved) - rough) <= _ACCEPTED * tolerance
         return nan_unless(has_converged, solved * jnp.where(sizes > 0, sizes, 1))

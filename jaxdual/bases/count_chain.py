@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import loops
 from ..arrays import AnyArray, Flag, Scalar
 from ..errors import nan_unless
 from ..propagators.banded import Banded
@@ -123,5 +124,5 @@ class _JumpByJump(Resolvent):
             return count + 1, step(term), total + term
 
         is_wanted = lambda state: (state[0] < self.chain.most_products) & is_left(state[1])
-        _, term, total = jax.lax.while_loop(is_wanted, add, (jnp.zeros((), first.dtype), first, jnp.zeros_like(first)))
+        _, term, total = loops.while_loop(is_wanted, add, (jnp.zeros((), first.dtype), first, jnp.zeros_like(first)))
         return nan_unless(~is_left(term), total)

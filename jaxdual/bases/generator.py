@@ -4,7 +4,6 @@ import functools
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,6 +15,7 @@ from ..analysis.reading import Terms
 from ..arrays import AnyArray, beside
 from ..model.region import Vector
 from ..propagators.stepping import Vectors
+from ..tracing import inlining
 from ..tracing.polynomials import pick
 from .operator import Operator
 
@@ -129,7 +129,7 @@ class Generator(Operator):
             raise ValueError(f"The generator multiplies shape ({self.lattice.size},) or that by k, got {v.shape}.")
         return self.apply(v.T).T
 
-    @jax.jit
+    @inlining.jit
     def apply(self, v: Vectors) -> Vectors:
         found, size = self.bands, self.lattice.size
         if self.lattice.truncation != "axis" or len(found) > _MOST_SLICED:
@@ -145,7 +145,7 @@ class Generator(Operator):
         shifted = (beside(v, diagonal) * padded[..., margin + k :][..., :size] for k, diagonal in diagonals.items())
         return sum(shifted, jnp.zeros_like(v))
 
-    @jax.jit
+    @inlining.jit
     def dense(self) -> Float[Array, "states states"]:
         if self.lattice.size > MAX_DENSE:
             raise ValueError(f"A dense matrix of {self.lattice.size:,} states is too large (limit {MAX_DENSE:,}).")

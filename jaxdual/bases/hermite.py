@@ -9,12 +9,12 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from .. import loops
 from ..analysis.facts import Facts
 from ..analysis.lattice import AxisMatrices, Lattice, as_indices, powers_of_z
 from ..analysis.particles import LOUDEST, PLAIN
@@ -166,7 +166,7 @@ def _to_monomials(series: Series, center: Array) -> Float[Array, "outputs states
             return (current, factors[0] * times_z - factors[1] * previous), current
 
         one = jnp.zeros(lattice.order + 1, center.dtype).at[0].set(1)
-        (_, last), earlier = jax.lax.scan(step, (0 * one, one), factors)
+        (_, last), earlier = loops.scan(step, (0 * one, one), factors)
         return jnp.concatenate([earlier, last[None]])
 
     full = jnp.zeros((len(series.coefficients), *[lattice.order + 1] * lattice.dim), center.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from .. import linalg
+from .. import linalg, loops
 from ..analysis.lattice import Lattice
 from ..analysis.particles import turning_rate
 from ..arrays import Flag, Scalar, matmul, namespace, on_host, take
@@ -238,11 +238,11 @@ def _propagate(
         main, steps = solve(shape.order, take(solves, 0))
         checks = jnp.full((2, *main.shape[:-1], check_lattice.size), jnp.nan, main.dtype)
     elif lattice.size <= _MOST_SHARED or equation.varies:
-        solved, check_lattice = jax.lax.map(functools.partial(solve, shape.order), solves), lattice
+        solved, check_lattice = loops.map(functools.partial(solve, shape.order), solves), lattice
         main, checks, steps = solved.values[0], solved.values[1:], solved.steps[0]
     else:
         main, steps = solve(shape.order, take(solves, 0))
-        checks = jax.lax.map(functools.partial(solve, shape.check_order), take(solves, slice(1, None))).values
+        checks = loops.map(functools.partial(solve, shape.check_order), take(solves, slice(1, None))).values
     check_boxes = take(walls.boxes, slice(1, None))
     return Expansions(
         Series(only_constant(main, late).reshape(-1, lattice.size), walls.box, shape.basis, lattice),

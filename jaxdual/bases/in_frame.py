@@ -18,7 +18,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
-from .. import linalg
+from .. import linalg, loops
 from ..analysis.lattice import Lattice
 from ..arrays import AnyArray, Scalar
 from ..model.dynamics import covariance_of
@@ -171,11 +171,11 @@ def _propagate(
             f = lambda z: jax.vmap(equation.observable, 1, 1)(_states(equation.region, chart, law, z)[0])
             return own.read(f, law.vectors)
 
-        values, sizes = jax.lax.map(lambda y: read(unravel(y)), found.values)
+        values, sizes = loops.map(lambda y: read(unravel(y)), found.values)
         solved = _Solved(values.swapaxes(0, 1), jax.lax.stop_gradient(sizes.min(0)), found.steps)
         return jnp.where(jnp.isfinite(found.values).all(), most_steps, 0), solved
 
-    _, solved = jax.lax.scan(solve, most_steps, jnp.arange(carrier.solves if shape.checked else 1))
+    _, solved = loops.scan(solve, most_steps, jnp.arange(carrier.solves if shape.checked else 1))
     values, sizes, steps = solved
     values = values.reshape(*values.shape[:2], -1, lattice.size)
     checks = jnp.concatenate([values[1:, 0], values[0, 1:]]) if shape.checked else jnp.full_like(values[0], jnp.nan)

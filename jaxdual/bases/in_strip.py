@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from .. import loops
 from ..arrays import Scalar, take
 from ..model.box import Box
 from ..model.equation import BackwardEquation
@@ -94,7 +95,7 @@ def _propagate(
 
     tails = _TAIL_SHARES.astype(dtype) * jnp.minimum(rtol, _LOOSEST_RTOL)
     solves = _Solve(jnp.asarray(orders_of(plan), dtype), walls.boxes, *rules, jnp.asarray(_FALLS, dtype), tails)
-    solved, frequencies = jax.lax.map(solve, take(solves, slice(None if plan.checked else 1)))
+    solved, frequencies = loops.map(solve, take(solves, slice(None if plan.checked else 1)))
     checks = solved[1:] if plan.checked else jnp.full_like(solved, jnp.nan)
 
     # Only the scale of `f` is read from its series, so a constant of that size stands in for it.
@@ -142,7 +143,7 @@ def _payoff(equation: BackwardEquation, own: _Solve, along: Array, kinks: Array,
         states = jnp.where((np.arange(2) == along)[None], x, across.x[:, None])
         return jax.vmap(equation.observable)(states).T @ (across.tests * across.weights[None]).T
 
-    values = jax.lax.map(across_at, own.box.position(jnp.stack([xi, xi]))[along], batch_size=_PANELS)
+    values = loops.map(across_at, own.box.position(jnp.stack([xi, xi]))[along], batch_size=_PANELS)
     growth = jax.lax.stop_gradient(_growth(xi, jnp.abs(values).max((1, 2))))
     # No check could differ on an output that is constant here, whatever lies beyond the walls.
     is_flat = jnp.ptp(values, 0).max(-1) <= np.finfo(dtype).eps ** 0.5 * jnp.abs(values).max((0, 2))

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PyTree
 
+from .. import loops
 from ..arrays import Scalar, matmul
 from ..model.jumps import Jumps
 from .elements import rule_of
@@ -55,7 +56,7 @@ def _marks(ends_at: Callable[[Array], Array], edges: Float[Array, " edges"]) -> 
         is_short = (ends_at(middle) < edges) == is_rising
         return jnp.where(is_short, middle, bounds[0]), jnp.where(is_short, bounds[1], middle)
 
-    low, high = jax.lax.fori_loop(0, _HALVINGS, halve, (low, high))
+    low, high = loops.fori_loop(0, _HALVINGS, halve, (low, high))
     # Newton's step moves each cut with the parameters, as Leibniz's rule asks where a solution has a step at a wall.
     before, after = ends_at(low) - edges, ends_at(high) - edges
     is_crossed = before * after < 0

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from .. import loops
 from ..analysis.lattice import Lattice, Stencil
 from ..analysis.reading import Terms, form_of, read
 from ..arrays import AnyArray
@@ -97,7 +98,7 @@ def _propagate(
         return jnp.concatenate([mean, (scale[i] * scale[j] * covariance[i, j])[:, None] * is_constant])
 
     def solved(extra: int) -> Float[Array, "outputs states"]:
-        found = jax.lax.map(lambda t: coefficients(*_law(*matrices, t, extra)), spans)
+        found = loops.map(lambda t: coefficients(*_law(*matrices, t, extra)), spans)
         return found.reshape(-1, lattice.size)
 
     series = functools.partial(Series, basis=Monomials(), lattice=lattice)
@@ -121,6 +122,6 @@ def _law(slopes: Array, spreading: Array, t: Array, extra_halvings: int) -> tupl
         change, covariance = pair
         return 2 * change + change @ change, covariance + (eye + change) @ covariance @ (eye + change).T
 
-    short = jax.lax.fori_loop(0, _SERIES_TERMS, horner, (0 * slopes, 0 * slopes))
-    change, covariance = jax.lax.fori_loop(0, halvings.astype(int), doubled, short)
+    short = loops.fori_loop(0, _SERIES_TERMS, horner, (0 * slopes, 0 * slopes))
+    change, covariance = loops.fori_loop(0, halvings.astype(int), doubled, short)
     return eye + change, covariance

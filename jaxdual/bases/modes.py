@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import ClassVar, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from .. import loops
 from ..analysis.lattice import count
 from ..arrays import AnyArray, real_dtype, take
 from ..propagators.stepping import STEP_WORK
@@ -102,14 +102,14 @@ class Modes(Carrier):
         multiplying = lambda series: self.tables.matrix(
             jnp.pad(series[None], ((0, fields - 1), (0, 0))), len(self.mask)
         )
-        weighted = jax.lax.map(lambda series: vectors @ multiplying(series), as_terms(rates, self.rules.fits))
+        weighted = loops.map(lambda series: vectors @ multiplying(series), as_terms(rates, self.rules.fits))
         factors = sizes[:, None, :, None] * roots.astype(sizes.dtype)[None, None]
 
         def differentiated(term: Array, k: Array) -> tuple[Array, Array]:
             term = (term[..., lowered] * factors).sum(2) / k
             return term, term.sum(0)
 
-        return jax.lax.scan(differentiated, weighted, jnp.arange(1, self.order + 1, dtype=sizes.dtype))[1][2:].sum(0)
+        return loops.scan(differentiated, weighted, jnp.arange(1, self.order + 1, dtype=sizes.dtype))[1][2:].sum(0)
 
     def read(
         self, f: Callable[[Nodes], Float[Array, "outputs nodes"]], vectors: Vectors

@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import loops
 from ..analysis.faces import Flags
 from ..arrays import AnyArray, Flag, Scalar, matmul, take
 from ..errors import nan_unless
@@ -225,14 +226,14 @@ class CountMotion(Motion):
         )
         if is_forward:
             laws = varying.forward(product_at, v, clock, stepping).values
-            return jax.lax.map(lambda own: Evolved(read(own[1]), read(product_at(own[0])(own[1]))), (clock.times, laws))
+            return loops.map(lambda own: Evolved(read(own[1]), read(product_at(own[0])(own[1]))), (clock.times, laws))
 
         def from_end(t: Array) -> Evolved:
             both = jnp.concatenate([v, product_at(t)(v)])
             own = clock._replace(times=t[None])
             return Evolved(*map(read, jnp.split(varying.backward(product_at, both, own, stepping).values[0], 2)))
 
-        return jax.lax.map(from_end, jnp.asarray(clock.times))
+        return loops.map(from_end, jnp.asarray(clock.times))
 
     def _evolved(
         self,
@@ -406,4 +407,4 @@ def _exits(equation: BackwardEquation, x: Points, start: Points) -> Flags:
         happens = _rates(equation, t, x, start) > 0
         return (happens[None, :, :, None] & is_on[:, None] & (inward > 0)[:, :, None]).any((1, 2))
 
-    return ~jax.lax.map(is_left, jnp.asarray(equation.sample_times())).any(0) & (inward < 0).any(1)
+    return ~loops.map(is_left, jnp.asarray(equation.sample_times())).any(0) & (inward < 0).any(1)

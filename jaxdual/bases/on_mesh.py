@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from .. import loops
 from ..analysis.faces import Behaviour, Flags
 from ..analysis.powers import PerFace, Powers, closed_walls, powers
 from ..analysis.thresholds import Cuts
@@ -166,7 +167,7 @@ def _expand(basis: Basis, plan: MeshPlan, shared: _Shared, all_three: _Own) -> E
     initial = series(task.initial(motion := motion_on(first)), motion.mesh)
     if plan.checked:
         is_small = math.prod(line.nodes.shape[1] for line in all_three.lines) <= _MOST_AT_ONCE
-        found = jax.vmap(solved)(all_three) if is_small else jax.lax.map(solved, all_three)
+        found = jax.vmap(solved)(all_three) if is_small else loops.map(solved, all_three)
         return Expansions(take(found, 0), take(found, slice(1, None)), initial)
     main = solved(first)  # Checks stand in that nothing can pass.
     checks = dataclasses.replace(main, coefficients=jnp.full_like(main.coefficients, jnp.nan))

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from .. import loops
 from ..analysis.doubts import UNSEEN_WELL, Doubts
 from ..analysis.facts import Facts
 from ..analysis.lattice import Lattice, axis_operator
@@ -114,7 +115,7 @@ class Patch(Hermite):
         frames = Frame(origins, rows(1, *self.check_scales(closed=False))[:, None] * scale[None])
         masks = rows(np.ones_like(kept), kept, kept)
         with jax.default_matmul_precision("highest"):
-            solved, initial = jax.lax.map(solve, _Solve(frames, jnp.asarray(masks), plan.steps - rows(0, 1, 1)))
+            solved, initial = loops.map(solve, _Solve(frames, jnp.asarray(masks), plan.steps - rows(0, 1, 1)))
         return Hermite().gathered(solved.swapaxes(0, 1), initial[0], frames, lattice)
 
 

@@ -5,12 +5,12 @@ import operator
 from typing import TYPE_CHECKING, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import loops
 from ..analysis.lattice import Lattice
 from ..arrays import AnyArray, beside, matmul, namespace
 from ..model.box import Box
@@ -66,7 +66,7 @@ def polynomials(basis: "Basis", order: int, z: Float[AnyArray, "... points"]) ->
     xp, factors = namespace(z), np.column_stack(basis.recurrence(order + 1)).astype(z.dtype)
     pair, rows = (xp.zeros_like(z), xp.ones_like(z)), []
     if xp is jnp and order > _MOST_UNROLLED:
-        return jnp.moveaxis(jax.lax.scan(step, pair, factors)[1], 0, -2)
+        return jnp.moveaxis(loops.scan(step, pair, factors)[1], 0, -2)
     for factor in factors:
         pair, row = step(pair, factor)
         rows.append(row)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import loops
 from ..arrays import AnyArray, namespace
 from ..model.equation import BackwardEquation
 from ..propagators.implicit import Evolved, March, Schedule, in_phases
@@ -121,7 +122,7 @@ class Motion(eqx.Module):
             read = lambda t, masses: with_rates(t) @ masses.T
             found = self._march(is_forward=True).forward(jnp.eye(v.shape[1], dtype=v.dtype), read)
         else:
-            found = jax.lax.map(lambda t: self._march(False).backward(with_rates(t), t), jnp.asarray(self.clock.times))
+            found = loops.map(lambda t: self._march(False).backward(with_rates(t), t), jnp.asarray(self.clock.times))
         has_begun = (self.clock.times > self.clock.t0).reshape(-1, *[1] * v.ndim)
         return Evolved(found[:, : len(v)], jnp.where(has_begun, found[:, len(v) :], 0))
 

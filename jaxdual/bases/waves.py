@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from .. import loops
 from ..arrays import AnyArray, Scalar
 from ..propagators.constant import exponential_change
 
@@ -107,7 +108,7 @@ def summed(
         first, width = old.found.frequencies, old.width
         nodes = (first + block).astype(dtype) + jnp.round((width - NODES).astype(dtype) * _CROWDING.astype(dtype))
         propagators = _propagators(matrices, growth, np.pi * nodes, spans, readout.table)
-        found = jax.lax.while_loop(
+        found = loops.while_loop(
             lambda found: found.is_short(tail) & (found.frequencies < first + width),
             lambda found: add_block(found, nodes, propagators),
             old.found._replace(roughness=0 * old.found.size),
@@ -124,7 +125,7 @@ def summed(
     zeros = jnp.zeros((len(spans), payoff.weighted.shape[1], len(readout.xi), readout.table.shape[1]), dtype)
     sizes = zeros[..., 0, 0]
     empty = Sum(jnp.int32(0), zeros, sizes, jnp.stack([sizes] * 4), sizes + 1, sizes)
-    found, _, solved = jax.lax.while_loop(is_running, add_octave, _Octaves(empty, jnp.int32(NODES), jnp.int32(0)))
+    found, _, solved = loops.while_loop(is_running, add_octave, _Octaves(empty, jnp.int32(NODES), jnp.int32(0)))
     return jnp.where(found.is_short(tail) | (found.frequencies > MOST_FREQUENCIES), jnp.nan, found.values), solved
 
 
@@ -149,7 +150,7 @@ def _propagators(
         whole = exponential_change(blocks, t) + jnp.eye(2 * size, dtype=table.dtype)[None]
         return jnp.einsum("aj,npas->npjs", table, whole.reshape(len(omegas), 2, size, -1))
 
-    return jax.lax.map(at, spans).swapaxes(0, 1)
+    return loops.map(at, spans).swapaxes(0, 1)
 
 
 def _interpolation(nodes: Float[Array, " nodes"], k: Float[Array, " block"]) -> tuple[Array, Array, Array]:

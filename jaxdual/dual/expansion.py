@@ -13,6 +13,7 @@ from jax import Array
 from jaxtyping import Bool, Float, PyTree
 from numpy.typing import ArrayLike
 
+from .. import loops
 from ..analysis.doubts import Doubts
 from ..analysis.facts import Facts
 from ..arguments import as_points
@@ -24,7 +25,7 @@ from ..errors import AccuracyError, float64_advice, nan_unless
 from ..model.region import Points, Region
 from ..precision import for_caller, in_float64
 from ..pytrees import Struct
-from ..tracing import tracers
+from ..tracing import inlining, tracers
 from ..tracing.tracers import either, known_values, without_derivatives
 from . import slopes
 from .tolerance import DEFAULT_RTOL, SAFETY
@@ -223,12 +224,12 @@ def _in_blocks(
         values, passed = reader(u, flat) if len(flat) else (flat[:, :1] * u.bound[None], np.ones(0, bool))
     else:
         blocks = jnp.pad(flat, ((0, -len(flat) % block), (0, 0)), "edge").reshape(-1, block, u.dim)
-        results = jax.lax.map(lambda x: reader(u, x), blocks)
+        results = loops.map(lambda x: reader(u, x), blocks)
         values, passed = (part.reshape(-1, *part.shape[2:])[: len(flat)] for part in results)
     return u.arranged(values.reshape(*x.shape[:-1], len(u.bound))), passed
 
 
-_read_on_host, _read_compiled = on_host(_in_blocks, 2), jax.jit(_in_blocks, static_argnums=2)
+_read_on_host, _read_compiled = on_host(_in_blocks, 2), inlining.jit(_in_blocks, static_argnums=2)
 
 
 def _unchecked(u: Expansion, x: Points) -> tuple[Outputs, Bool[AnyArray, " points"]]:

@@ -17,13 +17,14 @@ from ..arrays import Scalar, fetched, real_dtype, surely
 from ..errors import nan_unless
 from ..least_squares import levenberg_marquardt
 from ..perceptron import Activation, as_activation
+from ..sampling.noise import Seed, uniforms, words_of
 from ..tracing import compiling
 from ..tracing.compiling import sparing_compilation
-from ..training import train
 from .matching import Orthogonal, Taylor
 from .network import Fit, Network, error_measures
 from .projection import Projected, layer_shapes
 from .targets import Embeddable, Samples, Target
+lazy from ..training import train
 
 MAX_JACOBIAN = 5 * 10**7  # entries, over all starts; the fit holds about four arrays of this size
 MAX_TAYLOR_ORDER = 30  # the sigmoid's derivatives overflow float32 soon after
@@ -133,7 +134,9 @@ def embed(
         optax_steps = None if optimiser == "lm" else steps or _OPTAX_STEPS
         run = _Run(size.widths, activation, size.starts, optimiser, optax_steps, target.names, target.shape)
         budget = np.int32(steps or (_STEPS if size.is_small else 2 * _STEPS))
-        return _fit(run, taylor, *target.samples(size.nodes, focus), center, radius, penalty, budget, goal, key)
+        return _fit(
+            run, taylor, *target.samples(size.nodes, focus), center, radius, penalty, budget, goal, words_of(key)
+        )
 
     if (entries := sized(layers).entries(optimiser)) > MAX_JACOBIAN:
         raise ValueError(
@@ -211,7 +214,7 @@ def _fit(
     ridge: Array,
     steps: Array,
     goal: _Goal,
-    key: Array,
+    seed: Seed,
 ) -> Fit:
     match, enough = taylor or Orthogonal.of(samples, center, radius, run.activation), goal.cost
     if isinstance(match, Orthogonal):
@@ -231,7 +234,7 @@ def _fit(
         return found.x, found.cost, found.steps
 
     size = sum(map(math.prod, layer_shapes(run.widths)))
-    draws = jax.random.uniform(key, (run.starts, size), center.dtype, -1, 1)
+    draws = 2 * uniforms(seed, (run.starts, size)).astype(center.dtype) - 1
     ends, costs, counts = jax.vmap(descend, axis_name="starts")(draws)
     best = jnp.argmin(costs)
     mix, residual, _ = problem.solve(ends[best])

@@ -2,7 +2,6 @@
 
 import math
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import PRNGKeyArray
@@ -12,6 +11,7 @@ lazy import optax
 from ..arguments import as_count, as_key, as_points, as_real, non_negative
 from ..arrays import AnyArray, Scalar, matmul, real_dtype, surely
 from ..errors import nan_unless
+from ..tracing import inlining
 from ..training import train
 from .embed import MAX_JACOBIAN
 from .network import Fit, Network, error_measures
@@ -86,7 +86,7 @@ def finetune(
     )
 
 
-@eqx.filter_jit
+@inlining.filter_jit
 def _finetune(
     network: Network,
     data: tuple[AnyArray, AnyArray],

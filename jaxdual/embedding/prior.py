@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import AnyArray, Scalar, matmul
 from .network import Network
 from .projection import qr
@@ -133,7 +133,7 @@ def _posterior(
 
     grid = _HOLDS if hold is None else [1.0], _STIFFNESSES, _PARAMETER_HOLDS if extra else [1.0]
     choices = jnp.array(list(itertools.product(*grid)), design.dtype)
-    surprises = jax.lax.map(surprise, choices)
+    surprises = loops.map(surprise, choices)
     # The firmest of the nearly best, by a wider margin where a handful of points can't tell noise from signal.
     nearly_best = surprises <= jnp.nanmin(surprises) + 0.5 + 20 / wanted.size
     return given(choices[jnp.argmax(nearly_best)], repeats)

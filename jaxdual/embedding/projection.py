@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import matmul
 from ..least_squares import Quadratic, gauss_newton
 from .matching import Layers, Orthogonal, Taylor
@@ -88,5 +88,5 @@ def qr(matrix: Array) -> tuple[Array, Array]:
             column -= matmul(matmul(rows, column), rows)
         return rows.at[j].set(column / jnp.linalg.norm(column))
 
-    rows = jax.lax.fori_loop(0, matrix.shape[1], extend, jnp.zeros_like(matrix.T))
+    rows = loops.fori_loop(0, matrix.shape[1], extend, jnp.zeros_like(matrix.T))
     return rows.T, jnp.triu(matmul(rows, matrix))

@@ -8,6 +8,7 @@ from jaxtyping import Float
 lazy from scipy import special
 
 from ..arrays import AnyArray, fetched, namespace, real_dtype
+from ..bases.series import gauss_legendre
 from ..model.region import Points, Region, to_unit_sphere
 
 
@@ -26,7 +27,7 @@ def ball_rule(dim: int, count: int, variant: int = 0) -> tuple[np.ndarray, np.nd
     (Gauss–Legendre) and in two (4n equal angles). From three on, directions are quasi-random, in opposite pairs.
     """
     shells = max(2, round({1: count / 2, 2: math.sqrt(count) / 2, 3: count ** (1 / 3) / 1.5}.get(dim, 4)))
-    squares, weights = special.roots_jacobi(shells, 0, dim / 2 - 1)
+    radii, weights = _radial_rule(dim, shells)
     if dim == 1:
         half = np.ones((shells, 1, 1))
     elif dim == 2:
@@ -36,9 +37,18 @@ def ball_rule(dim: int, count: int, variant: int = 0) -> tuple[np.ndarray, np.nd
         pairs = shells * -(-count // (2 * shells))
         half = special.ndtri(kronecker(pairs, dim, variant * 10**5)).reshape(shells, -1, dim)
         half /= np.linalg.norm(half, axis=-1, keepdims=True)
-    nodes = np.sqrt((squares + 1) / 2)[:, None, None] * np.concatenate([half, -half], 1)
+    nodes = radii[:, None, None] * np.concatenate([half, -half], 1)
     weights = np.repeat(weights, nodes.shape[1])
     return nodes.reshape(-1, dim), weights / weights.sum()
+
+
+def _radial_rule(dim: int, shells: int) -> tuple[np.ndarray, np.ndarray]:
+    """In one and two dimensions Gauss and Jacobi's rule is Legendre's, which needs no SciPy."""
+    if dim == 1:
+        nodes, weights = gauss_legendre(2 * shells)
+        return nodes[shells:], weights[shells:]
+    squares, weights = gauss_legendre(shells) if dim == 2 else special.roots_jacobi(shells, 0, dim / 2 - 1)
+    return np.sqrt((squares + 1) / 2), weights
 
 
 def box_rule(dim: int, count: int, variant: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -51,7 +61,7 @@ def box_rule(dim: int, count: int, variant: int = 0) -> tuple[np.ndarray, np.nda
         return np.cos(np.pi * kronecker(count, dim)), np.full(count, 1 / count)
     if dim > 2:
         return 2 * kronecker(count, dim, variant * 10**5) - 1, np.full(count, 1 / count)
-    nodes, weights = special.roots_legendre(math.ceil(count ** (1 / dim) - 1e-9) + variant)
+    nodes, weights = gauss_legendre(math.ceil(count ** (1 / dim) - 1e-9) + variant)
     grid = np.indices((len(nodes),) * dim).reshape(dim, -1).T
     return nodes[grid], np.prod(weights[grid] / 2, 1)
 

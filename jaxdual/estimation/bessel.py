@@ -2,13 +2,13 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln
 from numpy.polynomial import Polynomial
 
+from .. import loops
 from ..arrays import Scalar
 
 # On either side of √(q² + z²) = 25, these many terms give 1e-10 or better.
@@ -24,7 +24,7 @@ def log_scaled_bessel(q: Scalar, z: Array) -> Array:
 def _series(q: Scalar, z: Array) -> Array:
     """I_q(z) = Σₖ (z/2)^(2k + q) / (k! Γ(k + q + 1)), by Horner's rule."""
     k = jnp.arange(_SERIES_TERMS, 0, -1, dtype=z.dtype)
-    total = jax.lax.scan(lambda total, k: (1 + total * z**2 / (4 * k * (k + q)), None), jnp.ones_like(z), k)[0]
+    total = loops.scan(lambda total, k: (1 + total * z**2 / (4 * k * (k + q)), None), jnp.ones_like(z), k)[0]
     return q * jnp.log(z / 2) - gammaln(q + 1) + jnp.log(total) - z
 
 
@@ -33,7 +33,7 @@ def _debye(q: Scalar, z: Array) -> Array:
     s = jnp.sqrt(q**2 + z**2)
     square, inverse = (q / s) ** 2, 1 / s
     horner = lambda total, row: (total * inverse + jnp.polyval(row, square, unroll=1), None)
-    total = jax.lax.scan(horner, jnp.zeros_like(s), _debye_polynomials().astype(s.dtype))[0]
+    total = loops.scan(horner, jnp.zeros_like(s), _debye_polynomials().astype(s.dtype))[0]
     return q**2 / (s + z) - q * jnp.arcsinh(q / z) - jnp.log(2 * np.pi * s) / 2 + jnp.log(total)
 
 

@@ -4,9 +4,9 @@ Under the model the residuals z have conditional mean 0 and variance 1, whatever
 times anything known at the transition's start, are martingale differences g, and (Σg)ᵀ(Σggᵀ)⁻¹(Σg) tends to χ².
 """
 
-import jax.scipy.special
 import numpy as np
 from jaxtyping import Float, Int
+lazy import jax.scipy.special
 lazy import scipy.special
 
 from .. import linalg

@@ -3,19 +3,19 @@
 import dataclasses
 from typing import ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import AnyArray, Flag, each, fetched, matmul, namespace, repeat
 from ..data.record import Record
 from ..filtering.plan import FilterPlan, Seed, with_arrays
 from ..filtering.space import StateSpace
 from ..least_squares import Minimum, Quadratic
+from ..tracing import inlining
 from ..tracing.tracers import either
 from .fitting import Outcome, Problem, descend, judge, polished
 from .likelihood import Assessment
@@ -57,11 +57,11 @@ class FilterProblem(Problem):
         return (offset * matmul(self.prior.curvature, offset)).sum() / 2
 
     def is_same(self, one: Free, other: Free) -> Array:
-        costs = jax.lax.map(self.cost, jnp.stack([one, other]))
+        costs = loops.map(self.cost, jnp.stack([one, other]))
         return jnp.abs(costs[0] - costs[1]) <= jnp.finfo(one.dtype).eps ** 0.75 * jnp.abs(costs[0])
 
 
-@eqx.filter_jit
+@inlining.filter_jit
 def _cost_and_gradient(problem: FilterProblem, vector: Free) -> tuple[Array, Array]:
     return jax.value_and_grad(problem.cost)(vector)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import AnyArray, Flag
 from ..data.record import Record
 from ..least_squares import Minimum, Quadratic, at_active_bound, levenberg_marquardt
@@ -143,7 +143,7 @@ def fit(problem: FitProblem, law: Law, start: Free) -> Outcome:
         return (found.weight, vector), (vector, found, steps)
 
     identity = jnp.eye(count_conditions(problem.sde.dim, problem.degree), dtype=start.dtype)
-    rounds = jax.lax.scan(reweigh, (identity, start), jnp.arange(ROUNDS + 1) == 0)[1]  # the first only finds a weight
+    rounds = loops.scan(reweigh, (identity, start), jnp.arange(ROUNDS + 1) == 0)[1]  # the first only finds a weight
     vector, found, _ = jax.tree.map(lambda a: a[-1], rounds)
     return judge(problem, vector, found, rounds[2].sum())
 

@@ -10,20 +10,20 @@ from ..bases.plan import Plan
 from ..data.dates import TimeUnit
 from ..data.rows import Columns, list_rows, read
 from ..errors import AccuracyError
-from ..filtering.plan import FilterPlan
-from ..filtering.planner import NoFilter
-from ..filtering.space import Initial, pose
 from ..model.observations import Observation
 from ..model.sde import SDE, as_model
 from ..precision import in_float64
 from ..tracing.compiling import sparing_compilation
 from .assembly import Request, reported, warn
-from .from_filter import estimate_filtered
 from .from_states import estimate_from_states
 from .laws import closed_form
 from .parameters import Fixed, choose
 from .result import Estimate
 from .routes import FitPlan
+lazy from ..filtering.plan import FilterPlan
+lazy from ..filtering.planner import NoFilter
+lazy from ..filtering.space import Initial, pose
+lazy from .from_filter import estimate_filtered
 
 _METHODS = ("dual", "euler", "exact", "gaussian", "gmm")
 

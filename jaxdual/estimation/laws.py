@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from .. import models
+from .. import loops, models
 from ..arrays import AnyArray, Scalar
 from ..model.region import Vector
 from ..model.sde import SDE
@@ -116,14 +116,14 @@ class Linearised(Law):
         def stage(state: Innovation, share: AnyArray) -> tuple[Innovation, None]:
             rates = jax.vmap(local, -1, -1)(data.time + share * data.gap, state[0])
             first = tuple(rate * data.gap[None, None] / (_STAGES << _DOUBLINGS) for rate in rates)
-            c, e, p = jax.lax.fori_loop(0, _DOUBLINGS, double, first)
+            c, e, p = loops.fori_loop(0, _DOUBLINGS, double, first)
             return (
                 jnp.clip(state[0] + c[:, 0], *np.array(sde.domain, c.dtype)[..., None]),
                 push(e, state[1]) + p,
             ), None
 
         shares = (np.arange(_STAGES, dtype=data.gap.dtype) + 0.5) / _STAGES
-        mean, covariance = jax.lax.scan(
+        mean, covariance = loops.scan(
             stage, (data.start, jnp.zeros_like(data.start[:, None] * data.start[None])), shares
         )[0]
         return data.end - mean, covariance + jnp.diag(self.floor)[..., None]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PyTree
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import AnyArray, matmul
 from ..least_squares import Quadratic
 from ..model.sde import SDE
@@ -167,7 +167,7 @@ def whitening(covariance: Array) -> tuple[Array, Array]:
         return matrix - row[:dim, None] * row[None], (row[dim:], jnp.log(pivot))
 
     identity = jnp.broadcast_to(jnp.eye(dim, dtype=covariance.dtype)[..., None], covariance.shape)
-    _, (root, logs) = jax.lax.scan(eliminate, jnp.concatenate([covariance, identity], 1), jnp.arange(dim))
+    _, (root, logs) = loops.scan(eliminate, jnp.concatenate([covariance, identity], 1), jnp.arange(dim))
     return root, logs.sum(0)
 
 

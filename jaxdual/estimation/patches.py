@@ -14,13 +14,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int, PyTree
 
+from .. import loops
 from ..arrays import AnyArray, Flag, namespace, take
 from ..bases import basis_of
 from ..bases.patch import SteppedPlan
 from ..bases.series import Frame
 from ..dual.expansion import Expansion
 from ..model.sde import SDE
-from ..tracing import compiling
+from ..tracing import compiling, inlining
 from ..tracing.tracers import in_any_member
 from .conditional import Dual, shared
 from .laws import Innovation, Shared
@@ -67,16 +68,16 @@ class Patchwork(Dual):
 
     def solve(self, sde: SDE) -> Shared:
         # Only the patches that hold a transition are solved, one after the other.
-        one, size = jax.jit(lambda k: self.patch(k).solve(sde).rest), len(self.corners)
+        one, size = inlining.jit(lambda k: self.patch(k).solve(sde).rest), len(self.corners)
         blank = jax.tree.map(lambda a: jnp.zeros((size, *a.shape), a.dtype), one.eval_shape(jnp.int32(0)))
         # All members of a `vmap` take the same patches, so that the loop is not batched.
-        held = jax.lax.map(in_any_member, ~jnp.isnan(self.spans[:, 0]))
+        held = loops.map(in_any_member, ~jnp.isnan(self.spans[:, 0]))
         patches = jnp.flatnonzero(held, size=size).astype(jnp.int32)
 
         def fill(i: Array, found: Expansion) -> Expansion:
             return jax.tree.map(lambda stack, new: stack.at[patches[i]].set(new), found, one(patches[i]))
 
-        return shared(jax.lax.fori_loop(0, held.sum(), fill, blank))
+        return shared(loops.fori_loop(0, held.sum(), fill, blank))
 
     def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
         return self._each(Dual.innovation, sde, solved, data)
@@ -96,7 +97,7 @@ class Patchwork(Dual):
     def _each(self, method: Callable[..., PyTree], sde: SDE, solved: Shared, data: Transitions) -> PyTree:
         """`method` of each transition's own patch. A patch reads the whole block, and ranked blocks hold few."""
         cell = _cells(self.corners, data)
-        read = jax.jit(lambda k: method(self.patch(k), sde, take(solved, k), data))
+        read = inlining.jit(lambda k: method(self.patch(k), sde, take(solved, k), data))
 
         def pick(state: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             """Keep what patch k reads for its own transitions, and go on to the next patch that has any."""
@@ -106,7 +107,7 @@ class Patchwork(Dual):
 
         last = len(self.corners) - 1
         blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), read.eval_shape(cell[0]))
-        return jax.lax.while_loop(lambda state: state[0] < last, pick, (cell.min(), blank))[1]
+        return loops.while_loop(lambda state: state[0] < last, pick, (cell.min(), blank))[1]
 
 
 def coordinates(data: Transitions) -> Float[AnyArray, "dim+1 n"]:
@@ -142,7 +143,7 @@ def _cells(corners: Array, data: Transitions) -> Array:
         return jnp.where(((x >= corners[k, 0, :, None]) & (x < corners[k, 1, :, None])).all(0), k, found)
 
     count = jnp.sum(~jnp.isnan(corners[:, 0, 0]), dtype=jnp.int32)
-    return jax.lax.fori_loop(jnp.int32(0), count, claim, jnp.full(len(data.gap), len(corners) - 1, jnp.int32))
+    return loops.fori_loop(jnp.int32(0), count, claim, jnp.full(len(data.gap), len(corners) - 1, jnp.int32))
 
 
 @compiling.jit

@@ -16,12 +16,12 @@ from jaxtyping import Bool, Float
 
 from .. import linalg
 from ..arrays import AnyArray, namespace
-from ..filtering.plan import evaluate, summarise
-from .filter_cost import FilterProblem, minimise
 from .fitting import FitProblem, Problem, fit
 from .laws import Law
 from .parameters import Free
 from .transitions import Transitions
+lazy from ..filtering.plan import evaluate, summarise
+lazy from .filter_cost import FilterProblem, minimise
 
 Box = Float[np.ndarray, "2 free"]
 
@@ -167,7 +167,7 @@ class LawProfiler(Profiler):
 
 
 class FilterProfiler(Profiler):
-    problem: FilterProblem
+    problem: "FilterProblem"  # Equinox would otherwise import it at once.
 
     def refit(self, box: Box, start: Refitted) -> Refitted:
         problem = dataclasses.replace(self.problem, box=box)

@@ -11,7 +11,6 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from ..arrays import AnyArray, namespace
 from ..data.rows import list_rows
-from ..filtering.plan import FilterPlan
 from ..model.sde import SDE
 from ..tracing import tracers
 from . import diagnostics
@@ -19,6 +18,7 @@ from .parameters import covers, is_real, label_of, name_of
 from .profile import Profile, Profiler
 from .routes import FitPlan
 from .status import CAUSES, Code, Status
+lazy from ..filtering.plan import FilterPlan
 
 _TITLES = {
     "dual": "quasi-likelihood on exact moments",
@@ -83,7 +83,7 @@ class Estimate(eqx.Module):
     status: Code
     entangled: Bool[AnyArray, "*batch free"]
     method: str = eqx.field(static=True)
-    plan: FitPlan | FilterPlan | None = eqx.field(static=True)
+    plan: "FitPlan | FilterPlan | None" = eqx.field(static=True)
     names: tuple[str, ...] = eqx.field(static=True)
     lengths: tuple[int, ...] = eqx.field(static=True)
     profiler: Profiler | Profile | None = None

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .. import loops
 from ..tracing import compiling
 from .fitting import Outcome, Problem
 from .parameters import Free
@@ -39,6 +40,6 @@ def with_signs_of(guess: Free, problem: Problem, outcome: Outcome) -> Outcome:
         is_same = jax.lax.cond(is_allowed, lambda: problem.is_same(outcome.vector, vector), lambda: False)
         return trial + 1, jnp.where(is_same, flipped, signs)
 
-    _, signs = jax.lax.while_loop(is_worth_trying, try_next, (jnp.int32(0), jnp.ones_like(outcome.vector)))
+    _, signs = loops.while_loop(is_worth_trying, try_next, (jnp.int32(0), jnp.ones_like(outcome.vector)))
     covariance = signs[:, None] * outcome.covariance * signs[None]
     return dataclasses.replace(outcome, vector=signs * outcome.vector, covariance=covariance)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from .. import loops
 from ..arrays import AnyArray, Flag, Scalar, beside, namespace
 from ..model.sde import SDE
 from ..sampling.bundles import Legs, bundle_moments, size_of, substeps_for
@@ -95,7 +96,7 @@ def tabulate(problem: FitProblem, vector: Free, level: Level, strides: Free) -> 
         move, covariance = bundle_moments(model, legs, jnp.asarray(_MORE_PATHS)[level], level)
         return data.end - data.start - move, covariance
 
-    found = jax.lax.map(at, (points, levels))
+    found = loops.map(at, (points, levels))
     widths = jnp.diagonal(points[:free] - points[free:-1])
     slopes = jax.tree.map(lambda part: (part[:free] - part[free:-1]) / beside(part.T, widths).T, found)
     values = jax.tree.map(lambda part: part[-1], found)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
+from .. import loops
 from ..arrays import AnyArray, beside, namespace, real_dtype, running_maximum
 from ..data.rows import Rows, check_order, place
 from ..model.sde import SDE
@@ -76,7 +77,7 @@ def stream(
     if data.valid.size <= block:
         return step(data)
     blocks = jax.tree.map(lambda a: jnp.moveaxis(a.reshape(*a.shape[:-1], -1, block), -2, 0), data)
-    sums, entries = jax.lax.map(step, blocks)
+    sums, entries = loops.map(step, blocks)
     join = lambda a: jnp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], -1)
     return jax.tree.map(lambda a: a.sum(0), sums), jax.tree.map(join, entries)
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from .. import loops
 from ..arrays import AnyArray, Flag, Scalar, namespace
 from ..tracing import compiling
 from .conditional import Dual, closes
@@ -74,7 +75,7 @@ def fit_in_loop(problem: FitProblem, law: Dual, start: Free) -> Outcome:
     first = _Round.first(start)
     shapes = eqx.filter_eval_shape(_fit_kept, problem, law, first, problem.data.gap)
     first = first._replace(outcome=jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes))
-    last = jax.lax.while_loop(lambda state: state.wanted, functools.partial(_refit, problem, law), first)
+    last = loops.while_loop(lambda state: state.wanted, functools.partial(_refit, problem, law), first)
     return cast(Outcome, last.outcome)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
+from .. import loops
 from ..data.record import Row
 from ..model.dynamics import State
 from ..model.observations import LOG_ROOT_TWO_PI, Entries, Gaussian, WithMoments
@@ -104,7 +105,7 @@ def conditioned(prior: Belief, row: Linearised, is_first: Bool[Array, ""]) -> tu
         updated = Belief(law.mean + gain * error, (covariance + covariance.T) / 2, diffuse)
         return updated, jnp.where(is_counted, evidence, 0)
 
-    posterior, evidence = jax.lax.scan(one_entry, prior, row, unroll=UNROLLED)
+    posterior, evidence = loops.scan(one_entry, prior, row, unroll=UNROLLED)
     return posterior, evidence.sum()
 
 
@@ -123,7 +124,7 @@ def updated(space: StateSpace, prior: Belief, row: Row) -> tuple[Belief, Float[A
         )
         return jnp.clip(update(about)[0].mean, limit(lower), limit(upper))
 
-    return update(jax.lax.fori_loop(0, _LINEARISATIONS - 1, move, jnp.clip(prior.mean, lower, upper)))
+    return update(loops.fori_loop(0, _LINEARISATIONS - 1, move, jnp.clip(prior.mean, lower, upper)))
 
 
 def _at_the_mode(space: StateSpace, prior: Belief, row: Row) -> tuple[Belief, Float[Array, ""]]:
@@ -150,7 +151,7 @@ def _at_the_mode(space: StateSpace, prior: Belief, row: Row) -> tuple[Belief, Fl
         return best, jnp.abs(best - z).max() > jnp.finfo(z.dtype).eps ** 0.4 * jnp.abs(best).max(), count + 1
 
     first = jnp.zeros_like(prior.mean), jnp.array(True), jnp.int32(0)
-    mode = jax.lax.while_loop(lambda state: state[1] & (state[2] < _MOST_NEWTON_STEPS), improve, first)[0]
+    mode = loops.while_loop(lambda state: state[1] & (state[2] < _MOST_NEWTON_STEPS), improve, first)[0]
     # One more step carries the derivatives of the mode, by the implicit function theorem.
     step = newton(mode, given)[0]
     mode += step - jax.lax.stop_gradient(step)

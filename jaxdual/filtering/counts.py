@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import AnyArray, real_dtype
 from ..bases.count_chain import CountChain
 from ..bases.states import Layout
@@ -66,7 +66,7 @@ class CountFilter(Filter[Masses]):
             power, total = state
             return (power + product(power) / pace, total + weight * power), None
 
-        _, total = jax.lax.scan(add, (masses[None], jnp.zeros_like(masses[None])), weights / weights.sum())[0]
+        _, total = loops.scan(add, (masses[None], jnp.zeros_like(masses[None])), weights / weights.sum())[0]
         return nan_unless((self.chain.leaving.max() <= _MOST_EXCESS * pace) & (weights[-1] < 1e-9), total[0])
 
 

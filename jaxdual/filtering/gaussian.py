@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from .. import loops
 from ..arrays import Scalar, matmul
 from ..data.record import Record, Row
 from ..model.sde import SDE
@@ -43,7 +44,7 @@ def carried(
         return jax.vmap(advance, (0, 1))(free, inputs[1]), None
 
     numbers = jnp.arange(len(normals), dtype=states.dtype)
-    return inside(sde, jax.lax.scan(step, jax.vmap(split)(states), (numbers, normals))[0])
+    return inside(sde, loops.scan(step, jax.vmap(split)(states), (numbers, normals))[0])
 
 
 class GaussianFilter(NormalFilter):

@@ -14,6 +14,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, Int
 
+from .. import loops
 from ..data.record import Row
 from ..model.dynamics import State
 from ..model.observations import LOG_ROOT_TWO_PI, Entries, Gaussian
@@ -79,7 +80,7 @@ def guided(
         infinity = jnp.full((), jnp.inf, start.dtype)
         first = _Newton(jnp.zeros_like(noise), start, -infinity, infinity, jnp.int32(0))
         is_wanted = lambda state: (state.length > _SOLVED) & (state.steps < _MOST_NEWTON_STEPS)
-        return jax.lax.while_loop(is_wanted, newton, first)
+        return loops.while_loop(is_wanted, newton, first)
 
     found = jax.vmap(one, (0, 2, 1))(states, normals, noise)
     log_weights = jnp.where(jnp.isnan(found.log_weight + found.length), -jnp.inf, found.log_weight)

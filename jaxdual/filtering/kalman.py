@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import AnyArray, Scalar, real_dtype, running_maximum, take
 from ..data.record import Record, Row
 from ..model.dynamics import State
@@ -55,7 +55,7 @@ def move_over(rates: Move, span: Scalar, doublings: int = _DOUBLINGS) -> Move:
     half = jax.tree.map(lambda rate: rate * (span * 2.0 ** -(doublings + 1)), rates)
     # Two of Euler's half steps have half the error of one whole step, so this combination has order 2.
     first = jax.tree.map(lambda twice, half: 2 * (twice - half), half.then(half), half)
-    return jax.lax.fori_loop(0, doublings, lambda _, move: move.then(move), first)
+    return loops.fori_loop(0, doublings, lambda _, move: move.then(move), first)
 
 
 class _Prepared(NamedTuple):

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, PyTree
 
+from .. import loops
 from ..arrays import AnyArray, take
 from ..data.record import BLOCK, Record, Row
 from .space import StateSpace
@@ -117,7 +118,7 @@ def run(
 
     def one_block(law: PyTree, inputs: tuple[Row, Tilt | None]) -> tuple[PyTree, PyTree]:
         step = jax.checkpoint(one_row, prevent_cse=False) if filter.is_light else one_row
-        return jax.lax.scan(step, law, (jax.vmap(filter.prepare)(inputs[0]), *inputs))
+        return loops.scan(step, law, (jax.vmap(filter.prepare)(inputs[0]), *inputs))
 
     inputs, size = jax.tree.map(jnp.asarray, (record.rows, tilts)), record.size
     is_small = size * filter.numbers_per_row <= _MOST_KEPT
@@ -129,10 +130,10 @@ def run(
             return one_block(filter.blank(), rows)[1][0][filter.memory :]
 
         starts, lane = jnp.arange(0, size, length), one_lane if is_small else jax.checkpoint(one_lane)
-        return jax.lax.map(lane, starts, batch_size=len(starts) if is_small else _LANES).ravel()[:size], None
+        return loops.map(lane, starts, batch_size=len(starts) if is_small else _LANES).ravel()[:size], None
     if is_small or size <= BLOCK // 4:
         return one_block(filter.blank(), inputs)[1]
     block = next(length for length in (BLOCK, BLOCK // 4, BLOCK // 16) if size % length == 0)
     blocks = jax.tree.map(lambda a: a.reshape(-1, block, *a.shape[1:]), inputs)
-    found = jax.lax.scan(jax.checkpoint(one_block), filter.blank(), blocks)[1]
+    found = loops.scan(jax.checkpoint(one_block), filter.blank(), blocks)[1]
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), found)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from .. import loops
 from ..arrays import AnyArray, Scalar, matmul, namespace, real_dtype, take
 from ..data.record import Record, Row
 from ..model.sde import SDE
@@ -18,6 +19,7 @@ from ..sampling.faces import ends
 from ..sampling.grid import Grid
 from ..sampling.noise import normal_pairs, threefry
 from ..sampling.stepper import EULER, integrate, noise_width
+from ..tracing import inlining
 from .belief import sampled_posterior
 from .gaussian import WORK_PER_NORMAL, GaussianPlan, carried
 from .guide import guided
@@ -56,7 +58,7 @@ def wandered(sde: SDE, states: Float[Array, "paths dim"], step: Scalar, legs: In
         normals = normals_for(branched(seed, number), (STEPS_PER_LEG, noise_width(sde)), len(states))
         return carried(sde, 0.0, STEPS_PER_LEG * step, states, normals)
 
-    return jax.lax.fori_loop(jnp.int32(0), legs, one_leg, states)
+    return loops.fori_loop(jnp.int32(0), legs, one_leg, states)
 
 
 def legs_for(time: Scalar, step: Scalar) -> Int[Array, ""]:
@@ -204,7 +206,7 @@ class ParticlePlan(StartedPlan):
         """Each run averages over its lines of descent, which are few for early rows. So the runs are pooled."""
         record = self.applied(record)
         one_run = lambda run: take(smoothed_moments(self.filter(space, record, branched(seed, run)), record), wanted)
-        means, covariances = jax.lax.map(one_run, jnp.arange(RUNS))
+        means, covariances = loops.map(one_run, jnp.arange(RUNS))
         offsets = means - means.mean(0, keepdims=True)
         between = jnp.sum(offsets[..., None] * offsets[..., None, :], 0) / (RUNS - 1)
         covariance = covariances.mean(0) + between
@@ -213,7 +215,7 @@ class ParticlePlan(StartedPlan):
 
     def evaluate(self, space: StateSpace, record: Record, seed: Seed, watch: Watch | None = None) -> Evaluation:
         def over_runs(plan: ParticlePlan, numbers: Array, watch: Watch | None) -> tuple[Array, Array, object]:
-            evidence, watched = jax.lax.map(lambda run: plan.passed(space, record, branched(seed, run), watch), numbers)
+            evidence, watched = loops.map(lambda run: plan.passed(space, record, branched(seed, run), watch), numbers)
             variance = _variances(evidence)
             # The logarithm of an unbiased likelihood is too low by half its variance.
             return evidence.mean(0) + variance / 2, variance.sum() / RUNS, jax.tree.map(lambda a: a.mean(0), watched)
@@ -231,11 +233,11 @@ class ParticlePlan(StartedPlan):
         return f"{RUNS} runs of {self.particles:,} {'guided ' * self.is_guided}particles, {self.steps} steps a gap"
 
 
-@eqx.filter_jit
+@inlining.filter_jit
 def mean_evidence(plan: ParticlePlan, space: StateSpace, record: Record, seed: Seed, runs: Int[AnyArray, ""]) -> Array:
     """Of each row, over so many runs, and unchecked."""
     add = lambda run, total: total + plan.passed(space, record, branched(seed, run))[0]
-    total = jax.lax.fori_loop(jnp.int32(0), runs, add, jnp.zeros(record.size, real_dtype()))
+    total = loops.fori_loop(jnp.int32(0), runs, add, jnp.zeros(record.size, real_dtype()))
     return total / runs.astype(total.dtype)
 
 

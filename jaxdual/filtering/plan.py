@@ -17,6 +17,7 @@ from ..data.record import Record, Row
 from ..model.observations import WithMoments
 from ..sampling.faces import ends
 from ..sampling.noise import seed_of
+from ..tracing import inlining
 from ..tracing.tracers import without_derivatives
 from .belief import Belief
 from .loop import Filter, Step, Tilt, Watch, run
@@ -244,12 +245,12 @@ def with_arrays[Plan: FilterPlan](plan: Plan) -> Plan:
     return jax.tree.map(lambda numbers: as_real(numbers, "plan", finite=False), plan, is_leaf=is_numbers)
 
 
-@eqx.filter_jit
+@inlining.filter_jit
 def _evaluate(plan: FilterPlan, space: StateSpace, record: Record, seed: Seed, watch: Watch | None) -> Evaluation:
     return plan.evaluate(space, record, seed, watch)
 
 
-@eqx.filter_jit
+@inlining.filter_jit
 def _passed(plan: FilterPlan, space: StateSpace, record: Record, seed: Seed) -> Array:
     return plan.passed(space, record, seed)[0]
 

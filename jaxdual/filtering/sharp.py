@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from .. import loops
 from ..data.record import Row
 from ..model.dynamics import State
 from ..model.observations import Gaussian
@@ -57,7 +58,7 @@ def factor_of(space: StateSpace, row: Row, entry: int, axis: Axis, index: int, b
 
         passed = jnp.sum(rise * means[None] < rise * targets[:, None], 1).astype(means.dtype)
         steps = 1 if space.form.is_seen_linearly and axis.stretch.map == "linear" else _NEWTON_STEPS
-        places = jax.lax.fori_loop(0, steps, newton, jnp.clip(passed - 0.5, 0, axis.size - 1))
+        places = loops.fori_loop(0, steps, newton, jnp.clip(passed - 0.5, 0, axis.size - 1))
         mean, slope = with_slopes(places)
         return places, jnp.where(jnp.abs(targets - mean) < _SOLVED * jnp.abs(slope), 1 / jnp.abs(slope), 0)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from .. import loops
 from ..arrays import AnyArray, matmul
 
 Matrix = Float[Array, "n n"]
@@ -41,7 +42,7 @@ def root(matrix: Matrix, least_pivot: float = 0.0) -> Matrix:
         column = jnp.where(is_flat, 0, jnp.where(is_here, pivot, column) * jax.lax.rsqrt(jnp.where(is_flat, 1, pivot)))
         return rest - outer(column, column), column
 
-    return jnp.tril(jax.lax.scan(eliminate, matrix, jnp.eye(len(matrix), dtype=bool), unroll=UNROLLED)[1].T)
+    return jnp.tril(loops.scan(eliminate, matrix, jnp.eye(len(matrix), dtype=bool), unroll=UNROLLED)[1].T)
 
 
 def inverse_root(factor: Matrix) -> Matrix:
@@ -54,7 +55,7 @@ def inverse_root(factor: Matrix) -> Matrix:
         return found + outer(unit, scale * (unit - product(found.T, row))), None
 
     units = jnp.eye(len(factor), dtype=factor.dtype)
-    return jax.lax.scan(substitute, jnp.zeros_like(factor), (factor, units, scales), unroll=UNROLLED)[0]
+    return loops.scan(substitute, jnp.zeros_like(factor), (factor, units, scales), unroll=UNROLLED)[0]
 
 
 def log_determinant(factor: Matrix) -> Float[Array, ""]:

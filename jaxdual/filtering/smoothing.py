@@ -21,6 +21,7 @@ from ..interrupts import interruptibly
 from ..model.observations import Observation
 from ..model.sde import SDE, as_model
 from ..precision import for_caller, in_float64
+from ..tracing import inlining
 from ..tracing.compiling import sparing_compilation
 from ..tracing.tracers import Mode, mode_of
 from .gaussian import GaussianPlan
@@ -157,7 +158,7 @@ def _miss(share: float, rows: float, plan: FilterPlan, evaluation: Evaluation) -
     return float(evaluation.error / (share * plan.tolerance(rows)))
 
 
-@eqx.filter_jit
+@inlining.filter_jit
 def _smoothed(
     plan: FilterPlan, space: StateSpace, record: Record, seed: Seed, wanted: Int[AnyArray, "..."]
 ) -> Smoothed:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import Scalar, matmul
 from ..data.record import Row
 from ..model.sde import SDE
@@ -124,7 +124,7 @@ class Powers(Transport[Array]):
     def of(forward: Array, unit: Scalar, digits: int, dim: int, is_check: bool) -> Powers:
         largest_norm, most_halvings = _SQUARING[dim]
         first = exponential_less_identity(forward * unit, largest_norm * (_LOOSER if is_check else 1), most_halvings)
-        later = jax.lax.scan(lambda change, _: (doubled(change),) * 2, first, length=digits - 1)[1]
+        later = loops.scan(lambda change, _: (doubled(change),) * 2, first, length=digits - 1)[1]
         return Powers(first, later, unit, is_check)
 
     def leg(self, row: Row) -> Float[Array, " digits"]:
@@ -139,7 +139,7 @@ class Powers(Transport[Array]):
     def moved(self, masses: Masses, leg: Float[Array, " digits"]) -> Masses:
         one_digit = lambda masses, inputs: (masses + inputs[0] * matmul(inputs[1], masses), None)
         masses = one_digit(masses, (leg[0], self.first))[0]
-        return jax.lax.scan(one_digit, masses, (leg[1:], self.later))[0] if len(self.later) else masses
+        return loops.scan(one_digit, masses, (leg[1:], self.later))[0] if len(self.later) else masses
 
 
 class _Stages(NamedTuple):
@@ -180,4 +180,4 @@ class Stepped(Transport[_Stages]):
             fourth = rate(end, half(halfway + h * third))
             return half(halfway + h / 6 * (first + 2 * second + 2 * third)) + h / 6 * fourth, None
 
-        return jax.lax.scan(step, masses, leg.departures)[0]
+        return loops.scan(step, masses, leg.departures)[0]

@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
+from .. import loops
 from ..arguments import as_points, as_real
 from ..arrays import AnyArray, Scalar, beside, fetched, is_single, real_dtype, surely
 from ..errors import nan_unless
@@ -157,6 +158,6 @@ def _answer(estimator: Estimator, paths: Float[AnyArray, "... n dim"], level: Sc
         return jax.lax.dynamic_update_slice_in_dim(answers, parts, first, 0)
 
     answers = jnp.zeros((len(paths), 4, len(estimator.unit)), jnp.float32)
-    answers = jax.lax.fori_loop(0, -(-len(paths) // size), fill, answers).reshape(*batch, 4, -1)
+    answers = loops.fori_loop(0, -(-len(paths) // size), fill, answers).reshape(*batch, 4, -1)
     value, lower, upper = (from_unit(estimator.prior, answers[..., i, :]) for i in range(3))
     return Posterior(value, lower, upper, answers[..., 3, 0] == 1)

@@ -222,7 +222,7 @@ class Planner:
         run = lambda: solve(self.problem, plan, allowance)
         solution = interruptibly(run) if self.problem.mode is Mode.PLAIN and is_eager() else run()
         budget.spend(work + float(solution.work))
-        budget.ran_out |= bool(solution.work >= allowance)
+        budget.ran_out |= float(solution.work) >= allowance
         return solution
 
     def _size(self, attempt: Attempt) -> float:

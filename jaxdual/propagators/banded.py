@@ -7,11 +7,12 @@ whatever classes of states the chain has.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
+
+from .. import loops
 
 Rows = Float[Array, "rows states"]
 Blocks = Float[Array, "blocks size size"]
@@ -48,7 +49,7 @@ class Banded(NamedTuple):
             return (onward := inverse @ ahead, inverse @ lost), Banded(inverse, back, onward)
 
         first = jnp.zeros((size, size), loss.dtype), jnp.zeros(size, loss.dtype)
-        return jax.lax.scan(eliminate, first, (by_block, losses))[1]
+        return loops.scan(eliminate, first, (by_block, losses))[1]
 
     def solve(self, b: Rows) -> Rows:
         """(s − G)⁻¹ b."""
@@ -67,7 +68,7 @@ class Banded(NamedTuple):
         found = jnp.pad(b, ((0, 0), (0, count * size - b.shape[1]))).reshape(len(b), count, size).swapaxes(0, 1)
         for step, reverse in ((down, False), (up, True)):
             sweep = lambda handed, own, step=step: step(handed, *own)
-            found = jax.lax.scan(sweep, jnp.zeros_like(found[0]), (found, self), reverse=reverse)[1]
+            found = loops.scan(sweep, jnp.zeros_like(found[0]), (found, self), reverse=reverse)[1]
         return found.swapaxes(0, 1).reshape(len(b), -1)[:, : b.shape[1]]
 
 
@@ -86,4 +87,4 @@ def _inverse(rates: Float[Array, "size size"], leaving: Float[Array, " size"]) -
         return jnp.where((numbers[:size] == k)[:, None], row[None], table + table[:, k, None] * row[None])
 
     table = jnp.concatenate([rates, leaving[:, None], jnp.eye(size, dtype=rates.dtype)], 1)
-    return jax.lax.fori_loop(np.int32(0), np.int32(size), eliminate, table)[:, size + 1 :]
+    return loops.fori_loop(np.int32(0), np.int32(size), eliminate, table)[:, size + 1 :]

@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import AnyArray, Scalar
 from .series import CHEBYSHEV_TERMS, POLE, REACH, Control, chebyshev_series, rational_series, summed, taylor_series
 from .stepping import Product, Solved, Stepped, Vectors
@@ -28,7 +28,7 @@ _MOST_INVERTED = 500  # states: up to here a product with the inverse is faster 
 def squaring(matrix: Matrix, v: Vectors, times: Times) -> Solved:
     """Scaling and squaring, for small systems of any stiffness."""
     at = lambda t: v + v @ exponential_change(matrix, t).T
-    return jax.lax.map(at, times, batch_size=max(1, _ENTRIES_AT_ONCE // matrix.size))
+    return loops.map(at, times, batch_size=max(1, _ENTRIES_AT_ONCE // matrix.size))
 
 
 def exponential_change(matrices: Float[Array, "*stack n n"], t: Scalar) -> Float[Array, "*stack n n"]:
@@ -40,7 +40,7 @@ def exponential_change(matrices: Float[Array, "*stack n n"], t: Scalar) -> Float
     powers = jnp.stack([step, square, square @ step, fourth := square @ square])
     low, middle, high = jnp.tensordot(_SERIES_FACTORS.astype(step.dtype), powers, 1)
     change = low + fourth @ (middle + fourth @ high)
-    return jax.lax.fori_loop(0, halvings.astype(int), lambda _, change: 2 * change + change @ change, change)
+    return loops.fori_loop(0, halvings.astype(int), lambda _, change: 2 * change + change @ change, change)
 
 
 def halvings_for(norm: Float[Array, ""]) -> Float[Array, ""]:
@@ -52,7 +52,7 @@ def averaged(matrix: Matrix, v: Vectors) -> Vectors:
     """The average of exp(tG) v over times far beyond every rate that rounding leaves distinct from 0."""
     shift = jax.lax.stop_gradient(jnp.abs(matrix).sum(0).max()) * float(jnp.finfo(v.dtype).eps) ** _SHIFT_POWER
     solve = linalg.solver(jnp.eye(len(matrix), dtype=v.dtype) - matrix / shift)
-    return jax.lax.fori_loop(0, _AVERAGINGS, lambda _, v: solve(v), v.T).T
+    return loops.fori_loop(0, _AVERAGINGS, lambda _, v: solve(v), v.T).T
 
 
 def taylor(product: Product, v: Vectors, times: Times, most_steps: Scalar) -> Stepped:

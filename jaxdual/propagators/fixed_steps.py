@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, PyTree
 
+from .. import loops
 from ..arrays import Scalar, matmul
 
 Matrix = Float[Array, "n n"]
@@ -24,9 +25,9 @@ def runge_kutta(rate: Callable[[Any, PyTree], PyTree], t: Scalar, span: Scalar, 
             slope = rate(t + (number + weights[0]) * h, plus(state, weights[0] * h, carried[0]))
             return (slope, plus(carried[1], weights[1] * h, slope)), None
 
-        return jax.lax.scan(stage, (jax.tree.map(jnp.zeros_like, state), state), stages)[0][1], None
+        return loops.scan(stage, (jax.tree.map(jnp.zeros_like, state), state), stages)[0][1], None
 
-    return jax.lax.scan(jax.checkpoint(step), state, jnp.arange(steps, dtype=stages.dtype))[0]
+    return loops.scan(jax.checkpoint(step), state, jnp.arange(steps, dtype=stages.dtype))[0]
 
 
 def doubled(change: Matrix) -> Matrix:
@@ -46,4 +47,4 @@ def exponential_less_identity(matrix: Matrix, largest_norm: Scalar, most_halving
     square = matmul(small, small)
     change = small + square / 2 + matmul(square, small / 6 + square / 24)
     turn = lambda change, is_wanted: (jax.lax.cond(is_wanted, doubled, lambda change: change, change), None)
-    return jax.lax.scan(turn, change, jnp.arange(most_halvings, dtype=halvings.dtype) < halvings)[0]
+    return loops.scan(turn, change, jnp.arange(most_halvings, dtype=halvings.dtype) < halvings)[0]

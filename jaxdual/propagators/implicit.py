@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from .. import loops
 from ..arrays import AnyArray
 from .series import POLE, STAGES, laguerre_weights
 from .varying import Clock
@@ -98,16 +99,16 @@ def in_phases(
 
         def step(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             stages = np.arange(STAGES) == 0, laguerre_weights(np.ones((), fixed.dtype))
-            (_, total), summands = jax.lax.scan(
+            (_, total), summands = loops.scan(
                 functools.partial(add, state[0]), (state[0], jnp.zeros_like(state[0])), stages
             )
             return total, state[1].at[own[1][number]].set(summands)
 
-        return jax.lax.fori_loop(np.int32(0), schedule.steps, step, state), None
+        return loops.fori_loop(np.int32(0), schedule.steps, step, state), None
 
     first = read(v)
     store = jnp.zeros((kept + 1, STAGES, *first.shape), first.dtype)
-    (_, store), _ = jax.lax.scan(run_phase, (v, store), (lengths, slots.reshape(phases, most)))
+    (_, store), _ = loops.scan(run_phase, (v, store), (lengths, slots.reshape(phases, most)))
 
     fractions = (spans - starts[phase]) / lengths[phase] - done
     weights, slopes = jax.jvp(laguerre_weights, (fractions,), (1 / lengths[phase],))
@@ -140,7 +141,7 @@ class March(NamedTuple):
             v = self._across(v, t0, 1, *ends, earliest, spans[-1])
             return v, read(t0 + ends[1], v)
 
-        return jax.lax.scan(onward, v, (jnp.append(0 * t0, spans[:-1]), spans))[1][jnp.argsort(rising)]
+        return loops.scan(onward, v, (jnp.append(0 * t0, spans[:-1]), spans))[1][jnp.argsort(rising)]
 
     def _across(
         self, v: Array, origin: AnyArray, sign: int, begin: Array, end: Array, earliest: Array, total: Array
@@ -160,7 +161,7 @@ class March(NamedTuple):
             time_at = lambda share: origin + sign * (passed + share * (later - passed) - hair)
             return later, self._step(v, time_at, later - passed)
 
-        return jax.lax.while_loop(lambda state: state[0] < end, advance, (begin, v))[1]
+        return loops.while_loop(lambda state: state[0] < end, advance, (begin, v))[1]
 
     def _step(self, v: Array, time_at: Map, length: Array) -> Array:
         def stage(moves: Array, own: tuple[Array, Array]) -> tuple[Array, None]:
@@ -170,7 +171,5 @@ class March(NamedTuple):
             return moves.at[number].set((solved - known) / _DIAGONAL), None
 
         tableau = jnp.asarray(_TABLEAU, v.dtype)
-        moves = jax.lax.scan(stage, jnp.zeros((len(tableau), *v.shape), v.dtype), (jnp.arange(len(tableau)), tableau))[
-            0
-        ]
+        moves = loops.scan(stage, jnp.zeros((len(tableau), *v.shape), v.dtype), (jnp.arange(len(tableau)), tableau))[0]
         return v + jnp.tensordot(tableau[-1], moves, 1) + _DIAGONAL * moves[-1]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Complex, Float
 
-from .. import linalg
+from .. import linalg, loops
 from ..arrays import AnyArray
 
 Vector = Float[Array, " states"]
@@ -48,7 +48,7 @@ def transfer_function(
         return basis.at[number + 1].set(v), column.at[number + 1].set(length)[:size]
 
     first, length = normalised(f, 0.0)
-    basis, columns = jax.lax.scan(
+    basis, columns = loops.scan(
         extend, jnp.zeros((size + 1, len(f)), f.dtype).at[0].set(first), jnp.arange(size, dtype=np.int32)
     )
     complex_type = jnp.result_type(np.result_type(f.dtype, np.complex64))
@@ -58,4 +58,4 @@ def transfer_function(
         matrix = jnp.eye(size, dtype=complex_type) + jax.lax.complex(-shift, omega) * small
         return readout @ linalg.solve(matrix, small[:, 0])
 
-    return jax.lax.map(at, jnp.asarray(omegas), batch_size=_AT_ONCE)
+    return loops.map(at, jnp.asarray(omegas), batch_size=_AT_ONCE)

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from ..arrays import Scalar, real_dtype
 from ..errors import nan_unless
+from ..tracing.inlining import kept_whole
 from .stepping import DEEPEST_CUT, MOST_STEPS, SHORTEST_STEP, Stepped, Stepping, Vectors, error_norm
 
 _FIRST_STEP = 1 / 64  # of the longest
@@ -45,6 +46,7 @@ class _Limited(diffrax.AbstractAdaptiveStepSizeController):
         return *choice, (state, taken + 1), result
 
 
+@kept_whole
 def over_unit_interval(
     rate: Callable[[Scalar, Vectors], Vectors], v: Vectors, stepping: Stepping, longest: Array
 ) -> Stepped:

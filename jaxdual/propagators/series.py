@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from .. import loops
 from ..arrays import AnyArray, Scalar
 from ..errors import nan_unless
 from ..tracing.tracers import in_any_member
@@ -121,7 +122,7 @@ def summed(series: Series, v: Vectors, control: Control, fractions: Float[Array,
     # Under `vmap` a member that has finished takes no more steps, which is cheaper than having all its values selected.
     saved = None if fractions is None else jnp.full((len(fractions), *v.shape), jnp.nan, v.dtype)
     first = _March(0 * one, jnp.asarray(control.first_step, v.dtype), v / size, 0 * one, saved, jnp.int32(0))
-    found = jax.lax.while_loop(lambda old: in_any_member(is_running(old)), onward, first)
+    found = loops.while_loop(lambda old: in_any_member(is_running(old)), onward, first)
     values = found.v[None] if found.saved is None or ranks is None else found.saved[jnp.argsort(ranks)]
     return Stepped(nan_unless(found.start == 1, values * size[None]), found.steps)
 
@@ -136,7 +137,7 @@ def _step(series: Series, v: Vectors, h: Number, keeps_summands: bool) -> tuple[
 
     weights = series.weights(jnp.ones_like(h))
     stages = jnp.arange(1, len(weights), dtype=v.dtype), weights[1:]
-    (last, _, total), kept = jax.lax.scan(add, (v, v, weights[0] * v), stages)
+    (last, _, total), kept = loops.scan(add, (v, v, weights[0] * v), stages)
     return total, weights[-1] * last, jnp.concatenate([v[None], kept]) if keeps_summands else kept
 
 
@@ -158,4 +159,4 @@ def _saved_until(
         place = jnp.where(is_due, count, len(saved))
         return saved.at[place].set(at(rising[count]), mode="drop"), count + is_due.astype(count.dtype)
 
-    return jax.lax.while_loop(lambda both: in_any_member(rising[both[1]] <= end), save, (saved, count))
+    return loops.while_loop(lambda both: in_any_member(rising[both[1]] <= end), save, (saved, count))

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, PyTree
 
-from .. import linalg
+from .. import linalg, loops
 
 Rows = Float[Array, "rows size"]  # several vectors on one block
 Stacked = Float[Array, "blocks rows size"]
@@ -122,7 +122,7 @@ class Factors(NamedTuple):
         """`step` takes what the last block handed on, its part of `b` and its factors."""
         if not isinstance(self.blocks, list):
             first = jnp.zeros((b.shape[1], self.blocks.lower.shape[-1]), b.dtype)
-            return jax.lax.scan(lambda last, own: step(last, *own), first, (b, self.blocks), reverse=reverse)[1]
+            return loops.scan(lambda last, own: step(last, *own), first, (b, self.blocks), reverse=reverse)[1]
         handed, found = jnp.zeros((b.shape[1], self.blocks[0].lower.shape[-1]), b.dtype), list(b)
         for number in range(len(found))[:: -1 if reverse else 1]:
             handed, found[number] = step(handed, found[number], self.blocks[number])
@@ -151,7 +151,7 @@ def factorise(row_at: Callable[[Array], BlockRow], count: int, pivot: int, is_re
         return _traces(solved, row.top), _Eliminated(inverse, row.lower, solved[1:].T, row.bottom, row.top)
 
     first = jnp.zeros((1 + traces, traces), shapes.lower.dtype)
-    blocks = jax.lax.scan(eliminate, first, jnp.arange(count, dtype=np.int32))[1]
+    blocks = loops.scan(eliminate, first, jnp.arange(count, dtype=np.int32))[1]
     if is_reused and size > _LARGE_BLOCK:
         listed = [jax.tree.map(lambda part, number=number: part[number], blocks) for number in range(count)]
         return Factors(jax.lax.optimization_barrier(listed))  # XLA would cut them out anew for each sweep.

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from .. import loops
 from ..arrays import AnyArray, Scalar
 from .implicit import Evolved
 
@@ -43,11 +44,11 @@ def uniformised(product: Map, v: Array, spans: Float[AnyArray, " times"], fastes
             power, total, weight, weights = state
             return moved(power), total + weight * power, weight * mean / (k + 1).astype(v.dtype), weights + weight
 
-        power = jax.lax.fori_loop(np.int32(0), first, lambda _, v: moved(v), v)
+        power = loops.fori_loop(np.int32(0), first, lambda _, v: moved(v), v)
         state = power, jnp.zeros_like(v), jnp.asarray(_FIRST_WEIGHT, v.dtype), jnp.zeros((), v.dtype)
-        _, total, _, weights = jax.lax.fori_loop(first, last, add, state)
+        _, total, _, weights = loops.fori_loop(first, last, add, state)
         v = total / weights
         return v, Evolved(read(v), read(product(v)))
 
-    found = jax.lax.scan(onward, v, jnp.diff(jnp.asarray(spans)[rising], prepend=0))[1]
+    found = loops.scan(onward, v, jnp.diff(jnp.asarray(spans)[rising], prepend=0))[1]
     return jax.tree.map(lambda part: part[jnp.argsort(rising)], found)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from .. import loops
 from ..arrays import AnyArray, Scalar
 from .stepping import Product, Stepped, Stepping, Vectors, unit_size
 lazy from .runge_kutta import over_unit_interval
@@ -42,7 +43,7 @@ def backward(product_at: Callable[[Array], Product], v: Vectors, clock: Clock, s
         found = _across(product_at, Stepped(v, steps), jnp.asarray(clock.t0), t, clock, stepping, is_forward=False)
         return found.steps, found.values
 
-    steps, values = jax.lax.scan(from_end, jnp.zeros((), v.dtype), jnp.asarray(clock.times))
+    steps, values = loops.scan(from_end, jnp.zeros((), v.dtype), jnp.asarray(clock.times))
     return Stepped(values, steps)
 
 
@@ -55,7 +56,7 @@ def forward(rate_at: Callable[[Array], Product], y: Vectors, clock: Clock, stepp
         state = _across(rate_at, state, *ends, clock, stepping, is_forward=True)
         return state, state.values
 
-    last, values = jax.lax.scan(onward, Stepped(y, jnp.zeros((), y.dtype)), (edges[:-1], edges[1:]))
+    last, values = loops.scan(onward, Stepped(y, jnp.zeros((), y.dtype)), (edges[:-1], edges[1:]))
     return Stepped(values[jnp.argsort(rising)], last.steps)
 
 
@@ -94,4 +95,4 @@ def _across(
         number = first + k if is_forward else last - k
         return advance(state, edges[number], edges[number + 1])
 
-    return jax.lax.fori_loop(0, last - first + 1, advance_to, state)
+    return loops.fori_loop(0, last - first + 1, advance_to, state)

@@ -13,6 +13,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
+from .. import loops
 from ..analysis.doubts import Doubts
 from ..arguments import as_real, per_axis
 from ..arrays import AnyArray, fetched, is_single, namespace
@@ -141,7 +142,7 @@ class _Transformed(_Stationary):
             vectors = size * motion.schedule.steps // motion.schedule.most, size
             return 2 * transfer_function(solve, shift, f.ravel(), masses.ravel(), self.at, *vectors).real
 
-        values = jax.lax.map(of_output, centred.f).T
+        values = loops.map(of_output, centred.f).T
         values -= without_derivatives(jnp.minimum(values, 0))
         rounding = ROUNDING[shift.dtype.name] / DEFAULT_RTOL * centred.size / shift
         return values, Expansion.SLIGHT * values.max(0) + rounding

@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from .. import loops
 from ..arrays import AnyArray
 from ..errors import nan_unless
+from ..tracing import inlining
 from .job import Job
 from .layout import chunk_size
 from .paths import blow_up_message
@@ -76,14 +78,14 @@ def share_out(job: Job, count: int, outputs: int, fixed: bool) -> Work:
     return Work(number(count), number(-(-pairs // trial_size)), run > count, group, size, trial_size)
 
 
-@eqx.filter_jit
+@inlining.filter_jit
 def average(
     job: Job, work: Work, slots: Int[AnyArray, "..."], batch: tuple[int, ...], shape: tuple[int, ...]
 ) -> tuple[Numbers, Verdict]:
     """The numbers and the verdict, with the axes of `batch`, of the times in `slots`, and of `shape`."""
     count = len(job.starts)
     rows = np.minimum(np.arange(-(-count // work.group) * work.group, dtype=np.int32), count - 1)
-    groups = jax.lax.map(lambda rows: _run_group(job, work, rows), rows.reshape(-1, work.group))
+    groups = loops.map(lambda rows: _run_group(job, work, rows), rows.reshape(-1, work.group))
     found, verdict = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], groups)
 
     def arrange(array: Array) -> Array:
@@ -179,7 +181,7 @@ def _tally(job: Job, work: Work, points: Array, firsts: Array, center: Array, un
 
     block = jnp.repeat(center[:, None], GROUPS, 1)
     shapes = jax.eval_shape(tally_of, block, jnp.ones(block.shape[:2], bool), jnp.arange(GROUPS, dtype=jnp.int32))
-    return jax.lax.fori_loop(0, (total + work.size - 1) // work.size, add_chunk, jax.tree.map(jnp.zeros_like, shapes))
+    return loops.fori_loop(0, (total + work.size - 1) // work.size, add_chunk, jax.tree.map(jnp.zeros_like, shapes))
 
 
 def explain(job: Job, verdict: Verdict, paths: int) -> str:

@@ -15,6 +15,7 @@ from jax import Array
 from jaxtyping import Float, Int
 lazy from scipy.special import chdtri
 
+from .. import loops
 from ..arrays import AnyArray
 from ..backend import states_at_once
 from ..model.sde import SDE
@@ -105,9 +106,9 @@ def bundle_moments(
             return sums[0] + share * shift, sums[1] + share * (covariance - sums[1])
 
         zeros = jnp.zeros_like(own.start), jnp.zeros_like(own.start[:, None] * own.start[None])
-        return jax.lax.fori_loop(jnp.int32(0), jnp.where(own.substeps.max() > 0, repeats, 0), add, zeros)
+        return loops.fori_loop(jnp.int32(0), jnp.where(own.substeps.max() > 0, repeats, 0), add, zeros)
 
-    found = jax.lax.map(of_block, (jnp.arange(len(rows), dtype=jnp.int32), rows))
+    found = loops.map(of_block, (jnp.arange(len(rows), dtype=jnp.int32), rows))
     places = jnp.zeros_like(order).at[order].set(jnp.arange(count, dtype=order.dtype) + (-count % block))
     in_order = lambda part: jnp.moveaxis(part, 0, -2).reshape(*part.shape[1:-1], -1)[..., places]
     return jax.tree.map(in_order, found)
@@ -136,7 +137,7 @@ def _ends(sde: SDE, tables: _Tables, legs: Legs, label: Array) -> Float[Array, "
         ), remainder - normals
 
     first = jax.vmap(jax.vmap(split))(jnp.broadcast_to(legs.start.T, (2 * pairs, *legs.start.T.shape)))
-    free, _ = jax.lax.fori_loop(jnp.int32(0), segments * substeps, step, (first, increments[0]))
+    free, _ = loops.fori_loop(jnp.int32(0), segments * substeps, step, (first, increments[0]))
     return jnp.moveaxis(inside(sde, free), -1, 0)
 
 

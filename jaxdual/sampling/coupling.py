@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from .. import loops
 from ..arrays import AnyArray
 from ..model.dynamics import State
 from .exact import exact_paths
@@ -87,7 +88,7 @@ def run_pairs(job: Job, points: Float[Array, "points dim"], streams: Int[Array, 
             time = time if delay is None else jnp.minimum(time + delay * short, end - last_lead * short)
             return walker.step(sde, seed, job.scheme, rate, time, short, normals[i])
 
-        fine = jax.lax.fori_loop(0, REFINEMENT, step_fine, pair.fine)
+        fine = loops.fori_loop(0, REFINEMENT, step_fine, pair.fine)
         coarse = pair.coarse.step(sde, seed, job.scheme, job.rate, t, h, normals)
         x = inside(sde, fine.free.total)
         drift = ito_drift(sde, t, x)

@@ -19,8 +19,10 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Bool, Float, PyTree
 
+from .. import loops
 from ..arrays import surely
 from ..errors import AccuracyError
+from ..tracing import inlining
 from ..tracing.program import Program
 from ..tracing.switches import crossings, has_switches, switches
 from ..tracing.tracers import map_tracers
@@ -160,7 +162,7 @@ def _functions_at(job: Job, place: Place) -> dict[str, Float[Array, " outputs"]]
     return values
 
 
-@eqx.filter_jit
+@inlining.filter_jit
 def _survey(job: Job, count: int, taken: tuple[Variables, ...]) -> _Findings:
     surveys = [_move(job, count, variables) for variables in taken]
     places = _with_outliers(job, surveys[0][0])
@@ -178,7 +180,7 @@ def _survey(job: Job, count: int, taken: tuple[Variables, ...]) -> _Findings:
         jumps = jax.vmap(lambda path: _jumps_on(job, switch, path, sizes))(ends_of_paths)
         return jax.tree.map(jnp.any, jumps)
 
-    jumps = jax.lax.map(examine, jnp.arange(values.shape[1]))
+    jumps = loops.map(examine, jnp.arange(values.shape[1]))
     return _Findings(jax.tree.map(lambda j: (j & crossed & (moves > 0)).any(), jumps), (crossed & (moves > 1)).any())
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Complex, Float, Int, UInt32
 
+from .. import loops
 from ..arrays import AnyArray, real_dtype
 from ..model.dynamics import State
 from ..model.sde import SDE
@@ -144,5 +145,5 @@ def _until_none_is_due(sde: SDE, seed: Seed, t: Array, h: Array, x: Parts, event
         path = to_next_jump(sde, seed, t, path, draws(seed, path.events.stream, path.events.number))
         return given_up(path, is_runaway(rate_at(path.x), first_rate, h, path.events.number - events.number))
 
-    path = jax.lax.while_loop(lambda path: path.events.hazard < rate_at(path.x) * path.left, jump, Mover(x, events, h))
+    path = loops.while_loop(lambda path: path.events.hazard < rate_at(path.x) * path.left, jump, Mover(x, events, h))
     return path.x, path.events._replace(hazard=path.events.hazard - rate_at(path.x) * path.left)

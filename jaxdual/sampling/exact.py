@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int, PyTree
 
+from .. import loops
 from ..arrays import AnyArray
 from ..model.sde import SDE
 from ..tracing.program import Program
@@ -54,11 +55,11 @@ def exact_paths(
         events = paths.events
         drawn = draws(seed, events.stream[None], events.number[None] + np.arange(_BLOCK, dtype=np.int32)[:, None])
         step = jax.vmap(lambda path, draw, vary: to_next_jump(model_of(vary), seed, end, path, draw, discount))
-        return jax.lax.scan(lambda paths, draw: (step(paths, draw, vary), None), paths, drawn)[0], trials
+        return loops.scan(lambda paths, draw: (step(paths, draw, vary), None), paths, drawn)[0], trials
 
     def varying_block(end: Array, paths: Mover, trials: Array) -> tuple[Mover, Array]:
         step = jax.vmap(lambda path, trial, vary: _through_time(model_of(vary), seed, end, path, trial, discount))
-        return jax.lax.fori_loop(
+        return loops.fori_loop(
             0, _BLOCK, lambda _, both: step(both[0], jnp.minimum(both[1], longest), vary), (paths, trials)
         )
 
@@ -71,14 +72,14 @@ def exact_paths(
             return jax.vmap(given_up)(paths, is_lost), trials
 
         paths = paths._replace(left=gap + paths.left)
-        paths, _ = jax.lax.while_loop(lambda both: (both[0].left > 0).any(), onward, (paths, longest + paths.left))
+        paths, _ = loops.while_loop(lambda both: (both[0].left > 0).any(), onward, (paths, longest + paths.left))
         return paths, (join(paths.x), paths.integral)
 
     zeros = jnp.zeros(len(starts), starts.dtype)
     events = jax.vmap(functools.partial(Events.first, seed))(streams)
     paths = Mover(jax.vmap(split)(starts), events, zeros, None if discount is None else zeros)
     first_rates = total_rates(jnp.asarray(grid.times[0]), paths)
-    paths, (states, integrals) = jax.lax.scan(interval, paths, (grid.times[1:], grid.gaps))
+    paths, (states, integrals) = loops.scan(interval, paths, (grid.times[1:], grid.gaps))
     return ExactPaths(states.swapaxes(0, 1), None if integrals is None else integrals.T, paths.events.number)
 
 

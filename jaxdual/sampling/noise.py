@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Complex64, Int, UInt32
+from jaxtyping import Complex64, Float, Int, UInt32
 
 from ..arguments import as_key
 from ..arrays import AnyArray, fetched
+from ..tracing import inlining
 from .grid import MAX_STEPS
 
 Seed = UInt32[AnyArray, "2"] | tuple[Array, Array]  # two words, which may differ from counter to counter
@@ -28,7 +29,18 @@ _NEXT_SEED = np.uint32(0x9E3779B9)  # It is odd, so 2³² of its multiples all d
 
 def seed_of(key: object) -> UInt32[Array, "2"]:
     """The two words that key the generator, from one JAX key."""
-    return fetched(jax.random.key_data(as_key(key)))[-2:] ^ _OFFSET
+    return words_of(key) ^ _OFFSET
+
+
+def words_of(key: object) -> UInt32[Array, "2"]:
+    """The key's own two words."""
+    return fetched(jax.random.key_data(as_key(key)))[-2:]
+
+
+def uniforms(seed: Seed, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
+    """Numbers between 0 and 1. Unlike those of `jax.random`, they can be drawn without compiling anything."""
+    counters = np.arange(math.prod(shape), dtype=np.uint32).reshape(shape)
+    return threefry(seed, 0 * counters, counters)[0].astype(float) * 2.0**-32
 
 
 def other_seed(seed: UInt32[Array, "2"]) -> UInt32[Array, "2"]:
@@ -69,7 +81,7 @@ def box_muller(first: Array, second: Array) -> Array:
     return jax.lax.complex(radius * cosine, radius * angle * sine)
 
 
-@jax.jit
+@inlining.jit
 def normal_pairs(seed: Seed, path: Int[AnyArray, "..."], position: Int[AnyArray, "..."]) -> Array:
     """The pair of normals at each `position` of each `path`. The two integer arrays broadcast."""
     return box_muller(*threefry(seed, jnp.asarray(path, jnp.uint32), jnp.asarray(position, jnp.uint32)))

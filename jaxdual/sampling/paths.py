@@ -3,7 +3,6 @@
 import math
 import warnings
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +10,13 @@ from jax import Array
 from numpy.typing import ArrayLike
 lazy import diffrax
 
+from .. import loops
 from ..arguments import as_count
 from ..arrays import AnyArray, fetched, namespace, real_dtype, surely
 from ..errors import nan_unless
 from ..model.question import unrounded
 from ..model.sde import SDE, as_model
-from ..tracing import tracers
+from ..tracing import inlining, tracers
 from .derivatives import guard_derivatives, refusing_derivatives
 from .events import MOST_EVENTS
 from .grid import Grid, check_times, make_grid
@@ -129,7 +129,7 @@ def blow_up_message(sde: SDE, failed: int, count: int) -> str:
     )
 
 
-@eqx.filter_jit
+@inlining.filter_jit
 def _simulate(job: Job, shape: tuple[int, ...]) -> tuple[Array, Array]:
     sde, starts, total, saves = job.sde, job.starts, math.prod(shape), len(job.grid.times)
     count, size = total // len(starts), min(chunk_size(total, sde.dim, saves), total)
@@ -147,7 +147,7 @@ def _simulate(job: Job, shape: tuple[int, ...]) -> tuple[Array, Array]:
         rows = nan_unless(job.valid(points)[:, None, None], rows)
         return jax.lax.dynamic_update_slice_in_dim(states, rows, first, 0)
 
-    states = jax.lax.fori_loop(
+    states = loops.fori_loop(
         0,
         -(-total // size),
         fill,

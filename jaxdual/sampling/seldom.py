@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, PyTree
 
+from .. import loops
+
 _GROUP = 32  # paths, of which one is served in each round
 
 
@@ -39,7 +41,7 @@ def seldom[Tree](is_due: Bool[Array, ""], function: Callable[..., Tree], argumen
         # In each group, the number of the next member that is due; or `count` if none is left.
         waiting = jnp.where(jnp.pad(is_due, (0, numbers.size - count)).reshape(numbers.shape), numbers, count)
         next_after = lambda chosen: jnp.where(waiting > chosen[None], waiting, count).min(0)
-        found = jax.lax.while_loop(lambda state: (state[0] < count).any(), serve, (waiting.min(0), found))[1]
+        found = loops.while_loop(lambda state: (state[0] < count).any(), serve, (waiting.min(0), found))[1]
         return found, jax.tree.map(lambda _: True, found)
 
     mapped = jax.custom_batching.custom_vmap(for_one)

@@ -16,6 +16,7 @@ from jaxtyping import PyTree
 from ..arrays import Scalar
 from ..model.dynamics import State
 from ..model.sde import SDE
+from ..tracing.inlining import kept_whole
 from .faces import has_faces, ito_drift, near_root
 from .layout import Parts, join, split
 from .stepper import EULER, Scheme
@@ -97,6 +98,7 @@ class _Step(eqx.Module):
         moved = self._advance(drift, noise, length, x - origin, normals)
         return jnp.where(h > 0, moved - (x - origin), 0)
 
+    @kept_whole
     def _advance(
         self, drift: Callable[..., PyTree], noise: Callable[..., PyTree], h: Array, x: State, normals: Array
     ) -> State:

@@ -16,6 +16,7 @@ from jax import Array
 from jaxtyping import Float, Int, PyTree, UInt32
 from numpy.typing import ArrayLike
 
+from .. import loops
 from ..arguments import as_points
 from ..arrays import AnyArray, matmul, real_dtype, surely
 from ..backend import states_at_once
@@ -197,12 +198,12 @@ def march[Carry](
             )
             return carry, None if saved is None else jax.tree.map(write, saved, record(carry)), remainder
 
-        return jax.lax.fori_loop(0, block if fixed else jnp.minimum(block, grid.total - done), run_step, carried)
+        return loops.fori_loop(0, block if fixed else jnp.minimum(block, grid.total - done), run_step, carried)
 
     empty_rows = lambda row: jnp.zeros((intervals, *row.shape), row.dtype)
     saved = None if intervals == 1 else jax.tree.map(empty_rows, record(first))
     remainder = None if increments is None else increments[0]
-    last, saved, _ = jax.lax.fori_loop(
+    last, saved, _ = loops.fori_loop(
         0, (grid.total + block - 1) // block, recomputed(run_block), (first, saved, remainder)
     )
     return last, jax.tree.map(lambda row: row[None], record(last)) if saved is None else saved

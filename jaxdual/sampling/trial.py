@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from .. import loops
 from ..arrays import AnyArray
 from ..model.jumps import MarkRule
+from ..tracing import inlining
 from ..tracing.switches import has_switches
 from .coupling import REFINEMENT, Pairs, Paths, delays, run_pairs
 from .faces import clearance, ends
@@ -114,9 +116,9 @@ def run_trial(
         return jax.tree.map(blend, earlier, run_chunk(chunk))
 
     # Tracing the chunk is most of the time of a first call, so it is done once, for the shapes and the loop alike.
-    run_chunk = jax.jit(run_chunk)
+    run_chunk = inlining.jit(run_chunk)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(run_chunk, jnp.int32(0)))
-    return jax.lax.fori_loop(jnp.int32(0), jnp.asarray(chunks, jnp.int32), average, zeros)
+    return loops.fori_loop(jnp.int32(0), jnp.asarray(chunks, jnp.int32), average, zeros)
 
 
 def _summarise(job: Job, points: Float[Array, "points dim"], pairs: Pairs) -> Trial:
@@ -199,7 +201,7 @@ def _probe(job: Job, points: Array, pairs: Pairs, observed: Array) -> tuple[Valu
         return jnp.nanmin(probes, 1), jnp.nanmax(probes, 1)
 
     stretches = _STRETCHES.astype(points.dtype)
-    lowest, highest = jax.lax.map(extremes_at, stretches)
+    lowest, highest = loops.map(extremes_at, stretches)
     sizes = jnp.fmax(jnp.abs(lowest), jnp.abs(highest))
     nearer = jnp.fmax(jnp.nanmax(sizes[:-1], 0), jnp.abs(observed).max(1))
     bounded = (sizes[-1] <= _LEVEL * nearer) & (weights.max(1) <= 1)

@@ -16,11 +16,12 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from . import inlining
 from .in_numpy.routine import Account, Routine, Unsuited
 from .tracers import Mode, is_traced, mode_of
 
 # The work of compiling a program, and of each operation in it. The unit is that of `jaxdual.budget`.
-_PROGRAM, _OPERATION = 0.15, 1e-3
+_PROGRAM, _OPERATION = 0.3, 1e-3
 _SHARE = 0.5  # of that work. Once NumPy has done so much, it is given up, and so that much can be wasted.
 
 _MET: set[int] = set()  # the signatures of all programs that have been called
@@ -43,13 +44,13 @@ def sparing_compilation[**Arguments, Result](verb: Callable[Arguments, Result]) 
 
 
 def jit[**Arguments, Result](function: Callable[Arguments, Result], **options: Any) -> Callable[Arguments, Result]:
-    """`jax.jit`, which compiles only where that pays."""
-    return _deferred(function, jax.jit(function, **options))
+    """`inlining.jit`, which compiles only where that pays."""
+    return _deferred(function, inlining.jit(function, **options))
 
 
 def filter_jit[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`equinox.filter_jit`, which compiles only where that pays."""
-    return _deferred(function, eqx.filter_jit(function))
+    """`inlining.filter_jit`, which compiles only where that pays."""
+    return _deferred(function, inlining.filter_jit(function))
 
 
 def _deferred(function: Callable[..., PyTree], jitted: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -15,6 +15,7 @@ from jaxtyping import Float, PyTree
 
 from ..arrays import AnyArray, real_dtype
 from . import compiling, tracers
+from .inlining import kept_whole
 from .tracers import without_derivatives
 
 Inputs = dict[int, Array]  # the traced leaves of a solve's arguments, by their place among all leaves
@@ -95,7 +96,7 @@ def by_forward_mode(
             return (value, misses), (_product(jacobian, moved), jnp.zeros_like(misses))
 
         primal = lambda inputs: stage(inputs, False)[:2]
-        wrapped = jax.custom_jvp(sequential_vmap(primal) if in_turn else primal)
+        wrapped = jax.custom_jvp(kept_whole(sequential_vmap(primal)) if in_turn else primal)
         wrapped.defjvp(rule, symbolic_zeros=True)
         return wrapped
 

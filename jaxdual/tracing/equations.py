@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..arrays import AnyArray
+from .inlining import kept_whole
 
 # The methods of these classes differ between releases of JAX, which has also merged its open and closed jaxprs.
 Jaxpr = Any
@@ -72,6 +73,7 @@ def _is_composite(eqn: Equation) -> bool:
 
 
 @functools.lru_cache(256)
+@kept_whole
 def _spelt_out(primitive: Any, operation: Hashable, operands: tuple[Any, ...]) -> Jaxpr:
     """A composite operation in terms of the elementary ones, whose comparisons and products can be read."""
     shapes = (jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands)

@@ -24,6 +24,7 @@ from .equations import (
     opened,
     source,
 )
+from .inlining import kept_whole
 
 HIGHEST_ORDER = 2  # of the derivatives that the library vouches for
 
@@ -97,6 +98,7 @@ def _settings_key(jaxpr: Jaxpr, eqn: Equation, order: int) -> Hashable:
     return key_of(sorted(eqn.params.items()), order)
 
 
+@kept_whole
 def _derivative(jaxpr: Jaxpr) -> Jaxpr | None:
     """What the custom rule of a lone equation computes, or None if JAX can't apply it."""
 

@@ -5,13 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
 from ..arrays import AnyArray, namespace
 from ..tracing.tracers import either
+from . import inlining
 
 Monomial = tuple[tuple[int, int], ...]  # (variable, power), sorted by variable
 
@@ -35,10 +35,10 @@ def pick(values: Float[AnyArray, " all"], terms: Int[np.ndarray, " terms"]) -> F
 
 
 # The traced forms are under `jit`, because indexing is slow to trace and a model is read on every call.
-_picked = either(lambda values, terms: values[terms], jax.jit(lambda values, terms: values[terms]))
+_picked = either(lambda values, terms: values[terms], inlining.jit(lambda values, terms: values[terms]))
 _summed = either(
     lambda size, where, values: np.bincount(where, values, size),
-    jax.jit(lambda size, where, values: jnp.zeros(size, values.dtype).at[where].add(values), static_argnums=0),
+    inlining.jit(lambda size, where, values: jnp.zeros(size, values.dtype).at[where].add(values), static_argnums=0),
 )
 # Known coefficients are kept in float64, whatever the working precision.
 _flat_reals = either(lambda array: np.asarray(array, float).ravel(), lambda array: array.ravel().astype(float))

@@ -20,6 +20,7 @@ from ..precision import is_promoted
 from ..pytrees import Struct
 from . import rewriting, tracers
 from .equations import BODIES, Jaxpr, guarded_operands, nested, run
+from .inlining import kept_whole
 from .keys import HIGHEST_ORDER, key_of
 from .memory import make_room
 from .mistakes import check_indices, check_same_in_float32, explained
@@ -131,7 +132,7 @@ def _program(
 ) -> Program:
     make_room()
     inputs, rest = eqx.partition(args, _is_number)
-    closed, shapes = jax.make_jaxpr(lambda a: function(*eqx.combine(a, rest)), return_shape=True)(inputs)
+    closed, shapes = kept_whole(jax.make_jaxpr(lambda a: function(*eqx.combine(a, rest)), return_shape=True))(inputs)
     jaxpr, constants = rewrite(closed)
     check_indices(jaxpr, constants)
     traced = tuple(map(tracers.is_traced, constants))

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, PyTree
 
+from .. import loops
 from .equations import CUSTOM_RULES, Equation, Jaxpr, bodies, callee, is_call, opened, scan_counts
 from .program import Program, numbers
 
@@ -76,7 +77,7 @@ def crossings(
         short = ((own_value(middle) > 0) == (first > 0))[:, None]
         return jnp.where(short, middle, ends[0]), jnp.where(short, ends[1], middle)
 
-    before, after = jax.lax.fori_loop(0, _HALVINGS, halve, (path[cells], path[cells + 1]))
+    before, after = loops.fori_loop(0, _HALVINGS, halve, (path[cells], path[cells + 1]))
     # An end can lie exactly on the crossing, where `>` and `>=` differ, so both step back from it.
     step = path[cells + 1] - path[cells]
     margin = step * 2.0**-_HALVINGS + _ROUNDINGS * jnp.finfo(path.dtype).eps * jnp.abs(before) * jnp.sign(step)
@@ -156,4 +157,4 @@ def _of_scan(rules: Rules, eqn: Equation, operands: list[Array]) -> Array:
         return core.jaxpr_as_fun(body)(*args)[:carried], _of_jaxpr(rules, body, args)
 
     start, rows = operands[fixed : fixed + carried], operands[fixed + carried :]
-    return jax.lax.scan(turn, start, rows, eqn.params["length"], eqn.params["reverse"])[1]
+    return loops.scan(turn, start, rows, eqn.params["length"], eqn.params["reverse"])[1]

@@ -12,7 +12,7 @@ from jax import Array
 from ..arrays import AnyArray
 from ..tracing.equations import BODIES, Equation, Jaxpr, alone, is_key, run
 from ..tracing.keys import key_of
-from . import tracers
+from . import inlining, tracers
 from .in_numpy.in_xla import fetched
 from .in_numpy.routine import Account, Routine, Unsuited
 from .polynomials import NotPolynomial, Polynomials
@@ -65,7 +65,7 @@ def _run_now(lone: Jaxpr, *values: AnyArray) -> list[Any]:
         return list(map(fetched, jax.core.eval_jaxpr(lone, [], *arrays)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(inlining.jit, static_argnums=0)
 def _compiled(code: Code, *values: Array) -> list[Array]:
     """Compiled once for each structure. Left to itself, JAX would compile the body of a loop anew for each trace."""
     return run(code.jaxpr, *values)

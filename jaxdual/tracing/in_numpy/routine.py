@@ -24,7 +24,9 @@ Slots = tuple[int, ...]  # places in the list of a routine's values
 # The work of calling NumPy, of one number that an operation reads or writes, and of a multiplication in a product.
 _CALL, _NUMBER, _MULTIPLICATION = 2e-6, 4e-10, 5e-11
 _SLOWER_NUMBERS = {"gather": 5, "scatter": 5, "sort": 50, "pow": 10}  # Any other scatter is 10 times slower again.
-_FACTORISATIONS = {"cholesky": 1, "triangular_solve": 2, "lu": 2, "qr": 10, "eigh": 40, "svd": 60, "eig": 200}  # × m n²
+_FACTORISATIONS = {"cholesky": 1, "triangular_solve": 1, "lu": 1, "qr": 10, "eigh": 40, "svd": 60, "eig": 200}  # × m n²
+_PRODUCT_CALL, _LAPACK_CALL = 5e-6, 1.5e-5
+_LAPACK_SHARE = 0.2  # Compiling hardly speeds up products and factorisations, so only this share of their work counts.
 _LONE_COMPILATION = 0.03  # of an operation that has no rule
 _RULES = elementary.RULES | indexing.RULES | matrices.RULES
 _IDENTITIES = {"stop_gradient", "stage", "copy", "copy_p", "optimization_barrier"}
@@ -183,10 +185,12 @@ def _work_of(eqn: Equation) -> float:
     work = slowness * (_CALL + _NUMBER * (result.size + sum(atom.aval.size for atom in read)))
     if name == "dot_general":
         summed = math.prod(eqn.invars[0].aval.shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
-        return work + _MULTIPLICATION * result.size * summed
+        return _PRODUCT_CALL + _LAPACK_SHARE * (work + _MULTIPLICATION * result.size * summed)
     if name in _FACTORISATIONS:
-        matrix = eqn.invars[0].aval
-        return 10 * work + _MULTIPLICATION * _FACTORISATIONS[name] * matrix.size * min(matrix.shape[-2:])
+        matrix, last = eqn.invars[0].aval, eqn.invars[-1].aval
+        multiplications = _FACTORISATIONS[name] * last.size * min(matrix.shape[-2:])
+        calls = math.prod(matrix.shape[:-2]) if name == "lu" else 1  # It takes the matrices of a stack one by one.
+        return calls * _LAPACK_CALL + _LAPACK_SHARE * (work + _MULTIPLICATION * multiplications)
     return work
 
 
