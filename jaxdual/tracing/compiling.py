@@ -89,4 +89,4 @@ def _in_numpy(compiled: Callable[[], PyTree], accounts: dict[int, Account], sign
         raise Unsuited
     with np.errstate(all="ignore"):
         outputs = routine.given(account)()
-    return eqx.combine(jax.tree.unflatten(jax.tree.structure(arrays), jax.device_put(outputs)), rest)
+    return eqx.combine(jax.tree.unflatten(jax.tree.structure(arrays), jax.device_put(outputs, may_alias=False)), rest)
