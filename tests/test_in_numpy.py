@@ -9,6 +9,8 @@ from jax import lax
 
 import jaxdual as jd
 from jaxdual import linalg
+from jaxdual.propagators.runge_kutta import over_unit_interval
+from jaxdual.propagators.stepping import Stepping
 from jaxdual.tracing import compiling
 from jaxdual.tracing.in_numpy.routine import Account, Routine, Unsuited
 
@@ -132,6 +134,12 @@ def test_factorisations_and_their_failures():
     assert_same(everything, DEFINITE, SQUARE)
     assert_same(jax.vmap(linalg.inv), RANDOM.normal(size=(2, 50, 50)) + 20 * np.eye(50))
     assert_same(jax.vmap(linalg.cholesky), np.stack([DEFINITE, -DEFINITE]))
+
+
+def test_the_adaptive_steps_of_diffrax():
+    solve = lambda v: over_unit_interval(lambda t, v: jnp.sin(5 * t) * v @ SQUARE, v, Stepping(1e-8), jnp.ones(()))
+    for found, expected in zip(in_numpy(solve, SQUARE), jax.jit(solve)(SQUARE), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-10)
 
 
 def test_an_operation_without_a_rule_is_left_to_xla():

@@ -20,6 +20,6 @@ def by_xla(eqn: Equation) -> Callable[..., Any]:
 
     def run(*operands: np.ndarray) -> Any:
         with tracers.eagerly():
-            return jax.tree.map(fetched, eqn.primitive.bind(*operands, **eqn.params))
+            return jax.tree.map(fetched, eqn.primitive.bind(*jax.device_put(operands), **eqn.params))
 
     return run

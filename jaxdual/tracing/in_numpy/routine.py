@@ -27,9 +27,9 @@ _SLOWER_NUMBERS = {"gather": 5, "scatter": 5, "sort": 50, "pow": 10}  # Any othe
 _FACTORISATIONS = {"cholesky": 1, "triangular_solve": 1, "lu": 1, "qr": 10, "eigh": 40, "svd": 60, "eig": 200}  # × m n²
 _PRODUCT_CALL, _LAPACK_CALL = 5e-6, 1.5e-5
 _LAPACK_SHARE = 0.2  # Compiling hardly speeds up products and factorisations, so only this share of their work counts.
-_LONE_COMPILATION = 0.03  # of an operation that has no rule
+_LONE_COMPILATION, _LONE_CALL = 0.03, 1e-4  # of an operation that has no rule
 _RULES = elementary.RULES | indexing.RULES | matrices.RULES
-_IDENTITIES = {"stop_gradient", "stage", "copy", "copy_p", "optimization_barrier"}
+_IDENTITIES = {"stop_gradient", "stage", "copy", "copy_p", "optimization_barrier", "nonbatchable"}
 
 
 class Unsuited(Exception):
@@ -146,7 +146,7 @@ class Routine:
                 self.compiling += _LONE_COMPILATION
             place = results if eqn.primitive.multiple_results else results[0]
             steps.append(_Step(by_rule or by_xla(eqn), operands, place, spent))
-            work += _work_of(eqn)
+            work += _work_of(eqn) + (0 if by_rule else _LONE_CALL)
         return steps[::-1], work
 
 
