@@ -65,7 +65,7 @@ def on_host[Tree](function: Callable[..., Tree], *static: int) -> Callable[..., 
 
 
 def each[Tree](function: Callable[..., Tree], items: PyTree) -> Tree:
-    """`jax.lax.map`, or a Python loop if the items are known."""
+    """`loops.map`, or a Python loop if the items are known."""
 
     def loop(items: PyTree) -> Tree:
         results = [function(take(items, i)) for i in range(len(jax.tree.leaves(items)[0]))]
@@ -75,7 +75,7 @@ def each[Tree](function: Callable[..., Tree], items: PyTree) -> Tree:
 
 
 def repeat[Tree](is_wanted: Callable[[Tree], Flag], step: Callable[[Tree], Tree], state: Tree) -> Tree:
-    """`jax.lax.while_loop`; but for as long as the state is known a Python loop, whose parts are compiled alone."""
+    """`loops.while_loop`; but for as long as the state is known a Python loop, whose parts are compiled alone."""
     state = fetched(state)
     while surely(wanted := is_wanted(state)):
         state = fetched(step(state))

@@ -136,17 +136,13 @@ def test_factorisations_and_their_failures():
     assert_same(jax.vmap(linalg.cholesky), np.stack([DEFINITE, -DEFINITE]))
 
 
-def test_the_adaptive_steps_of_diffrax():
-    solve = lambda v: over_unit_interval(lambda t, v: jnp.sin(5 * t) * v @ SQUARE, v, Stepping(1e-8), jnp.ones(()))
-    for found, expected in zip(in_numpy(solve, SQUARE), jax.jit(solve)(SQUARE), strict=True):
-        np.testing.assert_allclose(found, expected, rtol=1e-10)
-
-
 def test_an_operation_without_a_rule_is_left_to_xla():
     assert_same(lambda x: [lax.lgamma(x), jax.random.uniform(jax.random.key(1), (3,))], CUBE)
 
 
-def test_a_long_loop_a_callback_and_a_scattered_function_are_given_up():
+def test_long_loops_callbacks_and_scattered_functions_are_given_up():
+    with pytest.raises(Unsuited):
+        in_numpy(lambda v: over_unit_interval(lambda t, v: -v, v, Stepping(1e-8), jnp.ones(())), SQUARE)
     with pytest.raises(Unsuited):
         in_numpy(lambda x: jnp.asarray(x).at[0].apply(jnp.negative), ODD)
     with pytest.raises(Unsuited):

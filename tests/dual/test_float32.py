@@ -19,11 +19,13 @@ def float32():
 
 
 def test_a_small_variance():
-    rates = lambda t: jd.moments(models.ornstein_uhlenbeck(0.5, 0.03, 0.001), t)
+    rates = lambda t, basis="monomial": jd.moments(models.ornstein_uhlenbeck(0.5, 0.03, 0.001), t, basis=basis)
     _, covariance = rates(1 / 252)([0.3, 1.0])
     assert covariance.dtype == jnp.float32
     np.testing.assert_allclose(covariance, variance(0.5, 0.001, 1 / 252), rtol=1e-6)
     assert not jax.jit(rates)(1 / 252).ok
+    # Left to itself, a linear model has its variance without a subtraction.
+    np.testing.assert_allclose(jax.jit(lambda t: rates(t, None)(0.3)[1])(1 / 252), covariance[0], rtol=1e-4)
 
 
 def test_a_variance_below_rounding_is_refused_in_float64_too():
@@ -55,7 +57,9 @@ def test_a_model_that_reads_a_late_time():
 
 def test_a_result_of_float64_is_read_rightly_or_not_at_all(tmp_path):
     with jax.enable_x64(True):
-        jd.save(tmp_path / "m.npz", jd.moments(models.ornstein_uhlenbeck(sigma=0.01), 0.01, radius=10))
+        jd.save(
+            tmp_path / "m.npz", jd.moments(models.ornstein_uhlenbeck(sigma=0.01), 0.01, radius=10, basis="monomial")
+        )
     loaded = jd.load(tmp_path / "m.npz")
     np.testing.assert_allclose(loaded(7.0)[1], variance(1, 0.01, 0.01), rtol=1e-6)
     assert np.isnan(jax.jit(lambda x: loaded(x))(7.0)[1]).all()

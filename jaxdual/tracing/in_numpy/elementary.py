@@ -45,9 +45,7 @@ _WITHOUT_SETTINGS: dict[str, Operation] = {name: getattr(np, name) for name in _
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "clamp": lambda least, x, most: np.minimum(np.maximum(x, least), most),
-    # These two are Equinox's, and are in diffrax's loops.
     "unvmap_any": np.any,
-    "select_if_vmap": lambda flag, chosen, other: chosen,
 }
 _REDUCTIONS = {
     "sum": np.add,

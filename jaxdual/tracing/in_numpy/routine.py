@@ -29,7 +29,8 @@ _PRODUCT_CALL, _LAPACK_CALL = 5e-6, 1.5e-5
 _LAPACK_SHARE = 0.2  # Compiling hardly speeds up products and factorisations, so only this share of their work counts.
 _LONE_COMPILATION, _LONE_CALL = 0.03, 1e-4  # of an operation that has no rule
 _RULES = elementary.RULES | indexing.RULES | matrices.RULES
-_IDENTITIES = {"stop_gradient", "stage", "copy", "copy_p", "optimization_barrier", "nonbatchable"}
+_IDENTITIES = {"stop_gradient", "stage", "copy", "copy_p", "optimization_barrier"}
+_OF_DIFFRAX = {"maybe_set", "select_if_vmap"}  # Its solves take so many steps that they are always worth compiling.
 
 
 class Unsuited(Exception):
@@ -109,7 +110,7 @@ class Routine:
         slot_of = lambda atom: self._new(atom.val, atom) if isinstance(atom, core.Literal) else slots[atom]
         for eqn in jaxpr.eqns:
             operands = tuple(map(slot_of, eqn.invars))
-            if eqn.effects or "callback" in eqn.primitive.name:
+            if eqn.effects or "callback" in eqn.primitive.name or eqn.primitive.name in _OF_DIFFRAX:
                 raise Unsuited
             if eqn.primitive.name in _IDENTITIES:
                 results = operands
