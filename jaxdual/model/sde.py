@@ -95,9 +95,10 @@ class SDE(Struct):
         self.boundary = as_kinds(boundary, self.domain)
         self.limits = as_limits(bounds, self.params)
         self.has_roots, self.jumps = False, None
-        staged = self.staged()
-        self.has_roots = any(map(may_be_undefined, staged.programs))
+        both = lambda t, x, p: ((model := self._with(params=p)).drift_at(t, x), model.noise_at(t, x))
+        self.has_roots = may_be_undefined(trace(both, *self._arguments()))
         if jumps:
+            staged = self.staged()
             if self.rim.periodic.any():
                 raise ValueError(
                     "`jumps` on a periodic axis are not built. Leave the angle unbounded, and wrap it in `f`."
@@ -240,10 +241,9 @@ class SDE(Struct):
 
     def staged(self) -> SDE:
         """The checked model with its functions traced to `Program`s: the form in which verbs hand it to `jit`."""
-        params = self.checked_params()
+        *_, params = args = self._arguments()
         if isinstance(self.drift, Program):
             return self
-        args = jax.ShapeDtypeStruct((), real_dtype()), jax.ShapeDtypeStruct((self.dim,), real_dtype()), params
         drift = trace(lambda t, x, p: self._with(params=p).drift_at(t, x), *args)
         diffusion = trace(lambda t, x, p: self._with(params=p).noise_at(t, x), *args)
         jumps = self.jumps and self.jumps.staged(self.dim, params)
@@ -281,6 +281,11 @@ class SDE(Struct):
 
     def __repr__(self) -> str:
         return f"SDE({self.name or 'custom'}, dim={self.dim}, params={self.params})"
+
+    def _arguments(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct, PyTree]:
+        """The `(t, x, params)` on which its functions are traced."""
+        t, x = (jax.ShapeDtypeStruct(shape, real_dtype()) for shape in ((), (self.dim,)))
+        return t, x, self.checked_params()
 
     def _with(self, **fields: object) -> SDE:
         changed = copy.copy(self)

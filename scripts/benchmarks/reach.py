@@ -16,8 +16,9 @@ def child(kind, size, power):
     else:
         call = lambda: jd.expectation(jd.models.lorenz96(int(size)), lambda x: x[0], 0.1, rtol=1e-5)
     u = call()
-    again, _ = timing.once(call)
+    later, (again, _) = timing.once(lambda: (call(), timing.once(call))[1])
     report = dict(plan=f"{u.plan.basis} {u.plan.order}", states=len(u.indices), error=float(u.bound[0]), again=again)
+    report |= dict(later=later)
     print(json.dumps(report | dict(gib=timing.peak_gib())))
 
 
@@ -29,7 +30,7 @@ def main():
     for kind, size, power in jobs:
         seconds, report = timing.fresh(__file__, "child", kind, size, power)
         name = f"{kind}, {'dim' if kind == 'lorenz96' else 't'} = {size}, {'x1' if power == 1 else 'x2^2'}"
-        rows.append(dict(problem=name, cold=seconds - report["again"], **report))
+        rows.append(dict(problem=name, cold=seconds - report.pop("later"), **report))
     harness.table(rows, "Seconds: `cold` includes import and compilation, and `again` repeats the search.")
     harness.write(args, "reach", rows)
 

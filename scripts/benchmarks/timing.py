@@ -29,7 +29,7 @@ def compiled(function, repeats=5):
 def steady(function):
     """The median seconds of as many calls as fill a second, and at least three, once everything is compiled."""
     seconds, _ = compiled(function, 1)
-    return compiled(function, int(np.clip(1 / seconds, 3, 500)))[0]
+    return float(np.median([seconds, *(once(function)[0] for _ in range(int(np.clip(1 / seconds, 2, 500))))]))
 
 
 def peak_gib():

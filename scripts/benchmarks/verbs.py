@@ -40,15 +40,15 @@ def numpy_paths(paths, steps, dt):
     return x
 
 
-def planned(verb, x, pick=lambda value: value):
+def planned(verb, read):
     """Searches when called eagerly, and reuses that plan when traced."""
     found = {}
 
     def call(p, **options):
         if isinstance(p, float):
             found["plan"] = (u := verb(p, **options)).plan
-            return pick(u(x))
-        return pick(verb(p, plan=found["plan"])(x))
+            return read(u)
+        return read(verb(p, plan=found["plan"]))
 
     call.replan = lambda: call(1.0, rtol=1e-5)
     return call
@@ -57,7 +57,8 @@ def planned(verb, x, pick=lambda value: value):
 def expectation(large):
     t, options = 2.0 if large else 0.2, dict(center=np.array([1.0, 1.5]), radius=0.5)
     call = planned(
-        lambda p, **plan: jd.expectation(brusselator(p), lambda x: x[0] * x[1], t, **options, **plan), np.ones(2)
+        lambda p, **plan: jd.expectation(brusselator(p), lambda x: x[0] * x[1], t, **options, **plan),
+        lambda u: u(np.ones(2)),
     )
     drift = lambda t, y: [1 - 2.5 * y[0] + y[0] ** 2 * y[1], 1.5 * y[0] - y[0] ** 2 * y[1]]
     covariance = lambda t, y: [[(0.15 * y[0]) ** 2, 0], [0, (0.15 * y[1]) ** 2]]
@@ -70,12 +71,49 @@ def moments(large):
     dim = 30 if large else 3
     a = np.eye(dim, k=1) - np.eye(dim, k=-1) - np.eye(dim)
     chain = lambda p: jd.SDE(lambda t, x, p: a @ x, lambda t, x, p: p, dim, p)
-    call = planned(lambda p, **plan: jd.moments(chain(p), 1.0, **plan), np.zeros(dim), lambda pair: pair[1])
+    call = planned(lambda p, **plan: jd.moments(chain(p), 1.0, **plan), lambda m: m(np.zeros(dim))[1])
     return (
         call,
         ALL,
         ("SciPy's expm, linear models only", lambda: scipy.linalg.expm(np.block([[-a, np.eye(dim)], [0 * a, a.T]]))),
     )
+
+
+def first_passage(large):
+    """A leaky neuron, and two that race."""
+    dim = 2 if large else 1
+    neuron = lambda p: jd.SDE(
+        lambda t, x, p: p - x, lambda t, x, p: 0.6, dim, p, domain=(None, 1.2), boundary="absorbing"
+    )
+    solve = lambda p, **plan: jd.first_passage(neuron(p), [0.5, 2.0], radius=0, rtol=1e-3, **plan)
+    return planned(solve, lambda exit: exit.survival(np.zeros(dim))), ALL[:1], None
+
+
+def density(large):
+    sde, start = (brusselator, np.ones(2)) if large else (jd.models.jacobi, 0.3)
+    solve = lambda p, **plan: jd.density(sde(p), 1.0, start, rtol=1e-2, **plan)
+    return planned(solve, lambda law: law.quantile(0.9)), ALL[:1], None
+
+
+def spectrum(large):
+    omegas = np.linspace(0, 5, 1000 if large else 10)
+    solve = lambda p, **plan: jd.spectrum(jd.models.double_well(p), lambda x: x[0] ** 2, omegas, **plan)
+    return planned(solve, lambda found: found.value), ALL[:1], None
+
+
+def filtered(verb, read, large):
+    """Counts of a population whose size follows CIR's equation."""
+    ts, seen = 0.5 * np.arange(20_000 if large else 200), jd.observe.poisson(lambda t, x, p: 10 * x)
+    ys = np.random.default_rng(0).poisson(10 * jd.simulate(jd.models.cir(), 1.0, ts, key=KEY, dt=0.05))
+    return planned(lambda p, **plan: verb(jd.models.cir(p), ts, ys, observation=seen, **plan), read), ALL[:1], None
+
+
+def log_likelihood(large):
+    return filtered(jd.log_likelihood, lambda found: found.value, large)
+
+
+def smooth(large):
+    return filtered(jd.smooth, lambda states: states.mean, large)
 
 
 def generator(large):
@@ -151,6 +189,11 @@ def save_and_load(large):
 JOBS = [
     expectation,
     moments,
+    first_passage,
+    density,
+    spectrum,
+    log_likelihood,
+    smooth,
     generator,
     embed,
     finetune,
@@ -164,11 +207,9 @@ JOBS = [
 
 
 def clock(function):
-    """The median time of as many calls as fill a second, and at least three. A refusal has none."""
-    seconds, result = timing.compiled(function, 1)
-    if isinstance(result, jax.Array) and np.isnan(result).any():
-        return np.nan
-    return timing.compiled(function, int(np.clip(1 / seconds, 3, 500)))[0]
+    """`timing.steady`, but a refusal has no time."""
+    result = function()
+    return np.nan if isinstance(result, jax.Array) and np.isnan(result).any() else timing.steady(function)
 
 
 def child(name, size):
