@@ -135,9 +135,9 @@ def _payoff(equation: BackwardEquation, own: _Solve, along: Array, kinks: Array,
     dtype, across = center.dtype, take(own.f_rules, 1 - along)
     cuts = own.box.coordinate(jnp.where(jnp.isfinite(kinks), kinks, own.box.upper[:, None]))[along]
     edges = jnp.sort(jnp.append(np.linspace(-1, 1, _PANELS + 1, dtype=dtype), jnp.clip(cuts, -1, 1)))[:, None]
-    points, weights = (part.astype(dtype)[None] for part in gauss_legendre(_PANEL_NODES))
+    points, shares = (part.astype(dtype)[None] for part in gauss_legendre(_PANEL_NODES))
     halves = jnp.diff(edges, axis=0) / 2
-    xi, weights = (edges[:-1] + halves * (points + 1)).ravel(), (halves * weights).ravel() / 2
+    xi, weights = (edges[:-1] + halves * (points + 1)).ravel(), (halves * shares).ravel() / 2
 
     def across_at(x: Array) -> Float[Array, "outputs states"]:
         states = jnp.where((np.arange(2) == along)[None], x, across.x[:, None])

@@ -80,7 +80,7 @@ def _places(stencil: Stencil, dim: int) -> np.ndarray:
     for powers, derivatives in stencil:
         axes = [axis for axis, count in (*derivatives, *powers) for _ in range(count)]
         places.append((degree(derivatives) - 1, axes[0], axes[1] if len(axes) > 1 else dim))
-    return np.ravel_multi_index(tuple(np.array(places, int).reshape(-1, 3).T), (2, dim + 1, dim + 1))
+    return np.array(places, int).reshape(-1, 3) @ np.array([(dim + 1) ** 2, dim + 1, 1])
 
 
 @functools.partial(compiling.jit, static_argnums=0)
@@ -98,7 +98,7 @@ def _propagate(
         return jnp.concatenate([mean, (scale[i] * scale[j] * covariance[i, j])[:, None] * is_constant])
 
     def solved(extra: int) -> Float[Array, "outputs states"]:
-        found = loops.map(lambda t: coefficients(*_law(*matrices, t, extra)), spans)
+        found = loops.map(lambda t: coefficients(*_law(matrices[0], matrices[1], t, extra)), spans)
         return found.reshape(-1, lattice.size)
 
     series = functools.partial(Series, basis=Monomials(), lattice=lattice)

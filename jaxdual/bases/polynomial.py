@@ -150,7 +150,7 @@ class PolynomialBasis(Basis[Frame]):
         dense = equation.stationary or lattice.size <= (_DENSE_IF_LONG if closed or equation.dim == 1 else _DENSE)
         shape = _Shape(self, reading.terms.stencil, lattice, equation.finite if equation.stationary else None, dense)
         if not (dense or closed or equation.varies) and real_dtype() == np.float64:
-            terms = Terms(shape.stencil, known_values(values))
+            terms = Terms(shape.stencil, known_values(reading.terms.values))
             is_stiff = (
                 self.operator(terms, lattice, known_values(scale)).decay * known_values(equation.horizon) > _STIFF
             )

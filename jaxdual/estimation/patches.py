@@ -69,7 +69,7 @@ class Patchwork(Dual):
     def solve(self, sde: SDE) -> Shared:
         # Only the patches that hold a transition are solved, one after the other.
         one, size = inlining.jit(lambda k: self.patch(k).solve(sde).rest), len(self.corners)
-        blank = jax.tree.map(lambda a: jnp.zeros((size, *a.shape), a.dtype), one.eval_shape(jnp.int32(0)))
+        blank = jax.tree.map(lambda a: jnp.zeros((size, *a.shape), a.dtype), jax.eval_shape(one, jnp.int32(0)))
         # All members of a `vmap` take the same patches, so that the loop is not batched.
         held = loops.map(in_any_member, ~jnp.isnan(self.spans[:, 0]))
         patches = jnp.flatnonzero(held, size=size).astype(jnp.int32)
@@ -106,7 +106,7 @@ class Patchwork(Dual):
             return jnp.min(jnp.where(cell > k, cell, last)), jax.tree.map(own, read(k), found)
 
         last = len(self.corners) - 1
-        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), read.eval_shape(cell[0]))
+        blank = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), jax.eval_shape(read, cell[0]))
         return loops.while_loop(lambda state: state[0] < last, pick, (cell.min(), blank))[1]
 
 

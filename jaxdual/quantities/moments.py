@@ -105,7 +105,7 @@ class LinearMoments(Moments):
         xp, dim, (i, j) = namespace(self, initial), self.dim, np.triu_indices(self.dim)
         at_center = abs(self.series(self.region.center[None])).reshape(-1, self.shape[-1])
         deviations = xp.sqrt(at_center[:, dim:][:, i == j])
-        means = at_center[:, :dim] + (abs(self.region.center) + self.series.frame.scale)[None]
+        means = at_center[:, :dim] + (xp.abs(self.region.center) + self.series.frame.scale)[None]
         return ROUNDING[means.dtype.name] * xp.concatenate([means, deviations[:, i] * deviations[:, j]], 1).ravel()
 
     def probes(self, widened: bool = True) -> Points:

@@ -8,7 +8,7 @@ ways differ by rounding alone.
 
 import contextvars
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -43,7 +43,7 @@ def sparing_compilation[**Arguments, Result](verb: Callable[Arguments, Result]) 
     return run
 
 
-def jit[**Arguments, Result](function: Callable[Arguments, Result], **options: Any) -> Callable[Arguments, Result]:
+def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`inlining.jit`, which compiles only where that pays."""
     return _deferred(function, inlining.jit(function, **options))
 
@@ -73,7 +73,7 @@ def _deferred(function: Callable[..., PyTree], jitted: Callable[..., PyTree]) ->
     return call
 
 
-def _form(leaf: object) -> Hashable:
+def _form(leaf: object) -> object:
     """What tells one program from another. That needn't be exact, since it decides only how a program is run."""
     if isinstance(leaf, np.ndarray | jax.Array):
         return leaf.shape, leaf.dtype

@@ -17,7 +17,7 @@ import jax
 _IS_INLINING = contextvars.ContextVar("inlining", default=False)
 
 
-def jit[**Arguments, Result](function: Callable[Arguments, Result], **options: Any) -> Callable[Arguments, Result]:
+def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """`jax.jit`, with the function traced inline."""
     return kept_whole(jax.jit(_inline(function), **options))
 
