@@ -182,7 +182,7 @@ def test_van_der_pol_is_recovered_along_its_heavy_tail(compilations):
     assert again.params == pytest.approx(est.params, abs=2e-3)
 
 
-@pytest.mark.study
+@pytest.mark.slow
 def test_under_vmap_a_strip_between_the_nodes_of_a_patch_is_not_overlooked():
     noise = lambda t, x, p: p["sigma"] * (1 - p["dip"] * jnp.exp(-((x / 0.3) ** 16)))
     sde, ts = jd.SDE(lambda t, x, p: -x, noise, 1, dict(sigma=2.0, dip=0.0)), SPACINGS["random"][:200] / 5
