@@ -1,6 +1,7 @@
 """Large and small jobs on the default device, against two cores of the same machine's CPU, in float64 and float32.
 
-A large job has a fiftieth of its members on the CPU, where the time for each does not depend on their number.
+On the CPU a large job has a tenth of its members, and its time is scaled up. That is enough to make the fixed cost of a
+call negligible. With `--quick` it is not, and the ratios mean nothing.
 """
 
 import json
@@ -19,7 +20,7 @@ from sampling import DT, KEY, SDE, with_diffrax
 
 import jaxdual as jd
 
-CPU_SHARE, STEPS = 1 / 50, 500
+CPU_SHARE, STEPS = 1 / 10, 500
 
 
 def sweep(members):
