@@ -20,6 +20,8 @@ AnyArray = Array | np.ndarray
 Flag = Bool[AnyArray, ""] | np.bool_
 Scalar = Float[AnyArray, ""] | float
 
+_SHORT_ROW = 3  # as in the noise of a model that a grid can hold
+
 
 def real_dtype() -> np.dtype:
     """float64 if JAX has it turned on, else float32."""
@@ -103,6 +105,13 @@ def matmul(a: AnyArray, b: AnyArray) -> Any:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a @ b
     return jnp.matmul(a, b, precision=None if jnp.result_type(a) == np.float64 else "highest")
+
+
+def row_sums(array: Float[Array, "*rows length"]) -> Float[Array, "*rows"]:
+    """The sums over the last axis. On a CPU, XLA's reduction of a few numbers is many times slower than adding them."""
+    return (
+        functools.reduce(jnp.add, jnp.unstack(array, axis=-1)) if 0 < array.shape[-1] <= _SHORT_ROW else array.sum(-1)
+    )
 
 
 def is_single(ok: Bool[AnyArray, "..."]) -> bool:

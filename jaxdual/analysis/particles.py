@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 lazy import scipy.linalg
 
 from .. import linalg, loops
-from ..arrays import AnyArray, Scalar, namespace
+from ..arrays import AnyArray, Scalar, namespace, row_sums
 from ..model.equation import BackwardEquation
 from ..model.region import Points, Region, unit_ball
 from ..tracing import compiling
@@ -141,7 +141,7 @@ def step_particles(
 
     def drift_and_kick(elapsed: Array, x: Array, dw: Array) -> tuple[Array, Array]:
         drift, noise, _ = jax.vmap(dynamics.at)(equation.t0 + elapsed[:, 0], x)
-        return drift, jnp.sum(noise * dw[:, None], -1) if dynamics.correlated else noise * dw
+        return drift, row_sums(noise * dw[:, None]) if dynamics.correlated else noise * dw
 
     def reflected(x: Array) -> Array:
         return region.clipped(2 * region.clipped(x) - x)

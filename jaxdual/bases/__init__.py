@@ -2,7 +2,7 @@
 
 from .basis import Basis
 from .counts import CountBasis
-from .fourier import Fourier
+from .fourier import Affine, Fourier
 from .hermite import Hermite
 from .legendre import Legendre
 from .linear import Linear, LinearPlan
@@ -13,10 +13,10 @@ from .moving_grid import MovingGrid
 from .patch import Patch, SteppedPlan
 from .plan import Plan
 
-# A new basis is one more entry here.
+# A new basis is one more entry here. Of two that have the same `Turn`, the earlier is tried first.
 BASES: dict[str, Basis] = {
-    basis.name: basis
-    for basis in (Monomials(), Hermite(), Legendre(), Moving(), MovingGrid(), Fourier(), MeshBasis(), CountBasis())
+    kind.name: kind()
+    for kind in (Monomials, Hermite, Legendre, Moving, MovingGrid, Affine, Fourier, MeshBasis, CountBasis)
 }
 
 

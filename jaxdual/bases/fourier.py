@@ -1,13 +1,13 @@
-"""Waves along a variable that the coefficients don't depend on, and Legendre polynomials across it.
+"""Waves along a variable that the coefficients don't depend on. Across it are polynomials, or else a closed form.
 
-This is the basis for options under stochastic volatility. The variable may also be one that only scales the model, as
+These are the bases for options under stochastic volatility. The variable may also be one that only scales the model, as
 a price does: the waves are then in its logarithm. A kink of `f` along it costs only more frequencies, each of them
 cheap. This file places the box and chooses the plans, and `in_strip.py` solves.
 """
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,10 +29,11 @@ from .basis import Candidates, Expansions, Setup, Turn
 from .in_strip import expand_in_strip
 from .legendre import Legendre
 from .plan import Plan, Wishes, frozen
+from .riccati import in_closed_form
 from .series import Series
 from .walls import Scheme, Walls, place_walls
+from .waves import in_polynomials
 
-_ORDERS = (24, 48, 68)  # The first is enough where the noise across the strip is mild, and has only one try.
 # The period reaches as far as the loudest particles, but no further than so many times half the width of their bulk,
 # or so many e-folds of a price. The last check's has this share of it.
 _MOST_SPREADS, _MOST_E_FOLDS, _CHECK_SHARE = 60, 30, 0.75
@@ -55,6 +56,7 @@ class Fourier(Legendre):
 
     name = "fourier"
     extrapolates = False
+    orders: ClassVar = (24, 48, 68)  # The first serves for mild noise across the strip, and has only one try.
 
     def obstacle(self, facts: Facts) -> str | None:
         given = facts.given
@@ -75,10 +77,8 @@ class Fourier(Legendre):
         return Turn.SOON if _invariance(facts).any(0).sum() == 1 else Turn.ON_REQUEST
 
     def ladder(self, facts: Facts, wishes: Wishes) -> Iterator[Plan]:
-        return (
-            Plan(self.name, Lattice(2, order, "axis"))
-            for order in (_ORDERS if wishes.order is None else [wishes.order])
-        )
+        orders = self.orders if wishes.order is None else [wishes.order]
+        return (Plan(self.name, Lattice(2, order, "axis")) for order in orders)
 
     def candidates(self, facts: Facts, ladder: Iterable[Plan], is_last: bool) -> Candidates:
         """The box is widened if the check with nearer walls is well the worse, and its map is made finer if not."""
@@ -86,7 +86,7 @@ class Fourier(Legendre):
         for plan in ladder:
             at = lambda setting, plan=plan: plan.placed(frozen(_strip(facts, setting)))
             score = yield at(setting)
-            if plan.order == _ORDERS[0]:
+            if plan.order == self.orders[0]:
                 continue
             while setting.widenings < _MOST_WIDENINGS and setting.stretches < _MOST_STRETCHES:
                 is_narrow = score.last_check > 2 * score.first_check and not score.hopeless
@@ -102,7 +102,7 @@ class Fourier(Legendre):
         return _strip(facts, _Setting())
 
     def expand(self, plan: Plan, setup: Setup[Walls]) -> Expansions:
-        return expand_in_strip(self, plan, setup)
+        return expand_in_strip(self, in_polynomials, plan, setup)
 
     def work(self, facts: Facts, plan: Plan) -> float:
         return 0.0
@@ -117,6 +117,54 @@ class Fourier(Legendre):
     def doubts_of_f(self, facts: Facts, placement: Walls, initial: Series) -> Doubts:
         """The solve itself fails on an output that is constant within the walls."""
         return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Affine(Fourier):
+    """For a model that is linear across the strip, such as Heston's. The frequencies follow the order of the result."""
+
+    name = "affine"
+    orders = (12, 28, 68)
+
+    def obstacle(self, facts: Facts) -> str | None:
+        if reason := super().obstacle(facts):
+            return reason
+        if facts.mode is Mode.TRACED or (_invariance(facts).any(0) & _linearity(facts)[::-1]).any():
+            return None
+        return "a closed form needs coefficients that are linear in the other variable, and an `f` that doesn't read it"
+
+    def candidates(self, facts: Facts, ladder: Iterable[Plan], is_last: bool) -> Candidates:
+        """The period is lengthened while the check with a shorter one is well the worse."""
+        widenings = 0
+        for plan in ladder:
+            while True:
+                score = yield plan.placed(frozen(_box(facts, widenings)))
+                if widenings == _MOST_WIDENINGS or not score.last_check > 2 * score.first_check:
+                    break
+                widenings += 1
+
+    def default_placement(self, facts: Facts) -> Walls:
+        return _box(facts, 0)
+
+    def expand(self, plan: Plan, setup: Setup[Walls]) -> Expansions:
+        return expand_in_strip(self, in_closed_form, plan, setup)
+
+
+def _linearity(facts: Facts) -> Bool[np.ndarray, " 2"]:
+    return fetched(_straight_axes(facts.equation))
+
+
+@compiling.jit
+def _straight_axes(equation: BackwardEquation) -> Bool[Array, " 2"]:
+    """For each variable, whether the model seems to be linear in it and `f` constant. The solve makes sure of that."""
+    region = equation.region
+    x, (low, high) = jnp.asarray(region.probes(4)[:4]), region.corners
+    lines = jnp.where(np.eye(2, dtype=bool)[None, :, None], jnp.linspace(low, high, 3)[:, None, None], x[None, None])
+    drift, noise, discount = equation.dynamics.at_each(equation.t0, points := lines.reshape(-1, 2))
+    model = jnp.column_stack([drift, jax.vmap(covariance_of)(noise).reshape(-1, 4), discount]).reshape(3, 2, -1)
+    f = jax.vmap(equation.observable)(points).reshape(3, 2, -1)
+    is_small = lambda change, values: (abs(change) <= np.finfo(x.dtype).eps ** 0.5 * abs(values).max(0)).all(-1)
+    return is_small(model[0] - 2 * model[1] + model[2], model) & is_small(jnp.ptp(f, 0), f)
 
 
 def _invariance(facts: Facts) -> Bool[np.ndarray, "2 2"]:
@@ -153,14 +201,19 @@ def _symmetries(equation: BackwardEquation) -> Bool[Array, "2 2"]:
 
 
 def _strip(facts: Facts, setting: _Setting) -> Walls:
+    """A `_box` that is drawn in across the strip."""
+    return _box(facts, setting.widenings, _LEAST_SCALE * _FINER**setting.stretches)
+
+
+def _box(facts: Facts, widenings: int, least_scale: float | None = None) -> Walls:
     """The walls of a box, but with a map that is exactly linear or logarithmic along the periodic axis."""
-    loudness, region = _LOUDER**setting.widenings, facts.region
+    loudness, region = _LOUDER**widenings, facts.region
     survey, (shifts, scales) = facts.sight.survey(loudness), _invariance(facts)
     walls, xp = place_walls(survey, region, Scheme(), loudness=loudness), namespace(survey, shifts)
-    walls = _drawn_in(walls, region, _LEAST_SCALE * _FINER**setting.stretches)
+    walls = walls if least_scale is None else _drawn_in(walls, region, least_scale)
     is_periodic = xp.cumsum(xp.asarray(shifts | scales, int)) * xp.asarray(shifts | scales, int) == 1
     with np.errstate(all="ignore"):
-        (lower, check_lower), (upper, check_upper) = _period(survey, region, scales, _FURTHER**setting.widenings)
+        (lower, check_lower), (upper, check_upper) = _period(survey, region, scales, _FURTHER**widenings)
     stretch = np.finfo(real_dtype()).eps ** -0.5
     periodic = walls._replace(
         origin=xp.where(scales, 0, (lower + upper) / 2),

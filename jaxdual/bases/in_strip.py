@@ -1,12 +1,13 @@
-"""The solve of the Fourier basis: a box with one periodic axis, along which the generator's coefficients are constant.
+"""The solve of the bases of waves: a box with one periodic axis, along which the generator's coefficients are constant.
 
 On exp(λξ) g(v), a derivative along that axis is a factor λ. So each frequency has a small equation of its own in the
-other variable v, with the matrix A₀ + λA₁ + λ²A₂. The real part of λ takes out the growth of `f`, as the damping of
-Carr and Madan does for a call. The sum over the frequencies, from `waves.py`, is returned as a Legendre series on a
-box round the region.
+other variable v. The real part of λ takes out the growth of `f`, as the damping of Carr and Madan does for a call.
+`waves.py` solves those equations in polynomials, and `riccati.py` in closed form. The sum over the frequencies is
+returned as a Legendre series on a box round the region.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -22,20 +23,18 @@ from ..model.equation import BackwardEquation
 from ..tracing import compiling
 from .basis import Basis, Expansions, Setup, check_size
 from .in_box import as_grid, gauss_rules, node_counts, orders_of
+from .payoff import Payoff, transformed
 from .plan import Plan
 from .quadrature import Axis
 from .series import Series, gauss_legendre, polynomials
 from .walls import Walls
-from .waves import Payoff, Readout, summed
 
-_PANELS, _PANEL_NODES = 256, 20  # of the rule that projects `f`. A panel holds at most four waves.
 # Frequencies are added until the rest are below this share of `rtol`, in the solution and in each check.
 _TAIL_SHARES, _LOOSEST_RTOL = np.array([0.03, 0.1, 0.1]), 1e-3
-_SAME = 0.6  # Coefficients are constant if they differ by less than this power of eps.
+SAME = 0.6  # Coefficients are the same if they differ by less than this power of eps.
 # Each solve averages the coefficients along the periodic axis with its own weights, exp(−fall · ξ²). So a derivative in
 # a parameter that breaks the invariance differs between them, and is refused.
 _FALLS = np.array([8.0, 0.0, 2.0])
-_WORK_PER_CUBE = 1.6e-8  # of the order, for each propagator; see `jaxdual.budget`
 
 
 class _Solve(NamedTuple):
@@ -49,22 +48,67 @@ class _Solve(NamedTuple):
     tail: Float[Array, ""]
 
 
-def expand_in_strip(basis: Basis, plan: Plan, setup: Setup[Walls]) -> Expansions:
+class Strip(NamedTuple):
+    """What the solution or one check has to sum over the frequencies."""
+
+    basis: Basis
+    plan: Plan
+    equation: BackwardEquation
+    own: _Solve
+    along: Int[Array, ""]  # the periodic axis
+    terms: Float[Array, "3 3 nodes"]  # the coefficients of m derivatives along and n across, times the weights across
+    kinks: Float[Array, "2 kinks"]  # of `f`
+    starts: Float[Array, "2 order+1"]  # on each axis, the nodes at which the solution is wanted
+    allowance: Scalar
+
+    @property
+    def across(self) -> Axis:
+        """The rule that `terms` are given on."""
+        return take(self.own.model_rules, 1 - self.along)
+
+    @property
+    def spans(self) -> Float[Array, " times"]:
+        return jnp.asarray(self.equation.times - self.equation.t0)
+
+    @property
+    def xi(self) -> Float[Array, "2 order+1"]:
+        """The coordinates of the `starts` along the strip, and then across it."""
+        return self.own.box.coordinate(self.starts)[jnp.stack([self.along, 1 - self.along])]
+
+    def payoff(self, nodes: Float[Array, " nodes"], tests: Float[Array, "states nodes"], frequencies: int) -> Payoff:
+        """The waves of `f`, which is read at these `nodes` across the strip and summed against each of the `tests`."""
+        box, along = self.own.box, self.along
+
+        def tested(xi: Float[Array, ""]) -> Float[Array, "outputs states"]:
+            x = take(box, along).position(xi[None])[0]
+            states = jnp.where((np.arange(2) == along)[None], x, nodes[:, None])
+            return jax.vmap(self.equation.observable)(states).T @ tests.T
+
+        kinks = box.coordinate(jnp.where(jnp.isfinite(self.kinks), self.kinks, box.upper[:, None]))[along]
+        return transformed(tested, kinks, self.xi[0].mean(), frequencies)
+
+
+# It gives the solution at the starts, or NaN if that can't be had to a share `tail` of its size; and the work done.
+Summation = Callable[[Strip], tuple[Float[Array, "times outputs along across"], Float[Array, ""]]]
+
+
+def expand_in_strip(basis: Basis, summation: Summation, plan: Plan, setup: Setup[Walls]) -> Expansions:
     """`Basis.expand`. It is NaN if the coefficients are constant along neither axis of the walls' map."""
     equation, walls, orders = setup.equation, setup.placement, orders_of(plan)
     check_size(equation, plan.lattice)
     rules_for = functools.partial(gauss_rules, basis, orders, walls, equation.region.faces, setup.behaviour.silent)
     nodes = node_counts(equation, plan.order)[0]
     rules = rules_for(setup.cuts.model, nodes), rules_for(setup.cuts.observable, nodes)
-    return _propagate(
-        basis, plan.placed(None), equation, walls, rules, setup.cuts.observable, setup.rtol, setup.allowance
-    )
+    layout, kinks = plan.placed(None), setup.cuts.observable
+    return _propagate(basis, summation, layout, equation, walls, rules, kinks, setup.rtol, setup.allowance)
 
 
-@functools.partial(compiling.jit, static_argnums=(0, 1))
+@functools.partial(compiling.jit, static_argnums=(0, 1, 2))
 @jax.default_matmul_precision("highest")
+@jax.numpy_dtype_promotion("standard")  # Waves mix real numbers with complex ones.
 def _propagate(
     basis: Basis,
+    summation: Summation,
     plan: Plan,
     equation: BackwardEquation,
     walls: Walls,
@@ -73,10 +117,7 @@ def _propagate(
     rtol: Scalar,
     allowance: Scalar,
 ) -> Expansions:
-    dtype, order, spans = walls.scale.dtype, plan.order, equation.times - equation.t0
-    work_per_frequency = _WORK_PER_CUBE * len(spans) * (order + 1) ** 3 * len(_FALLS)
-    most = allowance / work_per_frequency
-
+    dtype, order = walls.scale.dtype, plan.order
     low, high = jax.lax.stop_gradient(equation.region.corners)
     around = Box((low + high) / 2, high - low, low, high)
     points, weights = (part.astype(dtype) for part in gauss_legendre(order + 1))
@@ -84,31 +125,27 @@ def _propagate(
     fit = polynomials(basis, order, points) * weights[None] / 2
 
     def solve(own: _Solve) -> tuple[Float[Array, "outputs states"], Array]:
-        along, matrices = _matrices(equation, own)
-        xi = own.box.coordinate(nodes)
-        table = polynomials(basis, order, xi[1 - along])
-        payoff = _payoff(equation, own, along, kinks, xi[along].mean())
-        values, count = summed(matrices, payoff, spans, Readout(xi[along], table), own.tail, most)
+        along, terms = _terms(equation, own)
+        values, work = summation(Strip(basis, plan, equation, own, along, terms, kinks, nodes, allowance))
         values = jnp.where(along == 0, values, values.mT).reshape(-1, order + 1, order + 1)
         kept = jnp.where(np.arange(order + 1, dtype=dtype)[:, None] <= own.order, fit, 0)
-        return jnp.einsum("ai,oij,bj->oab", kept, values, kept).reshape(len(values), -1), count
+        return jnp.einsum("ai,oij,bj->oab", kept, values, kept).reshape(len(values), -1), work
 
     tails = _TAIL_SHARES.astype(dtype) * jnp.minimum(rtol, _LOOSEST_RTOL)
     solves = _Solve(jnp.asarray(orders_of(plan), dtype), walls.boxes, *rules, jnp.asarray(_FALLS, dtype), tails)
-    solved, frequencies = loops.map(solve, take(solves, slice(None if plan.checked else 1)))
+    solved, works = loops.map(solve, take(solves, slice(None if plan.checked else 1)))
     checks = solved[1:] if plan.checked else jnp.full_like(solved, jnp.nan)
 
     # Only the scale of `f` is read from its series, so a constant of that size stands in for it.
     size_of_f = jnp.abs(jax.vmap(equation.observable)(nodes.T)).max(0)
     initial = jnp.zeros((len(size_of_f), plan.lattice.size), dtype).at[:, 0].set(size_of_f)
     series = functools.partial(Series, frame=around, basis=basis, lattice=plan.lattice)
-    work = frequencies.max().astype(dtype) * work_per_frequency
     check_boxes = jax.tree.map(lambda field: jnp.stack([field] * len(checks)), around)
-    return Expansions(series(solved[0]), series(checks, frame=check_boxes), series(initial), work)
+    return Expansions(series(solved[0]), series(checks, frame=check_boxes), series(initial), works.max())
 
 
-def _matrices(equation: BackwardEquation, own: _Solve) -> tuple[Int[Array, ""], Float[Array, "3 states states"]]:
-    """The periodic axis, and A₀, A₁ and A₂. The box's own fields serve, without the terms of that axis's walls."""
+def _terms(equation: BackwardEquation, own: _Solve) -> tuple[Int[Array, ""], Float[Array, "3 3 nodes"]]:
+    """The periodic axis, and `Strip.terms`. The box's own fields serve, without the terms of that axis's walls."""
     rules, grid = own.model_rules, as_grid(own.model_rules)
     terms = grid.fields(equation.dynamics, equation.t0, own.order)
     zero = jnp.zeros(grid.shape, rules.x.dtype)
@@ -121,38 +158,9 @@ def _matrices(equation: BackwardEquation, own: _Solve) -> tuple[Int[Array, ""], 
         fields = jnp.where(is_inside, fields / jnp.where(weights > 0, weights, 1)[None, None, :, None], 0)
         shares = weights * jnp.exp(-own.fall * xi**2)
         mean = jnp.einsum("mnij,i->mnj", fields, shares / shares.sum())
-        slack = np.finfo(mean.dtype).eps ** _SAME * jnp.abs(mean).max((0, 1), keepdims=True)
+        slack = np.finfo(mean.dtype).eps ** SAME * jnp.abs(mean).max((0, 1), keepdims=True)
         differs = is_inside & ~(jnp.abs(fields - mean[:, :, None]) <= slack[:, :, None])
         return mean, ~differs.any() & ~rules.faces[axis].any()
 
     (first, along_first), (second, along_second) = averaged(fields, 0), averaged(fields.transpose(1, 0, 3, 2), 1)
-    mean, along = jnp.where(along_first, first, jnp.where(along_second, second, jnp.nan)), jnp.where(along_first, 0, 1)
-    across = take(rules, 1 - along)
-    return along, jnp.einsum("aj,mnj,nbj->mab", across.tests, mean, across.tables)
-
-
-def _payoff(equation: BackwardEquation, own: _Solve, along: Array, kinks: Array, center: Array) -> Payoff:
-    dtype, across = center.dtype, take(own.f_rules, 1 - along)
-    cuts = own.box.coordinate(jnp.where(jnp.isfinite(kinks), kinks, own.box.upper[:, None]))[along]
-    edges = jnp.sort(jnp.append(np.linspace(-1, 1, _PANELS + 1, dtype=dtype), jnp.clip(cuts, -1, 1)))[:, None]
-    points, shares = (part.astype(dtype)[None] for part in gauss_legendre(_PANEL_NODES))
-    halves = jnp.diff(edges, axis=0) / 2
-    xi, weights = (edges[:-1] + halves * (points + 1)).ravel(), (halves * shares).ravel() / 2
-
-    def across_at(x: Array) -> Float[Array, "outputs states"]:
-        states = jnp.where((np.arange(2) == along)[None], x, across.x[:, None])
-        return jax.vmap(equation.observable)(states).T @ (across.tests * across.weights[None]).T
-
-    values = loops.map(across_at, own.box.position(jnp.stack([xi, xi]))[along], batch_size=_PANELS)
-    growth = jax.lax.stop_gradient(_growth(xi, jnp.abs(values).max((1, 2))))
-    # No check could differ on an output that is constant here, whatever lies beyond the walls.
-    is_flat = jnp.ptp(values, 0).max(-1) <= np.finfo(dtype).eps ** 0.5 * jnp.abs(values).max((0, 2))
-    factors = jnp.where(is_flat.any(), jnp.nan, weights * jnp.exp(-growth * (xi - center)))
-    return Payoff(xi, values * factors[:, None, None], growth, center)
-
-
-def _growth(xi: Float[Array, " nodes"], sizes: Float[Array, " nodes"]) -> Float[Array, ""]:
-    """The rate at which `f` grows at the upper end, or less if dividing by that would make the lower end the larger."""
-    slope_from = lambda i: jnp.log(sizes[-1] / sizes[i]) / (xi[-1] - xi[i])
-    rate = jnp.minimum(slope_from(jnp.searchsorted(xi, 0.95)), slope_from(0))
-    return jnp.where(jnp.isfinite(rate) & (rate > 0), rate, 0)
+    return jnp.where(along_first, 0, 1), jnp.where(along_first, first, jnp.where(along_second, second, jnp.nan))

@@ -1,8 +1,9 @@
 """The sum over the frequencies of the Fourier basis, which ends once the rest are too small to matter.
 
-The propagator exp(t(A₀ + λA₁ + λ²A₂)) changes smoothly from one frequency to the next, and ever more slowly as they
-rise. So the frequencies are taken in *octaves*, and in each the propagator is computed at a few nodes and interpolated
-between them. An octave in which that is too rough is halved, until at worst every frequency is a node.
+In polynomials across the strip, a wave has the propagator exp(t(A₀ + λA₁ + λ²A₂)). That changes smoothly from one
+frequency to the next, and ever more slowly as they rise. So the frequencies are taken in *octaves*, and in each the
+propagator is computed at a few nodes and interpolated between them. An octave in which that is too rough is halved,
+until at worst every frequency is a node.
 """
 
 from typing import NamedTuple
@@ -14,22 +15,17 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from .. import loops
-from ..arrays import AnyArray, Scalar
+from ..arrays import AnyArray, Scalar, take
 from ..propagators.constant import exponential_change
+from .in_strip import Strip
+from .payoff import Payoff, rest_after
+from .series import polynomials
 
 NODES = 8  # of an octave. The frequencies are also added up in blocks of so many.
 MOST_FREQUENCIES = 1024
 _CROWDING = np.sin(np.linspace(0, np.pi / 2, NODES)) ** 2  # Nodes crowd toward the ends, as Chebyshev's do.
 _INTERPOLATION_SHARE = 0.2  # of the allowed tail, for each octave
-
-
-class Payoff(NamedTuple):
-    """`f` over exp(growth · (ξ − centre)): a Legendre series across the strip, at each node along it."""
-
-    xi: Float[Array, " nodes"]
-    weighted: Float[Array, "nodes outputs states"]
-    growth: Float[Array, ""]
-    center: Float[Array, ""]
+_WORK_PER_CUBE = 4.8e-8  # of the order, for a propagator of the solution and of each check; see `jaxdual.budget`
 
 
 class Readout(NamedTuple):
@@ -62,6 +58,17 @@ class _Octaves(NamedTuple):
     solved: Int[Array, ""]  # how many propagators have been computed
 
 
+def in_polynomials(strip: Strip) -> tuple[Float[Array, "times outputs along across"], Float[Array, ""]]:
+    """The `Summation` for any coefficients and any `f`."""
+    across, for_f, order = strip.across, take(strip.own.f_rules, 1 - strip.along), strip.plan.order
+    matrices = jnp.einsum("aj,mnj,nbj->mab", across.tests, strip.terms, across.tables)
+    payoff = strip.payoff(for_f.x, for_f.tests * for_f.weights[None], MOST_FREQUENCIES)
+    readout = Readout(strip.xi[0], polynomials(strip.basis, order, strip.xi[1]))
+    work_of_each = _WORK_PER_CUBE * len(strip.spans) * (order + 1) ** 3
+    values, count = summed(matrices, payoff, strip.spans, readout, strip.own.tail, strip.allowance / work_of_each)
+    return values, count.astype(values.dtype) * work_of_each
+
+
 def summed(
     matrices: Float[Array, "3 states states"],
     payoff: Payoff,
@@ -75,32 +82,23 @@ def summed(
     Complex numbers are carried as their real and imaginary parts, end to end.
     """
     dtype, growth, block = readout.xi.dtype, payoff.growth, jnp.arange(NODES, dtype=jnp.int32)
-    rise = jnp.exp(growth * (readout.xi - payoff.center))
-    angles = np.pi * block.astype(dtype)[:, None] * payoff.xi[None]
-    cosines, sines = _cosines_and_sines(angles)
-
-    def projected(first: Array) -> Float[Array, "block 2 outputs states"]:
-        """The waves of a block are those of the first block, turned. That spares most of the sines."""
-        cosine, sine = _cosines_and_sines(np.pi * first.astype(dtype) * payoff.xi[None])
-        waves = jnp.stack([cosines * cosine - sines * sine, -(sines * cosine + cosines * sine)], 1)
-        return jnp.tensordot(waves, payoff.weighted, 1)
+    rise, outputs = payoff.rise(readout.xi), payoff.coefficients.shape[1]
+    coefficients = jnp.concatenate([payoff.coefficients.real, payoff.coefficients.imag], -1)
 
     def add_block(old: Sum, nodes: Float[Array, " nodes"], propagators: Array) -> Sum:
         k = (old.frequencies + block).astype(dtype)
-        initial = projected(old.frequencies).swapaxes(1, 2).reshape(NODES, payoff.weighted.shape[1], -1)
+        initial = jax.lax.dynamic_slice_in_dim(coefficients, old.frequencies, NODES)
         weights, for_error, error_scales = _interpolation(nodes, k)
         by_frequency = jnp.tensordot(weights, propagators, 1)
-        parts = jnp.einsum("ktpjs,kos->tokpj", by_frequency, initial * jnp.where(k == 0, 1, 2)[:, None, None])
-        error = jnp.einsum("tpjs,kos->tokpj", jnp.tensordot(for_error, propagators, 1), 2 * error_scales * initial)
+        parts = jnp.einsum("ktpjs,kos->tokpj", by_frequency, initial)
+        error = jnp.einsum("tpjs,kos->tokpj", jnp.tensordot(for_error, propagators, 1), error_scales * initial)
         size_of = lambda parts: jax.lax.stop_gradient(jnp.abs(parts).sum(3).max(-1).sum(-1) * rise.max())
 
         phases = np.pi * k[:, None] * readout.xi[None]
         waves = jnp.stack([jnp.cos(phases), -jnp.sin(phases)], 1) * rise[None, None]
         count, latest = old.frequencies + NODES, jnp.concatenate([old.latest[1:], size_of(parts)[None]])
-        # The rest is taken to fall geometrically, but no more slowly than 1/k², and is doubled in case it slows down.
-        before, last = latest[:2].sum(0), latest[2:].sum(0)
-        pairs = jnp.minimum(2 * last / jnp.maximum(before - last, 0), count.astype(dtype) / (2 * NODES))
-        rest = jnp.where(count < 2 * NODES, jnp.inf, jnp.where(last > 0, pairs * last, 0))
+        rest = rest_after(latest[:2].sum(0), latest[2:].sum(0), count.astype(dtype) / (2 * NODES))
+        rest = jnp.where(count < 2 * NODES, jnp.inf, rest)
         values = old.values + jnp.einsum("tokpj,kpi->toij", parts, waves)
         return Sum(count, values, old.size + latest[-1], latest, rest, old.roughness + size_of(error))
 
@@ -122,16 +120,11 @@ def summed(
         has_room = (old.found.frequencies < MOST_FREQUENCIES) & (old.solved.astype(dtype) < most_solved)
         return old.found.is_short(tail) & has_room
 
-    zeros = jnp.zeros((len(spans), payoff.weighted.shape[1], len(readout.xi), readout.table.shape[1]), dtype)
+    zeros = jnp.zeros((len(spans), outputs, len(readout.xi), readout.table.shape[1]), dtype)
     sizes = zeros[..., 0, 0]
     empty = Sum(jnp.int32(0), zeros, sizes, jnp.stack([sizes] * 4), sizes + 1, sizes)
     found, _, solved = loops.while_loop(is_running, add_octave, _Octaves(empty, jnp.int32(NODES), jnp.int32(0)))
     return jnp.where(found.is_short(tail) | (found.frequencies > MOST_FREQUENCIES), jnp.nan, found.values), solved
-
-
-def _cosines_and_sines(angles: Array) -> tuple[Array, Array]:
-    """XLA would otherwise compute them anew for each number that they go into."""
-    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
 
 
 def _propagators(

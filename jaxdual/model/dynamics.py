@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from ..arrays import AnyArray, Scalar
+from ..arrays import AnyArray, Scalar, row_sums
 from ..pytrees import Struct
 from ..tracing.program import Program
 from ..tracing.roots import with_clamped_roots
@@ -31,7 +31,7 @@ class Coefficients(NamedTuple):
 
 def covariance_of(noise: Noise) -> Float[Array, "dim dim"]:
     """B Bᵀ."""
-    return jnp.diag(noise**2) if noise.ndim == 1 else jnp.sum(noise[:, None] * noise[None], -1)
+    return jnp.diag(noise**2) if noise.ndim == 1 else row_sums(noise[:, None] * noise[None])
 
 
 class Dynamics(Struct):

@@ -1,5 +1,6 @@
 """Pictures of exit times, densities, correlations and spectra."""
 
+import dataclasses
 from typing import Any, cast
 
 import matplotlib.pyplot as plt
@@ -94,7 +95,9 @@ def _curve(found: Curve, ax: Axes | None, style: dict[str, Any], **labels: str) 
 
 def _values(p: Density, axis: int, count: int) -> np.ndarray:
     """Where the law lies at any of its times. The ends are left out, since the density may be infinite there."""
-    ends = np.asarray(p.quantile([_TAIL, 1 - _TAIL], axis))
+    # The edges of a picture needn't be vouched for, and an infinite tolerance lets a loose solve give them.
+    loose = dataclasses.replace(p, law=dataclasses.replace(p.law, rtol=np.full_like(p.law.rtol, np.inf)))
+    ends = np.asarray(loose.quantile([_TAIL, 1 - _TAIL], axis))
     if isinstance(p, CountDensity):
         return np.arange(ends.min(), ends.max() + 1)
     return np.linspace(ends.min(), ends.max(), 2 * count + 1)[1::2]

@@ -62,7 +62,7 @@ def test_the_polynomials_are_those_of_numpy():
         "legendre": legendre.legvander(z, 12) * np.sqrt(2 * n + 1),
     }
     expected["moving"] = expected["moving grid"] = expected["monomial"]  # Their results are polynomials in the start.
-    expected["fourier"] = expected["mesh"] = expected["legendre"]
+    expected["affine"] = expected["fourier"] = expected["mesh"] = expected["legendre"]
     assert set(expected) == {name for name, basis in BASES.items() if not basis.is_discrete}
     for name, table in expected.items():
         np.testing.assert_allclose(polynomials(BASES[name], 12, z).T, table, atol=1e-12)

@@ -73,8 +73,11 @@ def test_float32_is_right_or_says_how_to_turn_float64_on():
         u = jd.expectation(models.double_well(), square, 1.0)
         assert u(0.5).dtype == jnp.float32
         np.testing.assert_allclose(u(0.5), 0.832897158, atol=1e-4)
+        far = lambda sigma: models.ornstein_uhlenbeck(theta=1e3, sigma=sigma)
+        mean = lambda sigma, **options: jd.moments(far(sigma), 5.0, **options)(0.0)[0][0]
+        assert jax.grad(mean)(0.01) == 0
         with pytest.raises(jd.AccuracyError, match="jax_enable_x64"):
-            jax.grad(lambda s: jd.moments(models.ornstein_uhlenbeck(theta=1e3, sigma=s), 5.0)(0.0)[0][0])(0.01)
+            jax.grad(mean)(0.01, basis="monomial")
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ _WITHOUT_SETTINGS: dict[str, Operation] = {name: getattr(np, name) for name in _
     "shift_left": np.left_shift,
     "is_finite": np.isfinite,
     "conj": np.conj,
+    "complex": lambda real, imaginary: real + 1j * imaginary,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "clamp": lambda least, x, most: np.minimum(np.maximum(x, least), most),
@@ -199,6 +200,11 @@ def _sorted(eqn: Equation) -> Operation:
     return in_order
 
 
+def _transformed(eqn: Equation) -> Operation | None:
+    is_plain = eqn.params["fft_type"] == jax.lax.FftType.FFT and len(eqn.params["fft_lengths"]) == 1
+    return np.fft.fft if is_plain else None
+
+
 def _contracted(eqn: Equation) -> Operation:
     """`dot_general`, as a stack of matrix products."""
     (summed_a, summed_b), (stacked_a, stacked_b) = eqn.params["dimension_numbers"]
@@ -244,5 +250,6 @@ RULES: dict[str, Rule] = {
     "argmax": _place_of(np.argmax),
     "argmin": _place_of(np.argmin),
     "sort": _sorted,
+    "fft": _transformed,
     "dot_general": _contracted,
 }
