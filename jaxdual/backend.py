@@ -7,6 +7,8 @@ from jaxtyping import Array, PyTree
 
 # A CPU is fastest on a chunk that stays in the cache of a core, and an accelerator on one that fills it.
 _CPU_STATES, _ACCELERATOR_STATES = 2**13, 2**20
+# An accelerator waits on the host in each round of a loop, for as long as several steps of a million paths take.
+_ACCELERATOR_STEPS = 8
 _CPU_BYTES = 2**24  # also for a device that doesn't report its memory
 _ARRAYS_HELD = 16  # An accelerator needs room for so many arrays like the largest.
 
@@ -14,6 +16,11 @@ _ARRAYS_HELD = 16  # An accelerator needs room for so many arrays like the large
 def states_at_once() -> int:
     """How many state variables, over all its paths, a sampler steps together."""
     return _CPU_STATES if _is_cpu() else _ACCELERATOR_STATES
+
+
+def steps_at_once() -> int:
+    """How many steps a sampler writes out in one round of its loop. It is a power of two."""
+    return 1 if _is_cpu() else _ACCELERATOR_STEPS
 
 
 def largest_array_bytes() -> int:

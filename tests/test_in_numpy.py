@@ -157,7 +157,7 @@ def test_a_program_is_compiled_once_it_is_needed_again_or_is_slow(compilations):
     with compilations() as names:
         assert verb(np.array(3), np.array(5)) == [0, 0] and not names
         assert verb(np.array(3)) == [0] and len(names) == 1
-        assert verb(np.array(10**7, np.int32)) == [0] and len(names) == 2
+        assert verb(np.array(10**5, np.int32)) == [0] and len(names) == 2
 
 
 def test_first_and_later_calls_agree(compilations):

@@ -32,10 +32,11 @@ from ..propagators.uniformisation import terms_for
 from ..tracing import compiling
 from ..tracing.tracers import Mode, without_derivatives
 from .basis import MAX_NUMBERS, Basis, Candidates, Expansions, Setup, Turn
+from .count_plan import CountPlan, Window
 from .plan import Plan, Wishes, frozen
 from .series import Series
 from .states import MOST_STATES, Corners, Placed, Steps, Table, box_around, reachable
-lazy from .on_counts import CountPlan, Window, expand_on_counts, work_per_product
+lazy from .on_counts import expand_on_counts, work_per_product
 lazy from .task import task_of
 
 TOO_MANY_STATES = Doubt(

@@ -26,13 +26,13 @@ from ..model.region import Region, Vector
 from ..tracing import compiling
 from ..tracing.tracers import Mode
 from .basis import Candidates, Expansions, Setup, Turn
-from .in_strip import expand_in_strip
 from .legendre import Legendre
 from .plan import Plan, Wishes, frozen
-from .riccati import in_closed_form
 from .series import Series
 from .walls import Scheme, Walls, place_walls
-from .waves import in_polynomials
+lazy from .in_strip import expand_in_strip
+lazy from .riccati import in_closed_form
+lazy from .waves import in_polynomials
 
 # The period reaches as far as the loudest particles, but no further than so many times half the width of their bulk,
 # or so many e-folds of a price. The last check's has this share of it.

@@ -32,10 +32,10 @@ from ..model.region import Region, Vector
 from ..search import compass
 from ..tracing.tracers import Mode
 from .basis import Basis, Candidates, Expansions, Score, Setup, Turn
-from .in_box import expand_in_box, node_counts, work_in_box
 from .plan import Plan, Wishes, frozen
 from .series import Series, legendre_recurrence
 from .walls import Scheme, Walls, place_walls
+lazy from .in_box import expand_in_box, node_counts, work_in_box
 
 _ORDERS = {1: (40, 80, 160, 280), 2: (24, 40, 58, 80), 3: (14, 22, 32, 44)}
 _STATIONARY_ORDERS = _ORDERS | {3: (11, 15, 19)}  # `t=inf` factorises a dense matrix.

@@ -44,10 +44,10 @@ from ..tracing.tracers import Mode, without_derivatives
 from .basis import MAX_NUMBERS, Basis, Candidates, Expansions, Score, Setup, Turn
 from .piecewise import Piecewise
 from .plan import Placement, Plan, Wishes, frozen
-from .respacing import respaced
 from .series import Series, legendre_recurrence
 from .spacing import KNOTS, Spacing, place_mesh
 lazy from .on_mesh import MeshPlan, expand_on_mesh
+lazy from .respacing import respaced
 lazy from .task import task_of
 
 # By dimension, the rungs of the ladder: the degree, and the elements as a multiple of the need.

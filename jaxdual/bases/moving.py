@@ -27,11 +27,11 @@ from ..tracing.program import Program
 from ..tracing.tracers import Mode
 from .basis import Basis, Candidates, Expansions, Setup, Turn
 from .chart import Chart, floor_of, to_chart
-from .in_frame import expand_in_frame
-from .modes import Modes, field_degree
 from .monomial import Monomials
 from .plan import Plan, Wishes, frozen
 from .series import Series
+lazy from .in_frame import expand_in_frame
+lazy from .modes import Modes, field_degree
 
 _ORDERS = {1: (8, 14, 22), 2: (7, 12, 18), 3: (7, 10), 4: (6, 8, 10), 5: (4, 6, 7), 6: (4, 6)}
 _ORDERS |= {7: (4, 5), 8: (4, 5), 9: (4,), 10: (4,)}

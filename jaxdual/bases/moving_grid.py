@@ -18,10 +18,10 @@ from ..model.equation import BackwardEquation
 from ..tracing import compiling
 from .basis import Candidates, Expansions, Setup, Turn
 from .chart import Chart, floor_of
-from .in_frame import expand_in_frame
-from .masses import FEWEST_NODES, Masses
 from .moving import STRAY_DISTANCES, Moving, has_logarithm
 from .plan import Plan, Wishes
+lazy from .in_frame import expand_in_frame
+lazy from .masses import FEWEST_NODES, Masses
 
 _ORDERS = {1: (60, 120), 2: (52, 76, 96), 3: (28, 38)}  # intervals on each axis
 _TIGHT = 5e-4  # Below this `rtol`, the lowest order in two dimensions seldom passes, and compiling it is wasted.

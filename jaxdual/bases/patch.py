@@ -29,8 +29,8 @@ from .basis import Expansions, Setup
 from .hermite import Hermite, orthonormal_hermite
 from .plan import Plan
 from .polynomial import coarser
-from .quadrature import Axis, Grid
 from .series import Frame, Series, polynomials
+lazy from .quadrature import Axis, Grid
 
 _EXTRA_NODES = 8  # of the quadrature, beyond the order
 _CHECK_SHIFTS = (0.2, -0.15)  # of the checks' origins, in widths, so that their nodes differ from the solution's

@@ -107,7 +107,8 @@ def _stays_inside(strip: Strip, lines: Float[Array, "2 3 3"], origin: Float[Arra
     """Whether no face acts on the paths: at each wall that is a face, v has no noise and no drift that leads out."""
     across, (drift, slope) = strip.across, lines[:, 0, 1]
     outward = np.array([-1, 1], origin.dtype) * (drift + slope * (across.x[np.array([0, -1])] - origin))
-    is_harmless = across.silent & (outward <= np.finfo(origin.dtype).eps ** SAME * jnp.abs(outward).max())
+    size = jnp.abs(outward).max() + jnp.abs(lines[1, 0, 2])  # The slope of the diffusivity is a speed too.
+    is_harmless = across.silent & (outward <= np.finfo(origin.dtype).eps ** SAME * size)
     return (is_harmless | ~across.faces).all()
 
 

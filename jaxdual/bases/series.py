@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .basis import Basis
 
 _MOST_UNROLLED = 6  # orders. Above this a loop compiles sooner than its steps written out.
+_NEWTON_STEPS = 4  # Three bring a Gauss node to rounding, and the last gives its weight.
 
 
 class Frame(NamedTuple):
@@ -52,8 +53,16 @@ def legendre_recurrence(order: int) -> tuple[np.ndarray, np.ndarray]:
 
 @functools.cache
 def gauss_legendre(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """So many nodes between −1 and 1, and their weights. SciPy's would add a third of a second to a first call."""
-    return np.polynomial.legendre.leggauss(count)
+    """So many nodes between −1 and 1, and their weights. NumPy's or SciPy's would add 0.2 s to a first call."""
+    x = -np.cos(np.pi * (np.arange(count) + 0.75) / (count + 0.5)) * (1 - (count - 1) / (8 * count**3))  # Tricomi's
+    for _ in range(_NEWTON_STEPS):
+        previous, current = np.ones(count), x
+        for n in range(2, count + 1):
+            previous, current = current, (2 - 1 / n) * x * current - (1 - 1 / n) * previous
+        slope = count * (previous - x * current) / (1 - x**2)
+        x = x - current / slope
+    weights = 1 / ((1 - x**2) * slope**2)
+    return (x - x[::-1]) / 2, (weights + weights[::-1]) / weights.sum()
 
 
 def polynomials(basis: "Basis", order: int, z: Float[AnyArray, "... points"]) -> Float[Array, "... order+1 points"]:

@@ -25,7 +25,7 @@ from ..model.region import Vector
 from ..model.spread import fastest_rate
 from ..tracing import compiling
 from ..tracing.switches import has_switches
-from .task import task_of
+lazy from .task import task_of
 
 Samples = Float[AnyArray, "dim samples"]
 

@@ -226,7 +226,7 @@ def _in_blocks(
         blocks = jnp.pad(flat, ((0, -len(flat) % block), (0, 0)), "edge").reshape(-1, block, u.dim)
         results = loops.map(lambda x: reader(u, x), blocks)
         values, passed = (part.reshape(-1, *part.shape[2:])[: len(flat)] for part in results)
-    return u.arranged(values.reshape(*x.shape[:-1], len(u.bound))), passed
+    return u.arranged(values.reshape(*x.shape[:-1], values.shape[-1])), passed
 
 
 _read_on_host, _read_compiled = on_host(_in_blocks, 2), inlining.jit(_in_blocks, static_argnums=2)

@@ -45,6 +45,30 @@ def solve(problem: Problem, plan: Plan, allowance: float = math.inf) -> Solution
     Raises:
         ValueError: if the plan doesn't suit the model's structure, or is too large for memory.
     """
+    basis, facts = basis_of(plan), problem.facts
+    arguments, expansions, derivative_misses = _expanded(problem, plan, allowance)
+    initial = known_values(expansions.initial)
+    found = basis.hazards(facts) | basis.limitations(facts) | doubts(problem, plan)
+    found |= basis.doubts_of_f(facts, arguments.placement, initial) if problem.checked else {}
+    result = _unjudged(problem, plan, arguments, expansions)
+    found |= known_values(result).alarms() if problem.checked else {}
+    # Known times and radii have been checked already, but traced ones can't raise.
+    is_posed = (facts.given.times >= facts.given.t0).all() & (facts.region.radius > 0).all()
+    sound = functools.reduce(lambda sound, doubt: sound & ~doubt, found.values(), problem.valid & is_posed)
+    uses_default_atol = problem.checked and problem.atol is None
+    hint = problem.kind.atol_hint(facts, plan) if uses_default_atol else None
+    result, misses = judged(result, initial, problem.atol, hint, sound)
+    derivative = DerivativeMisses(*known_values(derivative_misses)) if problem.checked else NO_MISSES
+    return Solution(result, misses, derivative, found, known_values(expansions.work))
+
+
+def solve_unjudged(problem: Problem, plan: Plan) -> Expansion:
+    """`solve` without its verdict, for an optimiser that reads only `evaluate`, and judges where it ends."""
+    return _unjudged(problem, plan, *_expanded(problem, plan, math.inf)[:2])
+
+
+def _expanded(problem: Problem, plan: Plan, allowance: float) -> tuple[Arguments, Expansions, AnyArray]:
+    """What was solved, the solution with its checks, and the misses of the derivatives that are being taken."""
     check_suits(problem, plan)
     basis, facts = basis_of(plan), problem.facts
     placement = basis.place(facts, plan)
@@ -74,24 +98,10 @@ def solve(problem: Problem, plan: Plan, allowance: float = math.inf) -> Solution
         )
         return Expanded(basis.expand(plan, setup), cuts)
 
-    unjudged = functools.partial(_unjudged, problem, plan)
     in_turn = problem.mode is Mode.TRACED and basis.is_heavy(plan) and takes_heavy_solves_in_turn()
-    audit = DerivativeAudit(unjudged) if problem.checked else None
+    audit = DerivativeAudit(functools.partial(_unjudged, problem, plan)) if problem.checked else None
     (expansions, _), derivative_misses = by_forward_mode(expand, arguments, audit, in_turn)
-
-    initial = known_values(expansions.initial)
-    found = basis.hazards(facts) | basis.limitations(facts) | doubts(problem, plan)
-    found |= basis.doubts_of_f(facts, placement, initial) if problem.checked else {}
-    result = unjudged(arguments, expansions)
-    found |= known_values(result).alarms() if problem.checked else {}
-    # Known times and radii have been checked already, but traced ones can't raise.
-    is_posed = (facts.given.times >= facts.given.t0).all() & (facts.region.radius > 0).all()
-    sound = functools.reduce(lambda sound, doubt: sound & ~doubt, found.values(), problem.valid & is_posed)
-    uses_default_atol = problem.checked and problem.atol is None
-    hint = problem.kind.atol_hint(facts, plan) if uses_default_atol else None
-    result, misses = judged(result, initial, problem.atol, hint, sound)
-    derivative = DerivativeMisses(*known_values(derivative_misses)) if audit else NO_MISSES
-    return Solution(result, misses, derivative, found, known_values(expansions.work))
+    return arguments, expansions, derivative_misses
 
 
 def check_suits(problem: Problem, plan: Plan) -> None:

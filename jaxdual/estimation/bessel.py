@@ -5,8 +5,8 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln
 from numpy.polynomial import Polynomial
+lazy from jax.scipy.special import gammaln
 
 from .. import loops
 from ..arrays import Scalar

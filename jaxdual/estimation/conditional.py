@@ -18,7 +18,7 @@ from ..bases.plan import Placement, Plan
 from ..bases.series import Frame
 from ..dual.expansion import Expansion
 from ..dual.problem import Problem
-from ..dual.solve import solve
+from ..dual.solve import solve, solve_unjudged
 from ..model.region import Vector
 from ..model.sde import SDE
 from ..quantities.moments import Moments, pose_moments
@@ -86,7 +86,8 @@ class Dual(Law):
 
     def solve(self, sde: SDE) -> Shared:
         assert self.plan is not None
-        return shared(solve(self.problem(sde), self.plan.placed(self.placement)).result)
+        problem, plan = self.problem(sde), self.plan.placed(self.placement)
+        return shared(solve(problem, plan).result if plan.checked else solve_unjudged(problem, plan))
 
     def innovation(self, sde: SDE, solved: Shared, data: Transitions) -> Innovation:
         mean, covariance = self._read(solved, data, Expansion.evaluate)

@@ -125,7 +125,7 @@ def estimate(
     rows = read(ts, xs, Columns.of_state(sde.dim), time_unit)
     seen = ~namespace(rows.xs).isnan(rows.xs)
     is_partial = surely(seen.any(1) & ~seen.all(1))
-    if isinstance(plan, FilterPlan) or (method == "dual" and plan is None and is_partial.any()):
+    if (method == "dual" and is_partial.any()) if plan is None else isinstance(plan, FilterPlan):
         try:
             return reported(filtered())
         except AccuracyError as refusal:

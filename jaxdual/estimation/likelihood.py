@@ -16,6 +16,7 @@ from .. import linalg, loops
 from ..arrays import AnyArray, matmul
 from ..least_squares import Quadratic
 from ..model.sde import SDE
+from ..tracing import inlining
 from .laws import CIR, Law, Shared, linearise
 from .parameters import Free
 from .transitions import Transitions, stream
@@ -75,6 +76,7 @@ class Gaussian(Criterion):
         found, noise_part, spread = self._scan(law, model, data, vector)
         return found.cost, found.gradient, found.curvature + ((1 + spread) / (2 * spread**2) - 1) * noise_part
 
+    @inlining.filter_jit  # so that a fit traces it once for both of the above
     def _scan(self, law: Law, model: Model, data: Transitions, vector: Free) -> tuple[Assessment, Array, Array]:
         """The assessment, the part of its curvature that comes from the covariance, and the residuals' spread."""
         at, dim = linearise(law, model, vector), len(data.start)

@@ -166,8 +166,11 @@ class LawProfiler(Profiler):
         return Refitted(outcome.vector, float(outcome.cost), outcome.summary.curvature)
 
 
+type _FilterProblem = FilterProblem  # A field of that type itself would import all the filters at once.
+
+
 class FilterProfiler(Profiler):
-    problem: "FilterProblem"  # Equinox would otherwise import it at once.
+    problem: _FilterProblem
 
     def refit(self, box: Box, start: Refitted) -> Refitted:
         problem = dataclasses.replace(self.problem, box=box)

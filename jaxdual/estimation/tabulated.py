@@ -17,7 +17,6 @@ from jaxtyping import Bool, Float, Int
 from .. import loops
 from ..arrays import AnyArray, Flag, Scalar, beside, namespace
 from ..model.sde import SDE
-from ..sampling.bundles import Legs, bundle_moments, size_of, substeps_for
 from ..tracing import compiling
 from ..tracing.switches import has_switches
 from .fitting import FitProblem
@@ -25,6 +24,7 @@ from .laws import Innovation, Law, Shared
 from .likelihood import sandwich, whitening
 from .parameters import Free, Layout
 from .transitions import Transitions
+lazy from ..sampling.bundles import Legs, bundle_moments, size_of, substeps_for
 
 Level = Int[AnyArray, ""] | np.int32  # Each has four times the work of the one before.
 # The factors of each level. The noise falls more slowly with the paths than the bias does with the steps.

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from .. import loops
 from ..arguments import as_points
 from ..arrays import AnyArray, matmul, real_dtype, surely
-from ..backend import states_at_once
+from ..backend import states_at_once, steps_at_once
 from ..model.dynamics import Noise, State
 from ..model.region import Vector
 from ..model.sde import SDE
@@ -177,6 +177,8 @@ def march[Carry](
     if fixed := isinstance(grid.total, int):  # Every block then runs in full, so they are made equal and short.
         blocks = math.ceil(grid.total / block)
         block = 2 * math.ceil(grid.total / (2 * blocks))
+    together = steps_at_once()
+    block = together * math.ceil(block / together)
     # A gradient is held up by memory, so it keeps only the state at each block and step, and computes the rest again.
     recomputed: Callable[..., Any] = functools.partial(jax.checkpoint, prevent_cse=False) if fixed else lambda f: f
     intervals = len(grid.gaps)
@@ -198,7 +200,13 @@ def march[Carry](
             )
             return carry, None if saved is None else jax.tree.map(write, saved, record(carry)), remainder
 
-        return loops.fori_loop(0, block if fixed else jnp.minimum(block, grid.total - done), run_step, carried)
+        def run_round(j: Array, carried: tuple[Carry, PyTree, PyTree]) -> tuple[Carry, PyTree, PyTree]:
+            """Its steps are written out. Any that lie past the end of the grid are empty."""
+            numbers = j * together + np.arange(together, dtype=jnp.result_type(j))
+            return loops.scan(lambda old, i: (run_step(i, old), None), carried, numbers, unroll=True)[0]
+
+        steps = block if fixed else jnp.minimum(block, grid.total - done)
+        return loops.fori_loop(0, (steps + together - 1) // together, run_step if together == 1 else run_round, carried)
 
     empty_rows = lambda row: jnp.zeros((intervals, *row.shape), row.dtype)
     saved = None if intervals == 1 else jax.tree.map(empty_rows, record(first))

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from ..analysis.lattice import Lattice, powers_of_z
 from ..bases import BASES
 from ..bases.chart import Chart
+from ..bases.count_plan import CountPlan, Window
 from ..bases.elements import Elements
 from ..bases.generator import Generator
 from ..bases.hermite import monic_hermite
-from ..bases.on_counts import CountPlan, Window
 from ..bases.on_mesh import MeshPlan
 from ..bases.patch import SteppedPlan
 from ..bases.piecewise import Mesh, Piecewise

@@ -21,6 +21,7 @@ from sampling import DT, KEY, SDE, with_diffrax
 import jaxdual as jd
 
 CPU_SHARE, STEPS = 1 / 10, 500
+TIMES = np.arange(1000) / 12
 
 
 def sweep(members):
@@ -41,9 +42,8 @@ def diffrax(members):
 
 
 def estimate(members):
-    ts = np.arange(1000) / 12
-    panel = jd.simulate(jd.models.cir(1.0, 6.0, 1.5), 6.0, ts, key=KEY, paths=members, dt=1 / 120)
-    fit = jax.jit(jax.vmap(lambda xs: jd.estimate(jd.models.cir(0.5, 5.0, 0.5), ts, xs).params["kappa"]))
+    panel = jd.simulate(jd.models.cir(1.0, 6.0, 1.5), 6.0, TIMES, key=KEY, paths=members, dt=1 / 120)
+    fit = jax.jit(jax.vmap(lambda xs: jd.estimate(jd.models.cir(0.5, 5.0, 0.5), TIMES, xs).params["kappa"]))
     return lambda: fit(panel)
 
 
@@ -51,7 +51,20 @@ def one_expectation(members):
     return lambda: jd.expectation(SDE, lambda x: x[1] ** 2, 1.0, radius=2.0, rtol=1e-3)([0.5, 0.5])
 
 
-MEMBERS = {sweep: 10**5, monte_carlo: 10**7, simulate: 10**6, diffrax: 10**6, estimate: 10**4, one_expectation: 1}
+def one_estimate(members):
+    xs = jd.simulate(jd.models.cir(1.0, 6.0, 1.5), 6.0, TIMES, key=KEY, dt=1 / 120)
+    return lambda: jd.estimate(jd.models.cir(0.5, 5.0, 0.5), TIMES, xs).params["kappa"]
+
+
+def one_filter(members):
+    sde, noisy = jd.models.double_well(), jd.observe.gaussian(lambda t, x, p: x, scale=0.3)
+    xs = jd.simulate(sde, 1.0, TIMES, key=KEY, dt=1 / 120)
+    ys = np.random.default_rng(0).normal(xs, 0.3)
+    return lambda: jd.log_likelihood(sde, TIMES, ys, observation=noisy).value
+
+
+MEMBERS = {sweep: 10**5, monte_carlo: 10**7, simulate: 10**6, diffrax: 10**6, estimate: 10**4}
+MEMBERS |= {one_expectation: 1, one_estimate: 1, one_filter: 1}
 
 
 def child(device, precision, share):

@@ -2,6 +2,7 @@
 
 Each job runs in a new process for each version, and its first call is timed from the start of that process. Both
 versions use the libraries that are installed here, and have their bytecode compiled beforehand, as by `pip install`.
+The versions take turns, and each time is the shortest of `--repeats`, since other load on a machine only adds to it.
 """
 
 import compileall
@@ -88,14 +89,15 @@ def measured(tree, name):
 def main():
     import harness  # It loads Matplotlib, which a child must not be timed on.
 
-    args, rows = harness.options(__doc__, commit="7b97b06", jobs=[""]), []
+    args, rows = harness.options(__doc__, commit="7b97b06", jobs=[""], repeats=2), []
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "-C", ROOT, "archive", args.commit, "jaxdual"])
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         for tree in (folder, ROOT):
             compileall.compile_dir(Path(tree, "jaxdual"), quiet=1)
         for name in [name for name in JOBS if any(part in name for part in args.jobs)][: 2 if args.quick else None]:
-            old, new = measured(folder, name), measured(ROOT, name)
+            rounds = [(measured(folder, name), measured(ROOT, name)) for _ in range(args.repeats)]
+            old, new = ({key: min(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds, strict=True))
             row = {
                 "job": name,
                 "first then": old["first"],
