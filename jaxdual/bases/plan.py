@@ -28,8 +28,8 @@ class Plan:
     """A basis, a lattice and a solver. Take one from `u.plan`, and pass it as `plan=` to solve without a search.
 
     Attributes:
-        basis: `"monomial"`, `"hermite"`, `"legendre"`, `"fourier"`, `"moving"`, `"moving grid"`, `"mesh"` or
-            `"counts"`.
+        basis: `"monomial"`, `"hermite"`, `"legendre"`, `"affine"`, `"fourier"`, `"moving"`, `"moving grid"`,
+            `"mesh"` or `"counts"`.
         lattice: the multi-indices; `order` is its order.
         depth: for a `"reach"` lattice that doesn't close, the number of jumps that it follows. For the moving
             bases, the degree of the result in the starting point.

@@ -82,8 +82,8 @@ def expectation(
         rtol, atol: the tolerance. `atol` defaults to rounding error at the scale of `f`; `rtol=None` lifts the check.
         discount: the rate r, a number or a function of `(t, x, params)`.
         basis, order: `"monomial"` (equations (11) to (14) of Sugishita and Ohkubo), `"hermite"`, `"legendre"`,
-            `"fourier"`, `"moving"`, `"moving grid"`, `"mesh"` or `"counts"`, and its order. What is left out is
-            searched for.
+            `"affine"`, `"fourier"`, `"moving"`, `"moving grid"`, `"mesh"` or `"counts"`, and its order. What is left
+            out is searched for.
         truncation: `"axis"` bounds each exponent, `"total"` their sum, and `"reach"` keeps what `f` leads to.
         width: of the Hermite basis.
         plan: `u.plan` of a similar problem, to solve once without a search.
