@@ -124,7 +124,7 @@ class Affine(Fourier):
     """For a model that is linear across the strip, such as Heston's. The frequencies follow the order of the result."""
 
     name = "affine"
-    orders = (12, 28, 68)
+    orders = (12, 24, 40, 68)
 
     def obstacle(self, facts: Facts) -> str | None:
         if reason := super().obstacle(facts):

@@ -88,7 +88,7 @@ class Strip(NamedTuple):
         return transformed(tested, kinks, self.xi[0].mean(), frequencies)
 
 
-# It gives the solution at the starts, or NaN if that can't be had to a share `tail` of its size; and the work done.
+# It gives the solution at the starts, or NaN where it can't be had; and the work done.
 Summation = Callable[[Strip], tuple[Float[Array, "times outputs along across"], Float[Array, ""]]]
 
 

@@ -18,7 +18,8 @@ from .in_strip import SAME, Strip
 from .payoff import BLOCK, rest_after, waves_at
 from .series import gauss_legendre
 
-_FEWEST_BLOCKS = 8  # of frequencies. Otherwise there are as many as the plan's order.
+# A higher order has more frequencies in proportion to its square, since short times beside long ones need very many.
+_FEWEST_BLOCKS, _BLOCKS_PER_SQUARE = 8, 1 / 12
 _PARTS = 4  # The last two of so many parts of the frequencies show how large the rest are.
 # A root has no derivative at 0, so this power of eps is added under it. That balances its own error against rounding.
 _UNDER_ROOT = 2 / 3
@@ -29,7 +30,7 @@ Quadratic = Complex[Array, "3 frequencies"]  # the coefficients of 1, B and B²
 def in_closed_form(strip: Strip) -> tuple[Float[Array, "times outputs along across"], Float[Array, ""]]:
     """The `Summation` for an affine model and an `f` that doesn't depend on v. It is NaN for any other."""
     own, (xi, _), v = strip.own, strip.xi, strip.starts[1 - strip.along]
-    count = BLOCK * max(strip.plan.order, _FEWEST_BLOCKS)
+    count = BLOCK * max(round(_BLOCKS_PER_SQUARE * strip.plan.order**2), _FEWEST_BLOCKS)
     # As along the strip, each solve has weights of its own across it. So a derivative that needs more than a line
     # for the model, or a constant for `f`, differs between them.
     across = strip.across
@@ -40,7 +41,10 @@ def in_closed_form(strip: Strip) -> tuple[Float[Array, "times outputs along acro
     lambdas = jax.lax.complex(jnp.full_like(omegas, payoff.growth), omegas)
     lines, is_affine = _lines(strip, shares, v.mean())
     constant, linear = jnp.einsum("lmn,mk->lnk", lines, jnp.stack([lambdas**power for power in range(3)]))
-    rise, waves = payoff.rise(xi), waves_at(xi, count)
+    # A check leaves out the last part of the frequencies. It also adds what the rest beyond them might come to.
+    is_check = own.order < strip.plan.order
+    is_left_out = is_check & (np.arange(count) >= count - count // _PARTS)
+    rise, waves = payoff.rise(xi), jnp.where(is_left_out[:, None], 0, waves_at(xi, count))
 
     def at(t: Float[Array, ""]) -> Float[Array, "outputs along across"]:
         a, b = _exponents(t * constant, t * linear, _time_rule(strip))
@@ -52,8 +56,7 @@ def in_closed_form(strip: Strip) -> tuple[Float[Array, "times outputs along acro
         largest = jnp.exp(a.real + jnp.abs(b.real) * jnp.ptp(v) / 2) * rise.max()
         sizes = jnp.abs(payoff.coefficients[..., 0]) * largest[:, None]
         sizes = jax.lax.stop_gradient(sizes.reshape(_PARTS, count // _PARTS, -1).sum(1))
-        allowed = own.tail * jnp.abs(values).max((1, 2)) + np.finfo(v.dtype).eps * sizes.sum(0)
-        return jnp.where((rest_after(sizes[-2], sizes[-1], _PARTS) <= allowed).all(), values, jnp.nan)
+        return values + jnp.where(is_check, rest_after(sizes[-2], sizes[-1], _PARTS), 0)[:, None, None]
 
     is_suited = is_affine & _stays_inside(strip, lines, v.mean()) & _is_flat_across(strip)
     return jnp.where(is_suited, loops.map(at, strip.spans), jnp.nan), jnp.zeros((), v.dtype)
