@@ -2,7 +2,8 @@
 
 Ours is timed as a compiled function of the parameters, with the plan of an eager call and with all its checks. QuantLib
 has the smallest grid that meets the error, found with the true price in hand: first at the one strike, where some very
-coarse grid is right by luck, and then also at the strikes on either side.
+coarse grid is right by luck, and then also at the strikes on either side. Its engine for Heston's formula, which
+serves that one model, is timed too.
 """
 
 import functools
@@ -35,7 +36,7 @@ def ours(parameters, **plan):
     return u(start), u
 
 
-def by_quantlib(parameters, grid, scheme, strike=STRIKE):
+def by_quantlib(parameters, grid=None, scheme=None, strike=STRIKE):
     today = ql.Date(1, 1, 2027)
     ql.Settings.instance().evaluationDate = today
     no_interest = ql.YieldTermStructureHandle(ql.FlatForward(today, 0.0, ql.Actual360()))
@@ -43,7 +44,10 @@ def by_quantlib(parameters, grid, scheme, strike=STRIKE):
     model = ql.HestonModel(ql.HestonProcess(no_interest, no_interest, spot, parameters[-1], *parameters[:-1]))
     exercise = ql.EuropeanExercise(today + round(360 * YEARS))
     option = ql.VanillaOption(ql.PlainVanillaPayoff(ql.Option.Call, strike), exercise)
-    option.setPricingEngine(ql.FdHestonVanillaEngine(model, *grid, 0, getattr(ql.FdmSchemeDesc, scheme)()))
+    if grid is None:
+        option.setPricingEngine(ql.AnalyticHestonEngine(model))
+    else:
+        option.setPricingEngine(ql.FdHestonVanillaEngine(model, *grid, 0, getattr(ql.FdmSchemeDesc, scheme)()))
     return option.NPV()
 
 
@@ -53,6 +57,7 @@ def compared(parameters):
     planned = jax.jit(lambda parameters: ours(parameters, plan=u.plan)[0])
     row = dict(order=u.plan.order, error=abs(planned(parameters) / truth - 1))
     row |= dict(eager=timing.steady(lambda: ours(parameters)), compiled=timing.steady(lambda: planned(parameters)))
+    row |= dict(formula=timing.steady(lambda: by_quantlib(parameters)))
     prices = {strike: heston_call(*parameters, YEARS, strike) for strike in STRIKES["three strikes"]}
     meets = lambda setting, strike: abs(by_quantlib(parameters, *setting, strike) / prices[strike] - 1) <= ERROR
     for name, strikes in STRIKES.items():
