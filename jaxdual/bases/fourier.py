@@ -56,7 +56,7 @@ class Fourier(Legendre):
 
     name = "fourier"
     extrapolates = False
-    orders: ClassVar = (24, 48, 68)  # The first serves for mild noise across the strip, and has only one try.
+    orders: ClassVar[tuple[int, ...]] = (24, 48, 68)  # The first serves for mild noise, and has only one try.
 
     def obstacle(self, facts: Facts) -> str | None:
         given = facts.given

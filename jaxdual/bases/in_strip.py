@@ -17,7 +17,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from .. import loops
-from ..arrays import Scalar, take
+from ..arrays import AnyArray, Scalar, take
 from ..model.box import Box
 from ..model.equation import BackwardEquation
 from ..tracing import compiling
@@ -75,7 +75,9 @@ class Strip(NamedTuple):
         """The coordinates of the `starts` along the strip, and then across it."""
         return self.own.box.coordinate(self.starts)[jnp.stack([self.along, 1 - self.along])]
 
-    def payoff(self, nodes: Float[Array, " nodes"], tests: Float[Array, "states nodes"], frequencies: int) -> Payoff:
+    def payoff(
+        self, nodes: Float[AnyArray, " nodes"], tests: Float[AnyArray, "states nodes"], frequencies: int
+    ) -> Payoff:
         """The waves of `f`, which is read at these `nodes` across the strip and summed against each of the `tests`."""
         box, along = self.own.box, self.along
 
